@@ -25,7 +25,7 @@ from hpcckpt.ranks.placement import History
 from hpcckpt.ranks.recorder import Recorder
 from hpcckpt.ranks.world import World
 from hpcckpt.records.folder import CheckpointFolder
-from hpcckpt.records.metadata import BLIND, Kind, Samples, Step, now
+from hpcckpt.records.metadata import BLIND, Checkpoint, Kind, Samples, Step, now
 from hpcckpt.storage.boxes import extent, overlap, whole
 
 
@@ -99,7 +99,10 @@ class Driver:
 
     def _doing(self, verb: str, variant: int, number: int) -> None:
         name = self.plan.variants[variant].name
-        self.guard.doing(f"{verb} checkpoint {number} ({name})", self.plan.settings.timeout)
+        reading = Checkpoint(variant, number) if verb in ("evicting", "restoring") else None
+        self.guard.doing(
+            f"{verb} checkpoint {number} ({name})", self.plan.settings.timeout, reading
+        )
 
     def _seed(self, variant: int, number: int) -> int:
         return values.seed_of(self.plan.run_id, self.series, variant, number)

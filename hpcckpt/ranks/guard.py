@@ -16,6 +16,7 @@ from types import TracebackType
 from typing import NoReturn
 
 from hpcckpt.errors import Failure
+from hpcckpt.records.metadata import Checkpoint
 from hpcckpt.records.rundir import Launch
 
 EXIT_FAILED = 1
@@ -35,7 +36,8 @@ class Guard:
         self._ending = threading.Lock()
         self.doing("starting", _START_UP_LIMIT)
 
-    def doing(self, what: str, limit: float) -> None:
+    def doing(self, what: str, limit: float, reading: Checkpoint | None = None) -> None:
+        self._reading = reading
         self._stage = (what, limit, time.monotonic() + limit)
 
     @property
@@ -70,7 +72,7 @@ class Guard:
             if select.select([self._signalled], [], [], 0.5)[0]:
                 number = signal.Signals(os.read(self._signalled, 1)[0])
                 if number in _SIGNALS:
-                    self._end(f"{self._where()}: received {number.name}")
+                    self._end(f"{self._where()}: received {number.name}", signalled=True)
             _, limit, deadline = self._stage
             if time.monotonic() > deadline:
                 faulthandler.dump_traceback()
@@ -83,7 +85,7 @@ class Guard:
         rank = "a rank" if self.rank is None else f"rank {self.rank}"
         return f"{rank} on {socket.gethostname()}, {self._stage[0]} in the {self._phase} phase"
 
-    def _end(self, cause: str, resumable: bool = True) -> NoReturn:
+    def _end(self, cause: str, resumable: bool = True, signalled: bool = False) -> NoReturn:
         self._ending.acquire()
         signal.alarm(20)  # Kills this rank even if the results disk or MPI hangs below.
         stopped = resumable and self._elastic
@@ -92,7 +94,8 @@ class Guard:
                 print(f"hpcckpt: {cause}", file=sys.stderr, flush=True)
             with contextlib.suppress(Failure, OSError):
                 if self.launch:
-                    self.launch.close("stopped" if stopped else "failed", cause)
+                    unreadable = None if signalled else self._reading
+                    self.launch.close("stopped" if stopped else "failed", cause, unreadable)
             time.sleep(0.3)  # Launchers drop output that is still on its way at an abort.
         else:
             time.sleep(5)

@@ -20,18 +20,19 @@ def write(driver: Driver, done: Done) -> None:
     _warm_up(driver)
     is_first = True
     for variant, number in _interleaved(driver, range(1, settings.checkpoints + 1)):
-        if ("save", variant, number) in done:
-            continue
-        if settings.per_step_interval and not is_first:
-            driver.guard.doing("pausing", settings.per_step_interval + settings.timeout)
-            driver.world.from_first(lambda: time.sleep(settings.per_step_interval))
-        is_first = False
-        driver.save(variant, number)
-        release_memory()
-        if settings.restore_in_loop:
-            driver.restore(variant, number, History(wrote=True, read_before=False))
+        must_save = ("save", variant, number) not in done
+        if must_save:
+            if settings.per_step_interval and not is_first:
+                driver.guard.doing("pausing", settings.per_step_interval + settings.timeout)
+                driver.world.from_first(lambda: time.sleep(settings.per_step_interval))
+            is_first = False
+            driver.save(variant, number)
             release_memory()
-        if (old := number - len(plan.kept_checkpoints)) > 0:
+        # A launch that stopped between a save and its restore has left the restore to this one.
+        if settings.restore_in_loop and ("restore", variant, number) not in done:
+            driver.restore(variant, number, History(wrote=True, read_before=not must_save))
+            release_memory()
+        if must_save and (old := number - len(plan.kept_checkpoints)) > 0:
             _delete(driver, variant, old)
 
 

@@ -16,7 +16,7 @@ from hpcckpt.plan import estimates
 from hpcckpt.plan.engines import ENGINES
 from hpcckpt.plan.plan import Plan
 from hpcckpt.records.folder import CheckpointFolder
-from hpcckpt.records.metadata import Metadata
+from hpcckpt.records.metadata import Checkpoint, Metadata
 from hpcckpt.records.rundir import Launch, RunDir
 from hpcckpt.storage.mounts import Mount, lock_problem, mount_of
 
@@ -69,14 +69,24 @@ def clear_for_writing(plan: Plan, folder: CheckpointFolder, series: Series) -> N
             folder.remove(leftover)
 
 
+def first_lost(plan: Plan, folder: CheckpointFolder, series: Series) -> Checkpoint | None:
+    """A checkpoint that an earlier launch committed, and that is no longer there."""
+    for variant in range(len(plan.variants)):
+        for number in series.kept(plan, variant):
+            if folder.missing(series.name, variant, [number]):
+                return Checkpoint(variant, number)
+    return None
+
+
 def _resumable(plan: Plan, folder: CheckpointFolder, writes: list[Metadata]) -> Series | None:
     if not writes or writes[-1].status != "stopped":
         return None
     name = writes[-1].series
     steps = (step for record in writes if record.series == name for step in record.steps)
     series = Series(name, frozenset((step.kind, step.variant, step.checkpoint) for step in steps))
-    lost = any(folder.missing(name, v, series.kept(plan, v)) for v in range(len(plan.variants)))
-    return None if lost else series
+    if not (folder.path / name).exists():  # `hpcckpt clean` has removed it.
+        return None
+    return series
 
 
 def _bytes_below(folder: Path) -> int:

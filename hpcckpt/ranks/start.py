@@ -75,6 +75,10 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
             record.node_memory_bytes = psutil.virtual_memory().total
             recorder.save()
         if phase == "write":
+            if world.rank == 0 and (lost := series.first_lost(plan, folder, opened)):
+                guard.doing("resuming", plan.settings.timeout, reading=lost)
+                path = folder.checkpoint(opened.name, lost.variant, lost.number)
+                raise Failure(f"{path} was committed, and is gone. Check the storage.")
             world.from_first(lambda: series.clear_for_writing(plan, folder, opened))
 
         device = _start_engines(plan, phase, world, start_up)

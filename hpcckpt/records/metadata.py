@@ -29,6 +29,13 @@ class Node(msgspec.Struct, frozen=True, array_like=True):
         return self.host == other.host and not rebooted
 
 
+class Checkpoint(msgspec.Struct, frozen=True):
+    """Names one checkpoint of a series."""
+
+    variant: int
+    number: int
+
+
 class Samples(msgspec.Struct, frozen=True, omit_defaults=True):
     """One step, node by node. The columns from `probed` on are for restores."""
 
@@ -104,6 +111,7 @@ class Metadata(msgspec.Struct, kw_only=True):
     node_memory_bytes: int = 0
     start_up_seconds: dict[str, float] = {}
     steps: list[Step] = []
+    unreadable: Checkpoint | None = None  # The checkpoint whose restore ended this launch.
     hosts: list[Node] = []  # In the order of the shards that they took.
 
     @property

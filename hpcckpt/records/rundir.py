@@ -12,7 +12,7 @@ import msgspec
 
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.plan.plan import FORMAT, Phase, Plan
-from hpcckpt.records.metadata import Metadata, Samples, Status, Step, now
+from hpcckpt.records.metadata import Checkpoint, Metadata, Samples, Status, Step, now
 from hpcckpt.storage.durable import write_atomically
 
 T = TypeVar("T")
@@ -83,11 +83,12 @@ class Launch(NamedTuple):
     def save(self, record: Metadata) -> None:
         write_atomically(self.path / "metadata.json", encode(record))
 
-    def close(self, status: Status, error: str) -> None:
+    def close(self, status: Status, error: str, unreadable: Checkpoint | None = None) -> None:
         """Ends a record that is still running; the first cause to be recorded stays."""
         record = decode(self.path / "metadata.json", Metadata)
         if record.status == "running":
             record.status, record.error, record.invocation_end_time = status, error, now()
+            record.unreadable = unreadable
             self.save(record)
 
     def add_step(self, record: Metadata, step: Step, samples: Samples) -> None:

@@ -22,6 +22,7 @@ class Case:
     damaged: list[str] = field(default_factory=list)
     foreign: list[str] = field(default_factory=list)
     wrong_bytes: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
     drop_caches_refused: bool = False
 
     @property

@@ -69,6 +69,16 @@ def wrong_bytes(case: Case) -> Seen:
 
 
 @check
+def unreadable_checkpoint(case: Case) -> Seen:
+    if case.unreadable:
+        yield (
+            "error",
+            f"a checkpoint was committed and could not be read back: {text.some(case.unreadable)}. "
+            "Only a good read of that same checkpoint clears this; otherwise start a new run.",
+        )
+
+
+@check
 def failed_phase(case: Case) -> Seen:
     for index, launch in enumerate(case.launches):
         if launch.status in ("failed", "stopped"):

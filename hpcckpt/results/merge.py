@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from hpcckpt.plan.plan import Plan
-from hpcckpt.records.metadata import EVICTIONS, Kind, Metadata
+from hpcckpt.records.metadata import EVICTIONS, Checkpoint, Kind, Metadata
 from hpcckpt.records.rundir import DamagedRecord, Launch, RunDir
 from hpcckpt.results import cold
 from hpcckpt.results.case import Case
@@ -70,7 +70,8 @@ class Merged:
             node_memory_bytes=written.node_memory_bytes if written else 0,
             damaged=list(dict.fromkeys(self.damaged)),
             foreign=self.foreign,
-            wrong_bytes=_wrong_bytes(in_series),
+            wrong_bytes=_wrong_bytes(self.records),
+            unreadable=_unreadable(self.records),
             drop_caches_refused=self.drop_caches_refused,
         )
 
@@ -89,7 +90,11 @@ class Merged:
             stored = {each.step.checkpoint: each.step.moved_bytes for each in saves}
             restores = self._timed(reads, "restore", index)
             was_read = trusted and self._is_whole(read, restores, plan.kept_checkpoints)
-            loop = self._timed(writes, "restore", index)
+            loop = None
+            if plan.settings.restore_in_loop:
+                timed = self._timed(writes, "restore", index)
+                complete = trusted and self._is_whole(write, timed, everything)
+                loop = self._read_rates(writes, timed, stored, complete)
             results.append(
                 Result(
                     engine=variant.engine,
@@ -100,9 +105,7 @@ class Merged:
                     stored_bytes=sum(stored.values()) // len(stored) if stored else None,
                     write=measure(Rates(), saves, self._is_whole(write, saves, everything)),
                     read=self._read_rates(reads, restores, stored, was_read),
-                    restore_in_loop=self._read_rates(writes, loop, stored, trusted and bool(write))
-                    if plan.settings.restore_in_loop
-                    else None,
+                    restore_in_loop=loop,
                 )
             )
         return results
@@ -174,6 +177,18 @@ def _wrong_bytes(records: dict[Launch, Metadata]) -> list[str]:
         for step in record.steps
         if step.verified is False
     ]
+
+
+def _unreadable(records: dict[Launch, Metadata]) -> list[str]:
+    """Checkpoints whose restore failed, and that no later launch has read back."""
+    pending = {}
+    for launch, record in records.items():
+        for step in record.steps:
+            if step.verified:
+                pending.pop((record.series, Checkpoint(step.variant, step.checkpoint)), None)
+        if lost := record.unreadable:
+            pending[record.series, lost] = f"checkpoint {lost.number} in {launch.name}"
+    return list(pending.values())
 
 
 def _summary(launch: Launch, record: Metadata) -> LaunchSummary:

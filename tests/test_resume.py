@@ -1,0 +1,46 @@
+"""An elastic write resumes where it stood, and forgives no checkpoint that it cannot read."""
+
+import pytest
+
+from tests.support import collected, hpcckpt, launch, python_with, records, severities
+
+LOOP = "run --engine raw --size 4MiB --checkpoints 4 --elastic --keep-last 1 --hpc --run-dir run"
+
+
+def after_commit(number, action):
+    """An interpreter whose rank 0 does `action` once, when that checkpoint's save is on record."""
+    return python_with(f"""
+import pathlib, shutil, signal, time
+real_replace = os.replace
+def replace(old, new):
+    real_replace(old, new)
+    found = list(pathlib.Path("checkpoints").glob("*/*/*/step-{number}"))
+    if str(new).endswith("metadata.json") and found and not os.path.exists("mended"):
+        pathlib.Path("mended").touch()
+        [checkpoint] = found
+        {action}
+os.replace = replace
+""")
+
+
+@pytest.mark.parametrize(
+    "damage", ["os.truncate(checkpoint / 'rank-1.bin', 4096)", "shutil.rmtree(checkpoint)"]
+)
+def test_a_checkpoint_that_cannot_be_read_back_is_never_forgiven(damage, tmp_path):
+    outcome = hpcckpt(f"{LOOP} --restore-in-loop --json --python", after_commit(2, damage))
+    assert severities(outcome.expect(1).json)["unreadable_checkpoint"] == "error"
+    loop = outcome.json["results"][0]["restore_in_loop"]
+    assert (loop["verified"], loop["gib_per_s"]) == (False, None)
+
+    for phase in ("write", "read"):
+        launch(tmp_path / "run", phase).expect(0)
+    assert severities(collected("run"))["unreadable_checkpoint"] == "error"
+
+
+def test_a_restore_that_a_killed_rank_missed_is_made_up():
+    python = after_commit(2, "os.kill(os.getpid(), signal.SIGKILL)")
+    report = hpcckpt(f"{LOOP} --restore-in-loop --json --python", python).expect(0).json
+    first, second, _ = ([(s["kind"], s["checkpoint"]) for s in r["steps"]] for r in records("run"))
+    assert (first[-1], second[0]) == (("save", 2), ("restore", 2))
+    loop = report["results"][0]["restore_in_loop"]
+    assert (len(loop["seconds"]), loop["verified"]) == (4, True)
