@@ -1,5 +1,6 @@
 """The wheel, and what an earlier release has stored."""
 
+import json
 import os
 import shutil
 import sys
@@ -7,7 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import QUICK, ROOT, collected, edit_json, hpcckpt, records, shell
+from hpcckpt.cli import cli
+from tests.support import (
+    QUICK,
+    ROOT,
+    collected,
+    edit_json,
+    hpcckpt,
+    launch,
+    records,
+    rendered,
+    shell,
+)
 
 
 def test_the_wheel_runs_from_anywhere():
@@ -61,3 +73,94 @@ def test_a_profile_of_format_one_loads(stored):
     script = Path("run/write.sh").read_text()
     for words in ("--qos=long", "--gpus-per-node=2", "module load a", "export A=1", "--label"):
         assert words in script
+
+
+@pytest.fixture
+def written(stored):
+    """The stored run as its write job left it, with the scripts that were rendered for it."""
+    run = stored / "run"
+    shutil.rmtree(run / "invocations/002-read")
+    shutil.copytree(stored / "scripts", run, dirs_exist_ok=True)
+    for path in (run / "plan.json", *run.glob("*.sh")):
+        path.write_text(path.read_text().replace("/home/user", str(stored)))
+    return run
+
+
+def test_a_write_of_format_one_is_read_by_its_own_scripts(written):
+    hpcckpt("status", written).expect(3, "not submitted")
+    report = hpcckpt("submit --json", written).json
+    assert [result["read"]["verified"] for result in report["results"]] == [True] * 4
+    assert records(written)[1]["status"] == "ok"
+
+
+def test_scripts_of_format_one_still_learn_why_their_ranks_failed(written):
+    shutil.rmtree(written.parent / "checkpoints")
+    launch(written, "read").expect(1)
+    assert "the checkpoints are not in" in records(written)[1]["error"]
+
+
+def test_a_template_that_was_copied_from_the_release_runs(stored):
+    Path("mine.toml").write_text(f'extends = "local"\ntemplate = "{stored}/copied-template.sh.j2"')
+    hpcckpt(f"run {QUICK} --elastic --site mine.toml").expect(0, "VALID")
+
+
+@pytest.mark.parametrize("scheduler", ["slurm", "pbs"])
+def test_a_template_keeps_the_released_variables_and_includes(scheduler):
+    Path("mine.toml").write_text(f'extends = "{scheduler}"\ntemplate = "mine.j2"')
+    Path("mine.j2").write_text(
+        '{% include "job.sh.j2" %}\n'
+        "echo {{ scheduler }} {{ site.scheduler }} {{ job }} {{ nodes }} {{ ranks_per_node }} "
+        "{{ settings.compression }} {{ launches[0].phase }} {{ queue.name }}"
+    )
+    script = (rendered("--site mine.toml --queue long") / "read.sh").read_text()
+    assert script.endswith(f"echo {scheduler} {scheduler} read 2 4 True read long")
+
+
+INTERFACE = json.loads((ROOT / "tests/format-1/interface.json").read_text())
+
+
+@pytest.mark.parametrize("name", INTERFACE["flags"])
+def test_released_commands_keep_their_flags(name):
+    flags = {flag for each in cli.commands[name].params for flag in each.opts + each.secondary_opts}
+    assert set(INTERFACE["flags"][name].split()) - flags == set()
+
+
+def field_names(value, prefix=""):
+    if isinstance(value, list):
+        for item in value:
+            yield from field_names(item, prefix)
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield prefix + key
+            yield from field_names(item, f"{prefix}{key}.")
+
+
+@pytest.mark.parametrize("line", INTERFACE["json_fields"])
+def test_released_json_keeps_its_fields(line, stored, monkeypatch):
+    monkeypatch.chdir(stored)
+    fields = set(field_names(hpcckpt(line, "--json").expect(0).json))
+    assert set(INTERFACE["json_fields"][line].split()) - fields == set()
+
+
+def test_a_training_script_of_the_release_restores_a_checkpoint_of_the_release(stored):
+    [path] = stored.glob("checkpoints/*/*/1-orbax-direct/step-1")
+    script = """
+import pathlib, sys, jax, numpy
+from orbax.checkpoint import v1
+from hpcckpt.direct import DirectArrayHandler, DirectCheckpointer, pytree_handler
+device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+like = jax.tree.map(
+    lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=device),
+    v1.metadata(sys.argv[1]).metadata,
+)
+bits = lambda tree: [numpy.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
+options, transfers = {"replica_parallel": True, "insist_on_direct": True}, []
+DirectArrayHandler(**options), pytree_handler(**options)
+checkpointer = DirectCheckpointer(timeout_seconds=60, on_transfer=transfers.append, **options)
+state = checkpointer.restore(path=sys.argv[1], like=like, pad=False)
+assert transfers[0].direct_bytes == transfers[0].bytes >= sum(map(len, bits(state)))
+checkpointer.save(path="again", tree=state)
+checkpointer.wait()
+assert bits(checkpointer.restore("again", like)) == bits(v1.load(sys.argv[1], like))
+"""
+    shell(sys.executable, "-c", script, path).expect(0)
