@@ -7,7 +7,7 @@ import click
 
 from benchmarks import overheads, throughput
 from hpcckpt import text
-from hpcckpt.plan import parsers
+from hpcckpt.parsing import parsers
 
 
 @click.command()

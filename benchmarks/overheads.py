@@ -5,10 +5,10 @@ import time
 from pathlib import Path
 
 from benchmarks.figures import HPCCKPT, output_of, row
+from hpcckpt.config.sources import gather
 from hpcckpt.plan.build import draft_plan
-from hpcckpt.plan.sources import gather
-from hpcckpt.ranks import state
 from hpcckpt.text import GIB
+from hpcckpt.workload import state
 from tests.synthetic import make_run
 
 _AURORA = "model=llama3-1t nodes=10624 ranks_per_node=12"

@@ -10,10 +10,11 @@ from mpi4py import MPI
 from orbax.checkpoint import v1 as ocp
 
 from hpcckpt.direct.handler import assemble
-from hpcckpt.ranks import jax_runtime, state
+from hpcckpt.ranks import jax_runtime
 from hpcckpt.ranks.world import World
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.storage import page_cache
+from hpcckpt.workload import state
 
 run, phase, world = RunDir.open(sys.argv[1]), sys.argv[2], World(MPI.COMM_WORLD)
 plan, layout = run.plan, run.plan.write

@@ -14,8 +14,8 @@ import pytest
 from click.testing import CliRunner
 
 from hpcckpt.cli import cli
+from hpcckpt.config.sources import gather
 from hpcckpt.plan.build import build_plan
-from hpcckpt.plan.sources import gather
 
 ROOT = Path(__file__).parents[1]
 SMALL = "--size 4MiB --checkpoints 2"

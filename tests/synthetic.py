@@ -2,9 +2,9 @@
 
 from datetime import UTC, datetime, timedelta
 
+from hpcckpt.config.sources import gather
 from hpcckpt.jobs.render import render
 from hpcckpt.plan.build import build_plan
-from hpcckpt.plan.sources import gather
 from hpcckpt.records.metadata import Node, Samples, Step
 from hpcckpt.storage.mounts import Mount
 

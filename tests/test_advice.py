@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcckpt.results import interval
+from hpcckpt.results.advice import interval
 from tests.support import collected, edit_json, hpcckpt, shell
 from tests.synthetic import make_run
 

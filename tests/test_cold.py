@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcckpt.records.metadata import BLIND, Node, Samples
-from hpcckpt.results import cold
+from hpcckpt.results.checks import cold
 from hpcckpt.storage import page_cache
 from hpcckpt.storage.mounts import Mount, mount_of
 from tests.support import (

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from hpcckpt.plan.settings import KEYS, flag
-from hpcckpt.plan.sites import Queue, Site, shipped_sites
-from hpcckpt.plan.tables import keys_of
-from hpcckpt.results.checks import CHECKS
+from hpcckpt.config.settings import KEYS, flag
+from hpcckpt.config.sites import Queue, Site, shipped_sites
+from hpcckpt.parsing.keys import keys_of
+from hpcckpt.results.checks.rules import CHECKS
 from tests.support import ROOT, hpcckpt, shell
 from tests.synthetic import make_run
 

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcckpt import __version__
+from hpcckpt.config.settings import KEYS, typed_form
+from hpcckpt.config.sites import shipped_sites
 from hpcckpt.errors import InputError
-from hpcckpt.plan import parsers
-from hpcckpt.plan.settings import KEYS, typed_form
-from hpcckpt.plan.sites import shipped_sites
+from hpcckpt.parsing import parsers
 from tests.support import hpcckpt, plan_of, shell
 
 MAXTEXT = (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcckpt.plan.sites import shipped_sites
+from hpcckpt.config.sites import shipped_sites
 from tests.support import QUICK, ROOT, hpcckpt, launch, rendered, shell, stand_ins
 
 GOLDEN = {name: f"--site {name}" for name in shipped_sites()} | {

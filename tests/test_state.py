@@ -9,10 +9,10 @@ import tensorstore
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcckpt.plan.layout import lay_out, source_ranks
-from hpcckpt.plan.models import ITEM_SIZES, Tensor
-from hpcckpt.ranks import state, values
 from hpcckpt.storage.boxes import overlap, whole, within
+from hpcckpt.workload import state, values
+from hpcckpt.workload.layout import lay_out, source_ranks
+from hpcckpt.workload.models import ITEM_SIZES, Tensor
 from tests.support import plan_of
 
 SHAPES = st.lists(st.integers(1, 40), max_size=3).map(tuple)

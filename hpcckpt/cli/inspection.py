@@ -16,10 +16,10 @@ from hpcckpt.cli.options import (
     say,
     settings_options,
 )
+from hpcckpt.config.settings import typed_form
+from hpcckpt.config.sites import load_site, profile_path, shipped_sites
 from hpcckpt.errors import InputError
 from hpcckpt.plan.plan import FORMAT
-from hpcckpt.plan.settings import typed_form
-from hpcckpt.plan.sites import load_site, profile_path, shipped_sites
 
 
 @click.command(cls=SettingsCommand)

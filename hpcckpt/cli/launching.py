@@ -17,8 +17,8 @@ from hpcckpt.cli.options import (
     settings_options,
 )
 from hpcckpt.cli.reporting import collect_and_exit
+from hpcckpt.config.sources import Request
 from hpcckpt.errors import InputError
-from hpcckpt.plan.sources import Request
 
 if TYPE_CHECKING:
     from hpcckpt.records.rundir import RunDir

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
-from hpcckpt.plan import parsers
-from hpcckpt.plan.settings import HEADINGS, KEYS, flag
-from hpcckpt.plan.sources import Request, gather
-from hpcckpt.plan.tables import plain_key
+from hpcckpt.config.settings import HEADINGS, KEYS, flag
+from hpcckpt.config.sources import Request, gather
+from hpcckpt.parsing import parsers
+from hpcckpt.parsing.keys import plain_key
 
 F = TypeVar("F", bound=Callable[..., Any])
 _ALIASES = {alias: name for name, key in KEYS.items() for alias in key.aliases}
@@ -74,7 +74,7 @@ def request_from(options: dict[str, Any], here: bool = False) -> Request:
 
 
 def complete_site(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    from hpcckpt.plan.sites import shipped_sites
+    from hpcckpt.config.sites import shipped_sites
 
     return [name for name in shipped_sites() if name.startswith(start)]
 

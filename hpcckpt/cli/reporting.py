@@ -9,8 +9,8 @@ import click
 
 from hpcckpt.cli.options import echo_json, json_option, run_argument, say
 from hpcckpt.errors import InputError
-from hpcckpt.plan import parsers
-from hpcckpt.plan.tables import located
+from hpcckpt.parsing import parsers
+from hpcckpt.parsing.keys import located
 
 if TYPE_CHECKING:
     from hpcckpt.records.rundir import RunDir
@@ -51,7 +51,7 @@ def collect_and_exit(run: "RunDir", as_json: bool, final: bool = False, mtbf: in
 
 
 def _print(report: "Report", as_json: bool, footer: str = "") -> NoReturn:
-    from hpcckpt.results.exports import as_text
+    from hpcckpt.results.reports.exports import as_text
 
     if as_json:
         echo_json(report)
@@ -85,7 +85,7 @@ def validate(folder: str, as_json: bool, require_cold: bool) -> None:
 def compare(run_paths: Sequence[str], threshold: str | None, plot: Path, as_json: bool) -> None:
     """Put runs side by side, against the first."""
     from hpcckpt.records.rundir import RunDir
-    from hpcckpt.results import compare as comparing
+    from hpcckpt.results.advice import compare as comparing
     from hpcckpt.results.collect import collect as report_of
 
     if len(run_paths) < 2:
@@ -100,7 +100,7 @@ def compare(run_paths: Sequence[str], threshold: str | None, plot: Path, as_json
         click.echo(comparing.as_text(comparison))
     valid = [report for report in reports if report.valid]
     if len({(report.settings["nodes"], report.settings["read_nodes"]) for report in valid}) > 1:
-        from hpcckpt.results import plots
+        from hpcckpt.results.reports import plots
 
         plot.write_text(plots.scaling(valid))
         say(f"Scaling: {plot}")

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from hpcckpt.commands import call
 from hpcckpt.errors import InputError
-from hpcckpt.jobs.commands import call
-from hpcckpt.plan.layout import Layout
 from hpcckpt.plan.plan import Plan
+from hpcckpt.workload.layout import Layout
 
 NO_MPI = (
     'Either install hpcckpt with its `local` extra, which brings MPICH (pip install ".[local]"), '

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hpcckpt import __version__, text
+from hpcckpt.commands import call
+from hpcckpt.config.engines import ENGINES
 from hpcckpt.errors import InputError
-from hpcckpt.jobs.commands import call
 from hpcckpt.jobs.launchers import NO_MPI, bundled_mpiexec, find_launcher
 from hpcckpt.jobs.schedulers import scheduler_for
 from hpcckpt.plan import estimates
-from hpcckpt.plan.engines import ENGINES
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.refusals import check_memory
 from hpcckpt.records.rundir import RunDir

@@ -1,1 +1,1 @@
-"""What to run: sites, settings and models, resolved into one frozen Plan."""
+"""Resolves the settings, the site and the workload into one frozen Plan, or refuses them."""

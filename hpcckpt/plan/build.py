@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from hpcckpt import __version__
+from hpcckpt.config.engines import ORBAX_OPTIONS
+from hpcckpt.config.settings import KEYS, Settings, flag, typed_form
+from hpcckpt.config.sites import profile_path, shipped_sites
+from hpcckpt.config.sources import Request
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
-from hpcckpt.plan.engines import ORBAX_OPTIONS
-from hpcckpt.plan.layout import Layout, lay_out
-from hpcckpt.plan.model_files import find_model
-from hpcckpt.plan.models import Tensor, state_of
 from hpcckpt.plan.paths import with_paths
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.queues import choose_queue
 from hpcckpt.plan.refusals import check_plan
-from hpcckpt.plan.settings import KEYS, Settings, flag, typed_form
-from hpcckpt.plan.sites import profile_path, shipped_sites
-from hpcckpt.plan.sources import Request
 from hpcckpt.plan.variants import Change, Variant, default_sweep, parse_sweep, variants_for
+from hpcckpt.workload.layout import Layout, lay_out
+from hpcckpt.workload.model_files import find_model
+from hpcckpt.workload.models import Tensor, state_of
 
 
 def build_plan(request: Request, sweep: Sequence[str] | None = None) -> Plan:

@@ -2,11 +2,11 @@
 
 import math
 
-from hpcckpt.plan.engines import ENGINES
-from hpcckpt.plan.layout import Layout
+from hpcckpt.config.engines import ENGINES
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.variants import Variant
 from hpcckpt.text import GIB, MIB
+from hpcckpt.workload.layout import Layout
 
 # Slow on purpose: a walltime that is too long costs a little priority, one too short a queue wait.
 _RANK_RATE = GIB / 4

@@ -9,12 +9,12 @@ import time
 
 from msgspec.structs import replace
 
+from hpcckpt.config.settings import Settings
+from hpcckpt.config.sites import Site
+from hpcckpt.config.sources import Request
 from hpcckpt.errors import InputError
-from hpcckpt.plan import parsers
-from hpcckpt.plan.settings import Settings
-from hpcckpt.plan.sites import Site
-from hpcckpt.plan.sources import Request
-from hpcckpt.plan.tables import located
+from hpcckpt.parsing import parsers
+from hpcckpt.parsing.keys import located
 
 
 def with_paths(request: Request, run_id: str, strict: bool) -> tuple[Settings, Site]:

@@ -5,13 +5,13 @@ from typing import Literal
 import msgspec
 
 from hpcckpt import text
+from hpcckpt.config.engines import ENGINES
+from hpcckpt.config.settings import Settings
+from hpcckpt.config.sites import SCHEDULERS, Queue, Site
 from hpcckpt.plan.division import Entry
-from hpcckpt.plan.engines import ENGINES
-from hpcckpt.plan.layout import Layout
-from hpcckpt.plan.models import ITEM_SIZES
-from hpcckpt.plan.settings import Settings
-from hpcckpt.plan.sites import SCHEDULERS, Queue, Site
 from hpcckpt.plan.variants import Variant
+from hpcckpt.workload.layout import Layout
+from hpcckpt.workload.models import ITEM_SIZES
 
 FORMAT = 1
 Phase = Literal["write", "read"]

@@ -3,10 +3,10 @@
 import math
 
 from hpcckpt import text
+from hpcckpt.config.sites import Queue
 from hpcckpt.errors import InputError, unknown
 from hpcckpt.plan import estimates
 from hpcckpt.plan.plan import Plan
-from hpcckpt.plan.sites import Queue
 
 
 def choose_queue(plan: Plan) -> tuple[Queue | None, int]:

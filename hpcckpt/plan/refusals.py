@@ -4,12 +4,12 @@ import math
 import os
 
 from hpcckpt import text
+from hpcckpt.config.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
 from hpcckpt.plan.division import breaches
-from hpcckpt.plan.engines import ENGINES
-from hpcckpt.plan.models import ITEM_SIZES
 from hpcckpt.plan.plan import Plan
+from hpcckpt.workload.models import ITEM_SIZES
 
 
 def check_plan(plan: Plan) -> None:

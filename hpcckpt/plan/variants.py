@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from hpcckpt import text
+from hpcckpt.config.engines import ENGINES, ORBAX_OPTIONS
+from hpcckpt.config.settings import Settings, parse_settings, typed_form
 from hpcckpt.errors import InputError
-from hpcckpt.plan.engines import ENGINES, ORBAX_OPTIONS
-from hpcckpt.plan.settings import Settings, parse_settings, typed_form
-from hpcckpt.plan.tables import located
+from hpcckpt.parsing.keys import located
 
 MAX_VARIANTS = 64
 Change = dict[str, Any]

@@ -15,9 +15,7 @@ from mpi4py import MPI
 
 from hpcckpt import text
 from hpcckpt.errors import Failure
-from hpcckpt.plan.models import ITEM_SIZES
 from hpcckpt.plan.plan import Plan
-from hpcckpt.ranks import state, values
 from hpcckpt.ranks.cache import NodeCache
 from hpcckpt.ranks.engines import Engine, Moved
 from hpcckpt.ranks.guard import Guard
@@ -27,6 +25,8 @@ from hpcckpt.ranks.world import World
 from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.metadata import BLIND, Checkpoint, Kind, Samples, Step, now
 from hpcckpt.storage.boxes import extent, overlap, whole
+from hpcckpt.workload import state, values
+from hpcckpt.workload.models import ITEM_SIZES
 
 
 class Timing(NamedTuple):

@@ -10,9 +10,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from hpcckpt.errors import Failure
-from hpcckpt.plan.layout import Layout
 from hpcckpt.plan.plan import Plan
 from hpcckpt.ranks.world import World
+from hpcckpt.workload.layout import Layout
 
 
 def start(plan: Plan, layout: Layout, world: World) -> str:

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Iterator, Set
 
-from hpcckpt.plan.layout import lay_out
-from hpcckpt.plan.models import Tensor
-from hpcckpt.ranks import state
 from hpcckpt.ranks.driver import Driver, release_memory
 from hpcckpt.ranks.engines import create_engine
 from hpcckpt.ranks.placement import History
+from hpcckpt.workload import state
+from hpcckpt.workload.layout import lay_out
+from hpcckpt.workload.models import Tensor
 
 Done = Set[tuple[str, int, int]]  # Kind, variant and checkpoint of the steps already on record.
 _DELETE_LIMIT = 3600.0

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from hpcckpt.plan.layout import source_ranks
 from hpcckpt.plan.plan import Phase, Plan
 from hpcckpt.ranks.world import World
 from hpcckpt.records.metadata import Metadata, Node
+from hpcckpt.workload.layout import source_ranks
 
 Role = tuple[Phase, range]  # The ranks that a node ran in an earlier launch.
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcckpt import text
+from hpcckpt.config.engines import ENGINES
 from hpcckpt.errors import Failure
 from hpcckpt.plan import estimates
-from hpcckpt.plan.engines import ENGINES
 from hpcckpt.plan.plan import Plan
 from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.metadata import Checkpoint, Metadata

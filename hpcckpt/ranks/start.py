@@ -13,8 +13,8 @@ import psutil
 from mpi4py import MPI
 
 from hpcckpt import __version__, text
+from hpcckpt.config.engines import ENGINES
 from hpcckpt.errors import Failure
-from hpcckpt.plan.engines import ENGINES
 from hpcckpt.plan.plan import Phase, Plan
 from hpcckpt.ranks import phases, placement, series
 from hpcckpt.ranks.cache import NodeCache

@@ -7,11 +7,13 @@ import msgspec
 
 from hpcckpt.plan.plan import Plan
 from hpcckpt.records.rundir import RunDir, encode
-from hpcckpt.results import cold, exports, interval, tuning
-from hpcckpt.results.case import Case
-from hpcckpt.results.checks import run_checks
+from hpcckpt.results.advice import interval, tuning
+from hpcckpt.results.checks import cold
+from hpcckpt.results.checks.facts import Facts
+from hpcckpt.results.checks.rules import run_checks
 from hpcckpt.results.merge import Merged
 from hpcckpt.results.report import Report, Result
+from hpcckpt.results.reports import exports
 from hpcckpt.storage.durable import write_atomically
 
 _OVERHEAD_SECONDS = 1.0  # Below this, a save is mostly fixed costs.
@@ -19,16 +21,16 @@ _OVERHEAD_SECONDS = 1.0  # Below this, a save is mostly fixed costs.
 
 def collect(run: RunDir, mtbf: int = 0) -> Report:
     plan, merged = run.plan, Merged.of(run)
-    case = merged.case()
-    findings = run_checks(case)
+    facts = merged.facts()
+    findings = run_checks(facts)
     errors = {finding.check for finding in findings if finding.severity == "error"}
-    running = any(launch.status == "running" for launch in case.launches)
-    finished = not running and errors != {"missing_phase"} and not _awaits_read(case, errors)
+    running = any(launch.status == "running" for launch in facts.launches)
+    finished = not running and errors != {"missing_phase"} and not _awaits_read(facts, errors)
 
     records = [record for record in merged.records.values() if record.versions]
     latest = records[-1] if records else None
     filesystem = f"{latest.filesystem.type} at {plan.settings.checkpoint_folder}" if latest else ""
-    report = case.report(
+    report = facts.report(
         findings,
         finished,
         run_id=plan.run_id,
@@ -53,15 +55,15 @@ def write_reports(report: Report, folder: Path) -> None:
     write_atomically(folder / "report.json", encode(report))
     write_atomically(folder / "report.csv", exports.as_csv(report).encode())
     write_atomically(folder / "report.md", exports.as_markdown(report).encode())
-    from hpcckpt.results.page import as_html  # Matplotlib is slow to import.
+    from hpcckpt.results.reports.page import as_html  # Matplotlib is slow to import.
 
     write_atomically(folder / "report.html", as_html(report).encode())
 
 
-def _awaits_read(case: Case, errors: set[str]) -> bool:
+def _awaits_read(facts: Facts, errors: set[str]) -> bool:
     """The last launch is a good write, so whatever else is amiss, the read is still to come."""
     unusable = errors & {"damaged_record", "mixed_runs"}
-    return case.write is not None and case.launches[-1] is case.write and not unusable
+    return facts.write is not None and facts.launches[-1] is facts.write and not unusable
 
 
 def _add_shares_of_raw(results: list[Result]) -> None:

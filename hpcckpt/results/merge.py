@@ -6,8 +6,8 @@ from datetime import timedelta
 from hpcckpt.plan.plan import Plan
 from hpcckpt.records.metadata import EVICTIONS, Checkpoint, Kind, Metadata
 from hpcckpt.records.rundir import DamagedRecord, Launch, RunDir
-from hpcckpt.results import cold
-from hpcckpt.results.case import Case
+from hpcckpt.results.checks import cold
+from hpcckpt.results.checks.facts import Facts
 from hpcckpt.results.rates import Timed, measure
 from hpcckpt.results.report import LaunchSummary, Rates, ReadRates, Result
 
@@ -47,7 +47,7 @@ class Merged:
         ]
         return found[-1] if found else None
 
-    def case(self) -> Case:
+    def facts(self) -> Facts:
         write = self.last("write")
         shown = write or self.last("write", complete=False)
         series = self.records[shown].series if shown else ""
@@ -57,7 +57,7 @@ class Merged:
 
         summaries = {launch: _summary(launch, record) for launch, record in self.records.items()}
         written = self.records[write] if write else None
-        return Case(
+        return Facts(
             launches=list(summaries.values()),
             write=summaries[write] if write else None,
             read=summaries[read] if read else None,
@@ -181,7 +181,7 @@ def _wrong_bytes(records: dict[Launch, Metadata]) -> list[str]:
 
 def _unreadable(records: dict[Launch, Metadata]) -> list[str]:
     """Checkpoints whose restore failed, and that no later launch has read back."""
-    pending = {}
+    pending: dict[tuple[str, Checkpoint], str] = {}
     for launch, record in records.items():
         for step in record.steps:
             if step.verified:

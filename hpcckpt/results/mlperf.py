@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 from hpcckpt import text
 from hpcckpt.errors import InputError
 from hpcckpt.plan.division import Entry
-from hpcckpt.results.case import Case
-from hpcckpt.results.checks import run_checks
+from hpcckpt.results.checks.facts import Facts
+from hpcckpt.results.checks.rules import run_checks
 from hpcckpt.results.rates import with_rates
 from hpcckpt.results.report import LaunchSummary, Rates, ReadRates, Report, Result
 
@@ -74,7 +74,7 @@ def validate(folder: Path, require_cold: bool = False) -> Report:
             foreign = [
                 f"{read.launch.name} read another model or folder than {write.launch.name} wrote."
             ]
-    case = Case(
+    facts = Facts(
         launches=[each.launch for each in invocations],
         write=write.launch if write else None,
         read=read.launch if read else None,
@@ -89,8 +89,8 @@ def validate(folder: Path, require_cold: bool = False) -> Report:
         foreign=foreign,
     )
     workload = f"MLPerf Storage {entry.model} {entry.division}".strip()
-    return case.report(
-        run_checks(case), True, run_dir=str(folder), workload=workload, notes=[_NOTE]
+    return facts.report(
+        run_checks(facts), True, run_dir=str(folder), workload=workload, notes=[_NOTE]
     )
 
 

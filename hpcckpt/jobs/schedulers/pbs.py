@@ -4,8 +4,8 @@ import getpass
 import os
 import re
 
+from hpcckpt.commands import call
 from hpcckpt.errors import Failure, InputError
-from hpcckpt.jobs.commands import call
 from hpcckpt.jobs.schedulers import JobState, Refused, Scheduler, job_name
 
 _JOB_ID = re.compile(r"^(\d+(?:\.[\w.-]+)?)\s*$", re.MULTILINE)

@@ -6,8 +6,8 @@ import re
 from typing import NamedTuple
 
 from hpcckpt import text
+from hpcckpt.commands import Reply, call
 from hpcckpt.errors import Failure, InputError, unknown
-from hpcckpt.jobs.commands import Reply, call
 from hpcckpt.jobs.schedulers import JobState, Refused, Scheduler, job_name
 from hpcckpt.plan.refusals import check_memory
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hpcckpt.plan.layout import Layout, source_ranks
-from hpcckpt.plan.settings import Settings
+from hpcckpt.config.settings import Settings
 from hpcckpt.plan.variants import Variant
-from hpcckpt.ranks.state import Place, State
 from hpcckpt.ranks.world import World
 from hpcckpt.storage.memory import Array
+from hpcckpt.workload.layout import Layout, source_ranks
+from hpcckpt.workload.state import Place, State
 
 
 class Moved(NamedTuple):

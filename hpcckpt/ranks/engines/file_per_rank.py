@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpcckpt.plan.layout import Piece
-from hpcckpt.ranks import state as states
 from hpcckpt.ranks.engines import Engine, Moved
-from hpcckpt.ranks.state import Place, State
 from hpcckpt.storage import durable
 from hpcckpt.storage.boxes import overlap, within
 from hpcckpt.storage.memory import Array
+from hpcckpt.workload import state as states
+from hpcckpt.workload.layout import Piece
+from hpcckpt.workload.state import Place, State
 
 Entry = tuple[int, Piece]  # A leaf's index, and a piece of it in some rank's file.
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import h5py
 
-from hpcckpt.ranks import state
 from hpcckpt.ranks.engines import Moved
 from hpcckpt.ranks.engines.file_per_rank import Entry, FilePerRank
 from hpcckpt.storage import durable
 from hpcckpt.storage.boxes import overlap, within
 from hpcckpt.storage.memory import Array
+from hpcckpt.workload import state
 
 
 class Hdf5(FilePerRank):

@@ -13,10 +13,10 @@ import numpy as np
 from hpcckpt.direct.handler import assemble
 from hpcckpt.ranks import jax_runtime
 from hpcckpt.ranks.engines import Engine
-from hpcckpt.ranks.state import Place, State
 from hpcckpt.storage.boxes import Box, from_slices
 from hpcckpt.storage.memory import Array
 from hpcckpt.storage.zarr import ZarrArray
+from hpcckpt.workload.state import Place, State
 
 # Orbax warns on every save without OCDBT, and about each small chunk.
 logging.getLogger("absl").setLevel(logging.ERROR)

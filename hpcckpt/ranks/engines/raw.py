@@ -4,13 +4,13 @@ import functools
 import math
 from pathlib import Path
 
-from hpcckpt.plan.models import ITEM_SIZES
-from hpcckpt.ranks import state
 from hpcckpt.ranks.engines import Moved
 from hpcckpt.ranks.engines.file_per_rank import Entry, FilePerRank
 from hpcckpt.storage.boxes import extent
 from hpcckpt.storage.memory import PAGE, Array, as_bytes
 from hpcckpt.storage.transfer import Stored, Transfer, packed
+from hpcckpt.workload import state
+from hpcckpt.workload.models import ITEM_SIZES
 
 
 class Raw(FilePerRank):

@@ -3,9 +3,9 @@
 import jinja2
 
 from hpcckpt import data_folder, text
-from hpcckpt.plan.settings import KEYS, typed_form
-from hpcckpt.results import exports, plots
+from hpcckpt.config.settings import KEYS, typed_form
 from hpcckpt.results.report import Report
+from hpcckpt.results.reports import exports, plots
 
 
 def as_html(report: Report) -> str:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from hpcckpt.plan.layout import Layout
-from hpcckpt.plan.models import ITEM_SIZES
-from hpcckpt.ranks import values
 from hpcckpt.storage import memory
 from hpcckpt.storage.boxes import Box, extent
 from hpcckpt.storage.memory import Array
 from hpcckpt.storage.transfer import packed
+from hpcckpt.workload import values
+from hpcckpt.workload.layout import Layout
+from hpcckpt.workload.models import ITEM_SIZES
 
 Place = tuple[int, Box]  # A leaf's index, and a shard of it.
 State = dict[Place, Array]

@@ -3,9 +3,9 @@
 import math
 import statistics
 
-from hpcckpt.plan.engines import ENGINES
+from hpcckpt.config.engines import ENGINES
+from hpcckpt.config.settings import CONCURRENT_GB, KEYS
 from hpcckpt.plan.orbax_options import context_settings, file_size
-from hpcckpt.plan.settings import CONCURRENT_GB, KEYS
 from hpcckpt.results.report import Rank, Result, Tuning
 
 _FEWEST_FOR_A_SPREAD = 3

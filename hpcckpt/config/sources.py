@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hpcckpt.config.settings import KEYS, Settings, flag, parse_settings
+from hpcckpt.config.sites import Site, load_site
 from hpcckpt.errors import InputError
-from hpcckpt.plan.settings import KEYS, Settings, flag, parse_settings
-from hpcckpt.plan.sites import Site, load_site
-from hpcckpt.plan.tables import located, read_toml
+from hpcckpt.parsing.files import read_toml
+from hpcckpt.parsing.keys import located
 
 Layer = tuple[str, dict[str, Any]]
 FROM_SITE = "site profile"

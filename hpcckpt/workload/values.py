@@ -13,9 +13,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from hpcckpt.plan.models import ITEM_SIZES, Shape
 from hpcckpt.storage.boxes import Box, extent, overlap, whole, within
 from hpcckpt.storage.memory import Array
+from hpcckpt.workload.models import ITEM_SIZES, Shape
 
 _POOL = 2**17
 _STRETCH = 2**15

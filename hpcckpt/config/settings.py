@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from hpcckpt.plan import parsers as p
-from hpcckpt.plan.engines import ENGINES
-from hpcckpt.plan.tables import Key, keys_of, parse_table, plain_key
+from hpcckpt.config.engines import ENGINES
+from hpcckpt.parsing import parsers as p
+from hpcckpt.parsing.keys import Key, keys_of, parse_table, plain_key
 
 MAX_NODES = 100_000
 MAX_CHECKPOINTS = 10_000

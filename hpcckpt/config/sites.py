@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import msgspec
 
 from hpcckpt import data_folder
+from hpcckpt.config import settings
 from hpcckpt.errors import InputError, unknown
-from hpcckpt.plan import parsers as p
-from hpcckpt.plan import settings
-from hpcckpt.plan.tables import Key, as_table, keys_of, located, parse_table, plain_key, read_toml
+from hpcckpt.parsing import parsers as p
+from hpcckpt.parsing.files import read_toml
+from hpcckpt.parsing.keys import Key, as_table, keys_of, located, parse_table, plain_key
 
 MAX_EXTENDS = 8
 SCHEDULERS = ("local", "slurm", "pbs")

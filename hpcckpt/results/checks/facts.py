@@ -8,7 +8,7 @@ from hpcckpt.results.report import Finding, LaunchSummary, Report, Result
 
 
 @dataclass(kw_only=True)
-class Case:
+class Facts:
     launches: list[LaunchSummary]
     write: LaunchSummary | None  # The last complete write, and the read that is bound to it.
     read: LaunchSummary | None

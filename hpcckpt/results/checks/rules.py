@@ -6,30 +6,30 @@ from typing import Literal
 
 from hpcckpt import text
 from hpcckpt.plan.division import breaches
-from hpcckpt.results.case import Case
+from hpcckpt.results.checks.facts import Facts
 from hpcckpt.results.report import Finding, LaunchSummary, Result
 
 MAX_GAP = 30.0
 MEMORY_MULTIPLE = 3
 MOST_PADDING = 0.05
 Seen = Iterator[tuple[Literal["error", "warning"], str]]
-CHECKS: list[Callable[[Case], Seen]] = []
+CHECKS: list[Callable[[Facts], Seen]] = []
 
 
-def run_checks(case: Case) -> list[Finding]:
+def run_checks(facts: Facts) -> list[Finding]:
     """Errors come first, and among them causes before their consequences."""
-    findings = [Finding(check.__name__, *seen) for check in CHECKS for seen in check(case)]
-    findings += [Finding(name, "error", message) for name, message in breaches(case.entry)]
+    findings = [Finding(check.__name__, *seen) for check in CHECKS for seen in check(facts)]
+    findings += [Finding(name, "error", message) for name, message in breaches(facts.entry)]
     return sorted(findings, key=lambda finding: finding.severity != "error")
 
 
-def check(function: Callable[[Case], Seen]) -> Callable[[Case], Seen]:
+def check(function: Callable[[Facts], Seen]) -> Callable[[Facts], Seen]:
     CHECKS.append(function)
     return function
 
 
-def _relaxed_by_hpc(case: Case, message: str, cure: str) -> Seen:
-    if case.hpc:
+def _relaxed_by_hpc(facts: Facts, message: str, cure: str) -> Seen:
+    if facts.hpc:
         yield "warning", f"{message}. The HPC exemption (--hpc) makes this a warning{cure}"
     else:
         yield (
@@ -38,8 +38,8 @@ def _relaxed_by_hpc(case: Case, message: str, cure: str) -> Seen:
         )
 
 
-def _reads(case: Case, cache: str) -> list[Result]:
-    return [r for r in case.results if case.read and r.read.cache == cache]
+def _reads(facts: Facts, cache: str) -> list[Result]:
+    return [r for r in facts.results if facts.read and r.read.cache == cache]
 
 
 def _duration(launch: LaunchSummary) -> float:
@@ -48,66 +48,66 @@ def _duration(launch: LaunchSummary) -> float:
 
 
 @check
-def damaged_record(case: Case) -> Seen:
-    for problem in case.damaged:
+def damaged_record(facts: Facts) -> Seen:
+    for problem in facts.damaged:
         yield "error", f"{problem} Restore it from a copy, or repeat the run."
 
 
 @check
-def mixed_runs(case: Case) -> Seen:
-    for problem in case.foreign:
+def mixed_runs(facts: Facts) -> Seen:
+    for problem in facts.foreign:
         yield "error", f"{problem} Move that launch's folder out, and collect again."
 
 
 @check
-def wrong_bytes(case: Case) -> Seen:
-    if case.wrong_bytes:
+def wrong_bytes(facts: Facts) -> Seen:
+    if facts.wrong_bytes:
         yield (
             "error",
-            f"what was read differs from what was written: {text.some(case.wrong_bytes)}.",
+            f"what was read differs from what was written: {text.some(facts.wrong_bytes)}.",
         )
 
 
 @check
-def unreadable_checkpoint(case: Case) -> Seen:
-    if case.unreadable:
+def unreadable_checkpoint(facts: Facts) -> Seen:
+    if facts.unreadable:
         yield (
             "error",
-            f"a checkpoint was committed and could not be read back: {text.some(case.unreadable)}. "
+            f"a checkpoint was committed and could not be read back: {text.some(facts.unreadable)}. "
             "Only a good read of that same checkpoint clears this; otherwise start a new run.",
         )
 
 
 @check
-def failed_phase(case: Case) -> Seen:
-    for index, launch in enumerate(case.launches):
+def failed_phase(facts: Facts) -> Seen:
+    for index, launch in enumerate(facts.launches):
         if launch.status in ("failed", "stopped"):
-            later = case.launches[index + 1 :]
-            good = case.write if launch.writes else case.read
+            later = facts.launches[index + 1 :]
+            good = facts.write if launch.writes else facts.read
             retried = any(
                 other.status == "running" and bool(other.writes) >= bool(launch.writes)
                 for other in later
             )
-            mended = retried or (good is not None and (good in later or case.read in later))
+            mended = retried or (good is not None and (good in later or facts.read in later))
             what = f"{launch.name} {launch.status}: {(launch.error or 'no cause').rstrip('.')}."
             yield ("warning" if mended else "error"), f"{what} Log: {launch.log}"
 
 
 @check
-def missing_phase(case: Case) -> Seen:
-    if running := [launch.name for launch in case.launches if launch.status == "running"]:
+def missing_phase(facts: Facts) -> Seen:
+    if running := [launch.name for launch in facts.launches if launch.status == "running"]:
         yield "error", f"{text.some(running)} is still running. Collect again when it has ended."
-    elif case.launches and case.launches[-1].status != "ok":
+    elif facts.launches and facts.launches[-1].status != "ok":
         return  # failed_phase says why.
-    elif not case.write:
+    elif not facts.write:
         yield "error", "there is no complete write. Run the write job, and then the read job."
-    elif not case.read:
-        yield "error", f"no complete read follows {case.write.name}. Run the read job."
+    elif not facts.read:
+        yield "error", f"no complete read follows {facts.write.name}. Run the read job."
 
 
 @check
-def phase_overlap(case: Case) -> Seen:
-    for before, after in pairwise(launch for launch in case.launches if launch.io_start_time):
+def phase_overlap(facts: Facts) -> Seen:
+    for before, after in pairwise(launch for launch in facts.launches if launch.io_start_time):
         if before.io_end_time and after.io_start_time and after.io_start_time < before.io_end_time:
             early = (before.io_end_time - after.io_start_time).total_seconds()
             yield (
@@ -116,7 +116,7 @@ def phase_overlap(case: Case) -> Seen:
                 "Run them one after the other; if they were, the nodes' clocks disagree.",
             )
             return
-    if (gap := case.gap_seconds) is not None and gap < -MAX_GAP:
+    if (gap := facts.gap_seconds) is not None and gap < -MAX_GAP:
         yield (
             "error",
             f"the read began {-gap:.1f} s before the write ended. Submit it with afterok.",
@@ -124,8 +124,8 @@ def phase_overlap(case: Case) -> Seen:
 
 
 @check
-def clock_skew(case: Case) -> Seen:
-    if (gap := case.gap_seconds) is not None and -MAX_GAP <= gap < 0:
+def clock_skew(facts: Facts) -> Seen:
+    if (gap := facts.gap_seconds) is not None and -MAX_GAP <= gap < 0:
         yield (
             "warning",
             f"the read is stamped {-gap:.1f} s before the write's end, so the nodes' clocks "
@@ -134,48 +134,48 @@ def clock_skew(case: Case) -> Seen:
 
 
 @check
-def total_duration(case: Case) -> Seen:
-    for launch in {launch.name: launch for launch in (case.write, case.read) if launch}.values():
+def total_duration(facts: Facts) -> Seen:
+    for launch in {launch.name: launch for launch in (facts.write, facts.read) if launch}.values():
         if _duration(launch) <= 0:
             yield "error", f"{launch.name} has no usable start and end time. Repeat that phase."
 
 
 @check
-def cold_read(case: Case) -> Seen:
-    for result in _reads(case, "warm")[:1]:
-        names = text.some([result.name for result in _reads(case, "warm")])
+def cold_read(facts: Facts) -> Seen:
+    for result in _reads(facts, "warm")[:1]:
+        names = text.some([result.name for result in _reads(facts, "warm")])
         yield (
             "error",
             f"the read was warm ({names}): {result.read.evidence}. Use real storage, eviction, or "
             "two or more nodes. The checkpoints are kept, so read.sh can be run again.",
         )
-    for result in _reads(case, "unproven")[:1]:
+    for result in _reads(facts, "unproven")[:1]:
         yield (
-            "error" if case.require_cold else "warning",
+            "error" if facts.require_cold else "warning",
             f"the read is not proven cold: {result.read.evidence}. Under hpcckpt, a first read "
             "on other nodes than the writers proves it on the usual shared file systems.",
         )
 
 
 @check
-def cache_flush_validation(case: Case) -> Seen:
-    if (gap := case.gap_seconds) is not None and gap > MAX_GAP:
-        worst = next(r for cache in ("warm", "unproven", "cold") for r in _reads(case, cache)).read
+def cache_flush_validation(facts: Facts) -> Seen:
+    if (gap := facts.gap_seconds) is not None and gap > MAX_GAP:
+        worst = next(r for cache in ("warm", "unproven", "cold") for r in _reads(facts, cache)).read
         yield from _relaxed_by_hpc(
-            case,
+            facts,
             f"the read began {round(gap, 6)} s after the write, past MLPerf's 30-second limit",
             f"; the read was {worst.cache}: {worst.evidence}.",
         )
 
 
 @check
-def checkpoint_invocation_structure(case: Case) -> Seen:
-    shape = [(bool(launch.writes), bool(launch.reads)) for launch in case.launches]
+def checkpoint_invocation_structure(facts: Facts) -> Seen:
+    shape = [(bool(launch.writes), bool(launch.reads)) for launch in facts.launches]
     allowed = ([(True, True)], [(True, False)], [(True, False), (False, True)])
     if shape and shape not in allowed:  # A write with no read is missing_phase's to report.
-        seen = text.some([f"{launch.writes}/{launch.reads}" for launch in case.launches], 6)
+        seen = text.some([f"{launch.writes}/{launch.reads}" for launch in facts.launches], 6)
         yield from _relaxed_by_hpc(
-            case,
+            facts,
             f"MLPerf allows 1 or 2 invocations, the write before the read, and this run has "
             f"{len(shape)} (writes/reads: {seen})",
             ".",
@@ -183,12 +183,12 @@ def checkpoint_invocation_structure(case: Case) -> Seen:
 
 
 @check
-def checkpoint_timestamp_gap(case: Case) -> Seen:
-    if case.write and case.read and (gap := case.gap_seconds) is not None:
-        longer = max(_duration(case.write), _duration(case.read))
+def checkpoint_timestamp_gap(facts: Facts) -> Seen:
+    if facts.write and facts.read and (gap := facts.gap_seconds) is not None:
+        longer = max(_duration(facts.write), _duration(facts.read))
         if gap > MAX_GAP and gap >= longer:
             yield from _relaxed_by_hpc(
-                case,
+                facts,
                 f"the {gap:.1f} s between the phases is no shorter than the longer phase "
                 f"({longer:.1f} s), against MLPerf's rule 2.1.24",
                 ".",
@@ -196,32 +196,32 @@ def checkpoint_timestamp_gap(case: Case) -> Seen:
 
 
 @check
-def checkpoint_data_size_ratio(case: Case) -> Seen:
-    if case.write and case.write.nodes and (unproven := _reads(case, "unproven")):
-        per_node = unproven[0].bytes_per_checkpoint / case.write.nodes
-        if per_node < MEMORY_MULTIPLE * case.node_memory_bytes:
+def checkpoint_data_size_ratio(facts: Facts) -> Seen:
+    if facts.write and facts.write.nodes and (unproven := _reads(facts, "unproven")):
+        per_node = unproven[0].bytes_per_checkpoint / facts.write.nodes
+        if per_node < MEMORY_MULTIPLE * facts.node_memory_bytes:
             yield (
                 "warning",
                 f"a node's {text.size(per_node)} of a checkpoint is under {MEMORY_MULTIPLE} times "
-                f"its {text.size(case.node_memory_bytes)} of memory, so a cache could hold it.",
+                f"its {text.size(facts.node_memory_bytes)} of memory, so a cache could hold it.",
             )
 
 
 @check
-def fsync(case: Case) -> Seen:
-    if case.write and not case.fsync:
+def fsync(facts: Facts) -> Seen:
+    if facts.write and not facts.fsync:
         yield "error", "the writes were not fsynced, so they timed a cache. Repeat them with fsync."
 
 
 @check
-def separate_filesystems(case: Case) -> Seen:
-    if case.entry.division and case.same_filesystem:
+def separate_filesystems(facts: Facts) -> Seen:
+    if facts.entry.division and facts.same_filesystem:
         yield "warning", "results and checkpoints share a file system; MLPerf wants them apart."
 
 
 @check
-def node_count(case: Case) -> Seen:
-    for launch, (_, planned) in zip((case.write, case.read), case.entry.jobs, strict=False):
+def node_count(facts: Facts) -> Seen:
+    for launch, (_, planned) in zip((facts.write, facts.read), facts.entry.jobs, strict=False):
         if launch and launch.nodes != planned:
             yield (
                 "warning",
@@ -231,8 +231,8 @@ def node_count(case: Case) -> Seen:
 
 
 @check
-def eviction_fallback(case: Case) -> Seen:
-    if case.drop_caches_refused:
+def eviction_fallback(facts: Facts) -> Seen:
+    if facts.drop_caches_refused:
         yield (
             "warning",
             "dropping the page cache needs root or sudo -n, so fadvise was used instead.",
@@ -240,8 +240,8 @@ def eviction_fallback(case: Case) -> Seen:
 
 
 @check
-def padding(case: Case) -> Seen:
-    for result in case.results[:1]:
+def padding(facts: Facts) -> Seen:
+    for result in facts.results[:1]:
         if result.padding_bytes > MOST_PADDING * result.bytes_per_checkpoint:
             yield (
                 "warning",
@@ -251,7 +251,7 @@ def padding(case: Case) -> Seen:
 
 
 @check
-def restore_in_loop_cache(case: Case) -> Seen:
-    loops = [result.restore_in_loop for result in case.results if result.restore_in_loop]
+def restore_in_loop_cache(facts: Facts) -> Seen:
+    loops = [result.restore_in_loop for result in facts.results if result.restore_in_loop]
     for loop in [loop for loop in loops if loop.seconds and loop.cache != "cold"][:1]:
         yield "warning", f"the restores inside the write job were {loop.cache}: {loop.evidence}."

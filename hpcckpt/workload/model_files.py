@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from hpcckpt.errors import InputError, unknown
-from hpcckpt.plan import parsers
-from hpcckpt.plan.models import ITEM_SIZES, MODELS, Llama, Stored, Tensor
-from hpcckpt.plan.tables import located, plain_key, read_text
+from hpcckpt.parsing import parsers
+from hpcckpt.parsing.files import read_text
+from hpcckpt.parsing.keys import located, plain_key
+from hpcckpt.workload.models import ITEM_SIZES, MODELS, Llama, Stored, Tensor
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _LLAMA_TYPES = ("llama", "mistral", "qwen2", "qwen3")

@@ -1,0 +1,1 @@
+"""Reads values and files as people type them."""

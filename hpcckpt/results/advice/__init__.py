@@ -1,0 +1,1 @@
+"""What to do about the figures: settings, checkpoint intervals and comparisons."""

@@ -1,0 +1,1 @@
+"""Decides whether a run is valid, and whether its reads were cold."""
