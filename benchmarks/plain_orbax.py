@@ -10,7 +10,8 @@ from mpi4py import MPI
 from orbax.checkpoint import v1 as ocp
 
 from hpcckpt.direct.handler import assemble
-from hpcckpt.ranks import jax_runtime
+from hpcckpt.engines.engine import Hardware
+from hpcckpt.engines.jax_common import runtime as jax_runtime
 from hpcckpt.ranks.world import World
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.storage import page_cache
@@ -18,7 +19,7 @@ from hpcckpt.workload import state
 
 run, phase, world = RunDir.open(sys.argv[1]), sys.argv[2], World(MPI.COMM_WORLD)
 plan, layout = run.plan, run.plan.write
-jax_runtime.start(plan, layout, world)
+jax_runtime.start(world, Hardware(False, 1, "none", (), ""))
 like = [
     jax.ShapeDtypeStruct(leaf.shape, np.dtype(leaf.dtype), sharding=sharding)
     for leaf, sharding in zip(layout.leaves, jax_runtime.shardings(layout), strict=True)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.figures import HPCCKPT, output_of, row
-from hpcckpt.config.engines import ENGINES
+from hpcckpt.engines import ENGINES
 from hpcckpt.text import GIB, MIB
 
 Figures = dict[str, float]

@@ -1,23 +1,48 @@
-"""Runs another program and takes its answer as it comes."""
+"""Runs another program and takes its answer as it comes. `--verbose` shows both."""
 
+import shlex
 import subprocess
-from collections.abc import Mapping
+import sys
+import textwrap
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-NO_ANSWER = -1
+_verbose = False
 
 
 class Reply(NamedTuple):
-    code: int
+    code: int | None  # None if the program could not be started, or did not end in time.
     out: str
     err: str
+
+    @property
+    def ok(self) -> bool:
+        return self.code == 0
 
     @property
     def complaint(self) -> str:
         return " ".join((self.err or self.out).split()) or f"exit status {self.code}"
 
 
+def set_verbose(verbose: bool) -> None:
+    global _verbose
+    _verbose = verbose
+
+
+def show_command(argv: Sequence[str]) -> None:
+    if _verbose:
+        print(f"+ {shlex.join(argv)}", file=sys.stderr, flush=True)
+
+
+def show_reply(reply: Reply) -> None:
+    if _verbose:
+        ending = "no answer" if reply.code is None else f"exit status {reply.code}"
+        lines = [*reply.out.splitlines(), *reply.err.splitlines(), f"[{ending}]"]
+        print(textwrap.indent("\n".join(lines), "  "), file=sys.stderr, flush=True)
+
+
 def call(*argv: str, env: Mapping[str, str] | None = None, timeout: float = 120) -> Reply:
+    show_command(argv)
     try:
         done = subprocess.run(
             argv,
@@ -27,8 +52,10 @@ def call(*argv: str, env: Mapping[str, str] | None = None, timeout: float = 120)
             env=env,
             timeout=timeout,
         )
+        reply = Reply(done.returncode, done.stdout, done.stderr)
     except subprocess.TimeoutExpired:
-        return Reply(NO_ANSWER, "", f"{argv[0]} timed out after {timeout:g} s")
+        reply = Reply(None, "", f"{argv[0]} timed out after {timeout:g} s")
     except OSError as error:
-        return Reply(127, "", f"{argv[0]}: {error.strerror}")
-    return Reply(done.returncode, done.stdout, done.stderr)
+        reply = Reply(None, "", f"{argv[0]}: {error.strerror}")
+    show_reply(reply)
+    return reply

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from hpcckpt.storage.mounts import mount_of
+from hpcckpt.storage.filesystems.mounts import mount_of
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.slurm_cluster"]
 
 settings.register_profile(
     "seeded",

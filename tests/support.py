@@ -15,11 +15,13 @@ from click.testing import CliRunner
 
 from hpcckpt.cli import cli
 from hpcckpt.config.sources import gather
+from hpcckpt.engines import ENGINES
 from hpcckpt.plan.build import build_plan
 
 ROOT = Path(__file__).parents[1]
 SMALL = "--size 4MiB --checkpoints 2"
 QUICK = f"{SMALL} --engine raw"  # No JAX to import.
+ALL_ENGINES = f"--engine {','.join(ENGINES)}"
 
 
 class Outcome(NamedTuple):

@@ -5,15 +5,16 @@ from datetime import UTC, datetime, timedelta
 from hpcckpt.config.sources import gather
 from hpcckpt.jobs.render import render
 from hpcckpt.plan.build import build_plan
-from hpcckpt.records.metadata import Node, Samples, Step
-from hpcckpt.storage.mounts import Mount
+from hpcckpt.records.metadata import Node, Step
+from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
+from hpcckpt.storage.filesystems.mounts import Mount
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 START_UP = timedelta(seconds=40)
 
 
 def make_run(path, settings="", gap=1.0, filesystem="lustre", seconds=None, sweep=None, **seen):
-    """`seconds(phase, variant, checkpoint)` times the steps. `seen` sets Samples' columns."""
+    """`seconds(phase, variant, checkpoint)` times the steps. `seen` sets the cache evidence."""
     asked = ["site=slurm", "hpc=false", f"run_dir={path}", *settings.split()]
     run = render(build_plan(gather({}, asked), sweep))
     clock = START
@@ -31,10 +32,9 @@ def _add_launch(run, phase, clock, filesystem, seconds_of, seen):
     record.filesystem, record.versions = Mount(filesystem), {"jax": "1"}
     record.args["fsync"], record.node_memory_bytes = True, 2**39
     share = plan.write.padded_bytes // layout.nodes
-    columns = {"moved": share, "direct": 0}
+    cache = None
     if phase == "read":
-        columns |= dict.fromkeys(("resident", "fetched", "wrote", "read_before"), 0)
-        columns |= {"probed": share, "needed": share, "evicted": 1} | seen
+        cache = CacheEvidence(share, 0, share, 0, Eviction.FADVISE, False, False)._replace(**seen)
     clock += START_UP
     for number in plan.kept_checkpoints:
         for variant in range(len(plan.variants)):
@@ -55,8 +55,7 @@ def _add_launch(run, phase, clock, filesystem, seconds_of, seen):
             )
             # Node 7 is slow, where there is one.
             times = [seconds * (1 if n == 7 else 0.5 + n % 10 / 100) for n in range(layout.nodes)]
-            lists = {name: [value] * layout.nodes for name, value in columns.items()}
-            launch.add_step(record, step, Samples(times, **lists))
+            launch.add_step(record, step, [NodeSample(time, share, 0, cache) for time in times])
             clock += timedelta(seconds=seconds)
     record.status, record.invocation_end_time = "ok", clock
     launch.save(record)

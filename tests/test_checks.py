@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from hpcckpt.errors import Failure
+from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.results.collect import collect
 from tests.support import collected, edit_json, hpcckpt, message_of, severities
@@ -149,7 +150,7 @@ def test_damaged_records_never_change_a_valid_result():
     run = make_run("run", "checkpoints=2 size=1GiB hpc=true")
 
     def figures():
-        report = collect(RunDir.open(run))
+        report = collect(History.of(RunDir.open(run)))
         result = report.results[0]
         return report.valid and (result.write.gib_per_s, result.read.gib_per_s, result.read.cache)
 

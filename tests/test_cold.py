@@ -10,11 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcckpt.records.metadata import BLIND, Node, Samples
+from hpcckpt.engines import ENGINES
+from hpcckpt.records.metadata import Node
+from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
 from hpcckpt.results.checks import cold
+from hpcckpt.results.checks.cold_rules import RULES, NodeRead, deciding_rule
 from hpcckpt.storage import page_cache
-from hpcckpt.storage.mounts import Mount, mount_of
+from hpcckpt.storage.filesystems.kinds import kind_of
+from hpcckpt.storage.filesystems.mounts import Mount, mount_of
 from tests.support import (
+    ALL_ENGINES,
     QUICK,
     checkpoint_folder,
     collected,
@@ -29,8 +34,13 @@ from tests.support import (
 )
 
 SIZE = 10**9
-ALL_ENGINES = "--engine orbax,orbax-direct,hdf5,raw"
 HDF5 = "--size 16MiB --checkpoints 1 --engine hdf5 --evict none --hpc"
+
+
+def mount_table(monkeypatch, lines):
+    Path("proc/self").mkdir(parents=True)
+    Path("proc/self/mounts").write_text(lines)
+    monkeypatch.setattr("psutil.PROCFS_PATH", os.path.abspath("proc"))
 
 
 def caches(report):
@@ -40,8 +50,8 @@ def caches(report):
 def test_a_read_straight_after_its_write_is_warm_and_invalid_even_with_hpc():
     line = f"run --size 4MiB --checkpoints 1 {ALL_ENGINES} --evict none --hpc --restore-in-loop"
     report = hpcckpt(f"{line} --run-dir run --json").expect(1).json
-    direct = dict.fromkeys(("orbax-direct", "raw"), "cold")
-    assert caches(report) == {"orbax": "warm", "hdf5": "warm"} | direct
+    bypasses = {name: spec.can_insist_on_direct for name, spec in ENGINES.items()}
+    assert caches(report) == {name: "cold" if bypasses[name] else "warm" for name in ENGINES}
     assert severities(report) == {"cold_read": "error", "restore_in_loop_cache": "warning"}
     assert checkpoint_folder("run").exists()
 
@@ -84,10 +94,11 @@ def test_tmpfs_is_always_warm():
 def test_memory_below_another_file_system_is_not_cold(mount):
     if not shutil.which("bindfs"):
         pytest.skip("needs bindfs")
-    script = f"""mkdir ram top; mount -t tmpfs tmpfs ram; {mount}; trap 'umount top' EXIT
-hpcckpt run {HDF5} --evict fadvise --require-cold --checkpoint-folder top --json"""
-    report = with_own_mounts("-ec", script).expect(1).json
-    assert caches(report) == {"hdf5": "unproven"}
+    script = f"""mkdir ram top; mount -t tmpfs tmpfs ram; {mount}; trap 'umount top' EXIT; set +e
+hpcckpt run {HDF5} --evict fadvise --require-cold --checkpoint-folder top --json --skip-checks
+hpcckpt run {HDF5} --require-cold --checkpoint-folder top"""
+    report = with_own_mounts("-ec", script).expect(2, "--require-cold cannot pass").json
+    assert caches(report) == {"hdf5": "unproven"} and not report["valid"]
 
 
 @pytest.mark.parametrize(("below", "trusted"), [("sda", True), ("loop3", False), ("zram0", False)])
@@ -95,9 +106,9 @@ def test_a_volume_is_trusted_as_the_devices_below_it(below, trusted, monkeypatch
     for folder in ("dm-9/slaves/md9p1", f"md9/slaves/{below}", "md9/md9p1/partition"):
         Path("block", folder).mkdir(parents=True)
     Path("block/md9p1").symlink_to("md9/md9p1")
-    Path("table").write_text("1 0 253:9 / / rw - ext4 /dev/dm-9 rw\n")
-    monkeypatch.setattr("hpcckpt.storage.mounts._BLOCK_DEVICES", Path("block"))
-    assert cold.trust_in(mount_of(Path(), Path("table"))).pages == trusted
+    mount_table(monkeypatch, "/dev/dm-9 / ext4 rw 0 0\n")
+    monkeypatch.setattr("hpcckpt.storage.filesystems.mounts._BLOCK_DEVICES", Path("block"))
+    assert kind_of(mount_of(Path())).page_cache_only == trusted
 
 
 @pytest.mark.parametrize("answer", ["None", "0"])
@@ -149,51 +160,69 @@ def test_nfs_counts_what_the_server_sent():
     ("path", "kind"), [("/a b/c", "lustre"), ("/a bc", "ext4"), ("/tmp/x/y", "tmpfs")]
 )
 def test_the_mount_of_a_path(path, kind, monkeypatch):
-    Path("table").write_text(
-        "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n"
-        "2 1 0:2 / /a\\040b rw shared:1 - lustre mgs:/fs rw\n"
-        "3 1 0:3 / /tmp/x rw - fuse.daos dfuse rw\n"
-        "4 1 0:4 / /tmp rw - tmpfs tmpfs rw\n"
+    mount_table(
+        monkeypatch,
+        "/dev/sda1 / ext4 rw 0 0\n"
+        "mgs:/fs /a\\040b lustre rw 0 0\n"
+        "dfuse /tmp/x fuse.daos rw 0 0\n"
+        "tmpfs /tmp tmpfs rw 0 0\n",
     )
-    monkeypatch.setattr("hpcckpt.storage.mounts.nearest_existing", lambda path: path)
-    assert mount_of(Path(path), Path("table")).type == kind
+    monkeypatch.setattr("hpcckpt.storage.filesystems.mounts.nearest_existing", lambda path: path)
+    assert mount_of(Path(path)).type == kind
 
 
-def seen(**changes):
-    """A node that wrote these bytes, evicted them, and saw none cached and none fetched."""
-    usual = {"moved": SIZE, "direct": 0, "probed": SIZE, "resident": 0, "needed": SIZE}
-    return cold.Seen(**usual | {"fetched": 0, "evicted": 1, "wrote": 1, "read_before": 0} | changes)
+def seen(direct=0, probed=SIZE, resident=0, fetched=0, evicted=True, wrote=True, read_before=False):
+    """By default, a node that wrote these bytes, evicted them, and saw none cached or fetched."""
+    eviction = Eviction.FADVISE if evicted else Eviction.NONE
+    cache = CacheEvidence(probed, resident, SIZE, fetched, eviction, wrote, read_before)
+    return NodeSample(1.0, SIZE, direct, cache)
 
 
-@pytest.mark.parametrize(
-    ("filesystem", "changes", "verdict"),
-    [
-        ("ext4", {"fetched": SIZE}, "cold"),
-        ("ext4", {"fetched": SIZE // 2}, "warm"),
-        ("ext4", {"fetched": SIZE, "resident": SIZE // 50}, "warm"),
-        ("ext4", {"fetched": SIZE, "resident": SIZE, "direct": SIZE}, "cold"),
-        ("ext4", {"fetched": SIZE, "probed": SIZE // 2}, "unproven"),
-        ("lustre", {}, "cold"),
-        ("lustre", {"resident": SIZE, "wrote": 0}, "warm"),
-        ("lustre", {"resident": BLIND}, "unproven"),
-        ("lustre", {"resident": BLIND, "evicted": 0}, "warm"),
-        ("gpfs", {}, "warm"),
-        ("gpfs", {"wrote": 0, "read_before": 1}, "warm"),
-        ("gpfs", {"wrote": 0}, "cold"),
-        ("gpfs", {"direct": SIZE}, "unproven"),
-        ("zfs", {"fetched": SIZE}, "warm"),
-        ("nfs4", {"fetched": SIZE}, "cold"),
-        ("nfs4", {}, "warm"),
-        ("fuse.daos", {}, "cold"),
-        ("fuse.daos", {"resident": SIZE, "direct": SIZE}, "unproven"),
-        ("fuse.rclone", {"wrote": 0}, "unproven"),
-        ("overlay", {"fetched": SIZE}, "unproven"),
-        ("unknown", {"resident": BLIND, "fetched": BLIND}, "unproven"),
-        ("tmpfs", {"direct": SIZE, "wrote": 0}, "warm"),
-    ],
-)
-def test_what_each_probe_is_worth(filesystem, changes, verdict):
-    assert cold.judge_node(seen(**changes), cold.trust_in(Mount(filesystem)))[0] == verdict
+def rule_for(filesystem, sample):
+    return deciding_rule(NodeRead.of(sample, sample.cache, kind_of(Mount(filesystem))))
+
+
+PROBE_CASES = [
+    ("ext4", {"fetched": SIZE}, "cold", "not-resident"),
+    ("ext4", {"fetched": SIZE, "resident": None}, "cold", "delivered"),
+    ("ext4", {"fetched": SIZE // 2}, "warm", "not-delivered"),
+    ("ext4", {"fetched": SIZE, "resident": SIZE // 50}, "warm", "resident"),
+    ("ext4", {"fetched": SIZE, "resident": SIZE, "direct": SIZE}, "cold", "direct"),
+    ("ext4", {"fetched": SIZE, "probed": SIZE // 2}, "unproven", "not-covered"),
+    ("lustre", {}, "cold", "not-resident"),
+    ("lustre", {"resident": SIZE, "wrote": False}, "warm", "resident"),
+    ("lustre", {"resident": None}, "unproven", "familiar"),
+    ("lustre", {"resident": None, "evicted": False}, "warm", "not-evicted"),
+    ("gpfs", {}, "warm", "own-cache"),
+    ("gpfs", {"wrote": False, "read_before": True}, "warm", "own-cache"),
+    ("gpfs", {"wrote": False}, "cold", "other-node"),
+    ("gpfs", {"direct": SIZE}, "unproven", "familiar"),
+    ("zfs", {"fetched": SIZE}, "warm", "own-cache"),
+    ("nfs4", {"fetched": SIZE}, "cold", "not-resident"),
+    ("nfs4", {}, "warm", "not-delivered"),
+    ("fuse.daos", {}, "cold", "not-resident"),
+    ("fuse.daos", {"resident": SIZE, "direct": SIZE}, "unproven", "direct-past-cache"),
+    ("fuse.rclone", {"wrote": False}, "unproven", "no-probe"),
+    ("overlay", {"fetched": SIZE}, "unproven", "familiar"),
+    ("unknown", {"resident": None, "fetched": None}, "unproven", "familiar"),
+    ("tmpfs", {"direct": SIZE, "wrote": False}, "warm", "memory"),
+]
+
+
+@pytest.mark.parametrize(("filesystem", "changes", "verdict", "name"), PROBE_CASES)
+def test_what_each_probe_is_worth(filesystem, changes, verdict, name):
+    rule = rule_for(filesystem, seen(**changes))
+    assert (rule.verdict, rule.name) == (verdict, name)
+
+
+def test_every_rule_decides_some_case():
+    assert {name for *_, name in PROBE_CASES} == {rule.name for rule in RULES}
+
+
+@pytest.mark.parametrize("kind", ["zfs", "tmpfs"])
+def test_a_cold_read_is_not_required_of_a_file_system_that_cannot_prove_one(kind):
+    line = f"render --site slurm --require-cold --expect-filesystem {kind}"
+    hpcckpt(line).expect(2, "--require-cold cannot pass")
 
 
 @given(
@@ -206,17 +235,16 @@ def test_what_each_probe_is_worth(filesystem, changes, verdict):
 def test_cached_bytes_are_never_called_cold(filesystem, cached, mincore, counter, evicted):
     in_page_cache = 0 if filesystem in ("gpfs", "zfs") else cached
     observed = seen(
-        resident=in_page_cache if mincore else BLIND,
-        fetched=SIZE - cached if counter else BLIND,
+        resident=in_page_cache if mincore else None,
+        fetched=SIZE - cached if counter else None,
         evicted=evicted,
     )
-    assert cold.judge_node(observed, cold.trust_in(Mount(filesystem)))[0] != "cold"
+    assert rule_for(filesystem, observed).verdict != "cold"
 
 
 def test_one_warm_node_makes_the_read_warm_and_is_named():
     rows = [seen(), seen(resident=SIZE), seen()]
-    columns = zip(cold.Seen._fields, map(list, zip(*rows, strict=True)), strict=True)
     hosts = [Node(f"x{n}", "", 1) for n in range(3)]
-    restore = cold.Restore(Samples(seconds=[1] * 3, **dict(columns)), hosts, 1)
+    restore = cold.Restore(rows, hosts, 1)
     verdict = cold.judge([restore], Mount("lustre"), set())
     assert verdict.cache == "warm" and "1 of 3 reads by a node (x1)" in verdict.evidence

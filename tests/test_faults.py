@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from hpcckpt.engines import ENGINES
 from tests.support import (
     QUICK,
     SMALL,
@@ -45,7 +46,7 @@ def assert_failed_then_reruns(run, *words):
     return outcome
 
 
-@pytest.mark.parametrize("engine", ["orbax", "orbax-direct", "hdf5", "raw"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_failed_save_on_one_rank_is_loud_and_blocks_the_read(engine):
     limit = "import resource; RANK == 1 and resource.setrlimit(resource.RLIMIT_FSIZE, (10**5,) * 2)"
     # MPI needs larger files than that to start.
@@ -119,7 +120,7 @@ def test_sigterm_is_not_swallowed_by_jax():
     script = start("bash", run / "write.sh")
     until(lambda: steps_done(run, 0))
     hpcckpt("clean", run).expect(1, "nothing was removed")
-    hpcckpt("status", run).expect(3, "running", "1 step(s) done")
+    hpcckpt("status", run).expect(3, "running", "1 step done")
     hpcckpt("collect", run).expect(3, "still running")
     ranks_of(run)[1].terminate()
     assert script.wait(120) == 1
@@ -210,7 +211,7 @@ def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
-@pytest.mark.parametrize("engine", ["orbax", "orbax-direct", "hdf5", "raw"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_damaged_checkpoint_gets_no_read_rate(engine):
     run = rendered(f"--size 8MiB --checkpoints 1 --ranks-per-node 1 --hpc --engine {engine}")
     launch(run, "write").expect(0)

@@ -1,5 +1,6 @@
 """Values and files as people type them."""
 
+import json
 import os
 import shlex
 from pathlib import Path
@@ -14,6 +15,7 @@ from hpcckpt.config.sites import shipped_sites
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from tests.support import hpcckpt, plan_of, shell
+from tests.test_models import SMOL
 
 MAXTEXT = (
     "per_step_interval=30.0 standalone_checkpointer_enable_restore_in_loop=True "
@@ -227,3 +229,29 @@ def test_a_mangled_profile_is_planned_or_refused(path, data):
     Path("my.toml").write_text("\n".join(lines))
 
     assert hpcckpt("configview --site my.toml --account X").code in (0, 2)
+
+
+@pytest.mark.parametrize("key", ["checkpoint_folder", "run_dir"])
+@pytest.mark.parametrize("typed", ["$SCRATCH/ckpt", "${SCRATCH}/ckpt"])
+def test_a_variable_in_a_folder_is_expanded_or_refused(key, typed, monkeypatch):
+    Path("my.toml").write_text(f'{key} = "{typed}"')
+    ways = ["--config my.toml", f"{key}={typed}", f"--{key} {typed}"]
+    for way in ways:
+        monkeypatch.delenv("SCRATCH", raising=False)
+        hpcckpt(f"render {way}").expect(2, key, "SCRATCH", "is not set")
+        monkeypatch.setenv("SCRATCH", "")
+        hpcckpt(f"render {way}").expect(2, "is not set")
+        monkeypatch.setenv("SCRATCH", "/scratch")
+        assert hpcckpt(f"configview --json {way}").json["settings"][key] == "/scratch/ckpt"
+    assert os.listdir() == ["my.toml"]
+
+
+def test_files_that_a_config_names_are_found_beside_it():
+    Path("etc").mkdir()
+    Path("etc/my.toml").write_text('site = "mysite.toml"\nmodel = "config.json"')
+    Path("etc/mysite.toml").write_text('extends = "slurm"\nnodes = 3')
+    Path("etc/config.json").write_text(json.dumps(SMOL))
+    shown = view("--config etc/my.toml")
+    assert (shown["nodes"], shown["model"]) == (3, os.path.abspath("etc/config.json"))
+    Path("mysite.toml").write_text('extends = "slurm"\nnodes = 5')
+    assert view("--config etc/my.toml")["nodes"] == 5

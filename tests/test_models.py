@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import hpcckpt
+from tests.support import ALL_ENGINES, hpcckpt
 
 # The published config of HuggingFaceTB/SmolLM2-135M-Instruct, as far as shapes depend on it.
 SMOL = {
@@ -149,5 +149,5 @@ def test_every_engine_takes_every_dtype_and_odd_shapes_onto_other_ranks():
     write_safetensors("odd.safetensors", tensors | {"empty": ("F32", [0, 4])})
     line = "--model odd.safetensors --weights-only --checkpoints 1 --read-ranks-per-node 3"
     assert datasize(line)["parameters"] == sum(math.prod(shape) for _, shape in tensors.values())
-    report = hpcckpt(f"run {line} --engine orbax,orbax-direct,hdf5,raw --json").expect(0).json
-    assert [result["read"]["verified"] for result in report["results"]] == [True] * 4
+    report = hpcckpt(f"run {line} {ALL_ENGINES} --json").expect(0).json
+    assert {result["read"]["verified"] for result in report["results"]} == {True}

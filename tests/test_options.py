@@ -11,7 +11,7 @@ import tensorstore
 from msgspec.structs import replace
 
 from hpcckpt.jobs.render import render
-from hpcckpt.plan.variants import variants_for
+from hpcckpt.plan.variants import Change, variants_for
 from tests.support import (
     QUICK,
     checkpoint_folder,
@@ -46,7 +46,9 @@ class Swept:
 
     def __init__(self, folder, settings, changes):
         plan = plan_of(f"run_dir={folder}/run", "keep=true", "checkpoints=1", *settings.split())
-        variants = variants_for(plan.settings, list(changes.values()))
+        variants = variants_for(
+            plan.settings, [Change(each, each.get("engine", ())) for each in changes.values()]
+        )
         self.run, self.names = render(replace(plan, variants=variants)).path, list(changes)
         self.results = dict(
             zip(changes, hpcckpt("submit --json", self.run).expect(0).json["results"], strict=True)
@@ -194,14 +196,6 @@ def test_only_the_newest_checkpoints_stay_and_are_read():
     assert all(a != b for a, b in itertools.combinations(contents, 2))
     leaves = json.loads((run / "plan.json").read_text())["write"]["leaves"]
     assert any(leaf["name"] == "params/layers_0/query" for leaf in leaves)
-
-
-def test_two_ranks_are_read_by_one():
-    line = (
-        "--size 4MiB --checkpoints 1 --read-ranks-per-node 1 --engine orbax,orbax-direct,hdf5,raw"
-    )
-    report = hpcckpt(f"run {line} --json").expect(0).json
-    assert [launch["ranks"] for launch in report["launches"]] == [2, 1]
 
 
 def test_memory_levels_off_over_thirty_saves():

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from hpcckpt.jobs.schedulers import scheduler_for
 from hpcckpt.records.rundir import RunDir
 from tests.support import (
     QUICK,
@@ -31,7 +30,7 @@ def replay(name, code):
 
 
 def pbs():
-    return scheduler_for(RunDir.open(rendered(POLARIS)))
+    return RunDir.open(rendered(POLARIS)).scheduler
 
 
 @pytest.mark.parametrize(

@@ -44,3 +44,10 @@ def test_a_restore_that_a_killed_rank_missed_is_made_up():
     assert (first[-1], second[0]) == (("save", 2), ("restore", 2))
     loop = report["results"][0]["restore_in_loop"]
     assert (len(loop["seconds"]), loop["verified"]) == (4, True)
+
+
+def test_a_write_that_keeps_one_checkpoint_resumes_after_sigterm():
+    python = after_commit(15, "os.kill(os.getpid(), signal.SIGTERM)")
+    hpcckpt(f"{LOOP} --size 64KiB --checkpoints 30 --python", python).expect(0)
+    first, second, _ = ([step["checkpoint"] for step in r["steps"]] for r in records("run"))
+    assert first + second == list(range(1, 31)) and len(first) >= 15

@@ -1,18 +1,14 @@
 """Real multi-node jobs on a four-node Slurm in private namespaces."""
 
 import os
-import re
 import shlex
-import shutil
-import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.support import (
+    ALL_ENGINES,
     QUICK,
-    ROOT,
     SMALL,
     checkpoint_folder,
     collected,
@@ -21,80 +17,12 @@ from tests.support import (
     records,
     samples,
     severities,
-    shell,
     steps_done,
     until,
 )
 
 pytestmark = pytest.mark.xdist_group("slurm")
-NAMESPACES = ["--net", "--uts", "--ipc", "--mount", "--pid"]
 MIB = 2**20
-
-
-class Cluster:
-    def __init__(self, folder, first_process):
-        self.folder = folder
-        self._enter = ["nsenter", "--target", first_process, *NAMESPACES]
-        self.options = f"--site {folder}/site.toml --ranks-per-node 1"
-
-    def sh(self, line, **variables):
-        env = os.environ | {"SLURM_CONF": f"{self.folder}/slurm.conf"} | variables
-        return shell(*self._enter, "bash", "-c", f"cd {shlex.quote(os.getcwd())}\n{line}", env=env)
-
-    def submit(self, line, *more, **variables):
-        words = shlex.join(map(str, more))
-        return self.sh(f"hpcckpt submit {self.options} --run-dir run {line} {words}", **variables)
-
-    def render(self, line):
-        self.sh(f"hpcckpt render {self.options} --run-dir run {line}").expect(0)
-        return Path("run").absolute()
-
-    def run_on(self, nodes, phase):
-        self.sh(f"sbatch --nodelist {nodes} run/{phase}.sh").expect(0)
-        self.drain()
-
-    def drain(self):
-        until(lambda: not self.sh("squeue -h").expect(0).out)
-
-    def fetched_by(self, node):
-        """What the node's FUSE daemon has read: the truth, seen from outside the product."""
-        counters = self.sh(f"cat /proc/$(cat {self.folder}/bindfs-{node}.pid)/io").out
-        return int(re.search(r"rchar: (\d+)", counters)[1])
-
-    def on_server(self, path):
-        return self.folder / "server" / path.relative_to(self.folder / "client")
-
-
-@pytest.fixture(scope="module")
-def _started(tmp_path_factory):
-    needed = ("slurmctld", "slurmd", "sbatch", "bindfs", "ip", "nsenter")
-    if missing := [command for command in needed if not shutil.which(command)]:
-        pytest.skip(f"needs {', '.join(missing)}; .ci/run installs them")
-    if not os.path.exists("/dev/fuse") or shell("unshare", *NAMESPACES, "--fork", "true").code:
-        pytest.skip("needs /dev/fuse and root")
-    folder = tmp_path_factory.mktemp("slurm")
-    (folder / "site.toml").write_text(
-        f'extends = "slurm"\ncheckpoint_folder = "{folder}/client"\n'
-        'launcher_args = ["--mpi=pmi2"]\n'
-    )
-    command = ["unshare", *NAMESPACES, "--fork", "--mount-proc", "--kill-child"]
-    with (folder / "start.log").open("w") as log:
-        outer = subprocess.Popen(
-            [*command, ROOT / "tests/cluster/start", folder], stdout=log, stderr=log
-        )
-    try:
-        yield Cluster(folder, until(psutil.Process(outer.pid).children)[0].pid)
-    finally:
-        outer.kill()
-        outer.wait()
-
-
-@pytest.fixture
-def cluster(_started):
-    until(lambda: (_started.folder / "bindfs-n4.pid").exists())
-    until(lambda: _started.sh("sinfo -h -p main -o %t:%D").out == "idle:4\n")
-    yield _started
-    _started.sh("scancel --user root")
 
 
 def hosts(record):
@@ -106,8 +34,7 @@ def read_of(run):
 
 
 def test_every_engine_on_two_nodes_is_read_by_three(cluster):
-    engines = "--engine orbax,orbax-direct,hdf5,raw"
-    outcome = cluster.submit(f"{SMALL} {engines} --read-nodes 3 --wait --json").expect(0)
+    outcome = cluster.submit(f"{SMALL} {ALL_ENGINES} --read-nodes 3 --wait --json").expect(0)
     assert outcome.json["hpc"] is True
     for result in outcome.json["results"]:
         assert (result["read"]["cache"], result["read"]["verified"]) == ("cold", True)
@@ -155,7 +82,9 @@ def test_status_cancel_and_clean_on_live_jobs(cluster):
     cluster.sh("hpcckpt clean run").expect(1, "nothing was removed")
     cluster.sh("hpcckpt cancel run").expect(0, "Cancelled")
     cluster.drain()
-    cluster.sh("hpcckpt collect run").expect(1, "SIGTERM")
+    cluster.sh("hpcckpt collect run").expect(1, "was cancelled", "SIGTERM")
+    status = cluster.sh("hpcckpt status run --json").expect(1).json
+    assert [job["state"] for job in status["jobs"]] == ["cancelled", "cancelled"]
     cluster.sh("hpcckpt clean run").expect(0, "Removed")
 
 
@@ -168,6 +97,24 @@ def test_a_killed_job_does_not_stay_running(cluster):
     Path("run/mended").touch()
     cluster.sh("hpcckpt submit run --wait").expect(0)
     assert [record["phase"] for record in records("run")] == ["write", "read", "read"]
+
+
+def test_a_killed_task_is_named_and_not_the_ranks_that_srun_then_ends(cluster):
+    python = in_second_step("write", "os.kill(os.getpid(), signal.SIGKILL)")
+    outcome = cluster.submit(f"{QUICK} --wait --python", python)
+    outcome.expect(1, "a rank was killed", "task 1: Killed", "memory is the usual cause")
+    assert "SIGTERM" not in records("run")[0]["error"]
+
+
+def test_a_queued_run_says_so_and_so_does_one_that_is_cancelled_by_hand(cluster):
+    cluster.sh("sbatch --nodes 4 --exclusive --output /dev/null --wrap 'sleep 600'").expect(0)
+    cluster.submit(QUICK).expect(0)
+    outcome = cluster.sh("hpcckpt collect run").expect(3, "the write job is queued")
+    assert "Run the write job" not in outcome.text
+    write = cluster.sh("hpcckpt status run --json").json["jobs"][0]["job_id"]
+    cluster.sh(f"scancel {write}").expect(0)
+    cluster.sh("hpcckpt status run").expect(1, "cancelled before it started")
+    cluster.sh("hpcckpt collect run").expect(1, f"write job {write}: cancelled")
 
 
 def test_one_job_and_no_node_reads_what_it_wrote(cluster):

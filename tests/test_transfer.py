@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hpcckpt.storage import transfer
 from hpcckpt.storage.boxes import extent, whole, within
 from hpcckpt.storage.memory import PAGE, allocate
-from hpcckpt.storage.transfer import Stored, Transfer, packed
+from hpcckpt.storage.transfer import StoredBox, Transfer, packed
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def round_trip(shape, box, misalignment=0):
     (_, offset), size = packed([3, data.nbytes])
     writing, target = Transfer(), empty(extent(box), misalignment)
     writing.write({path: [np.ones(3, np.uint8), data]})
-    Transfer().read([(Stored(path, size, offset, whole(shape)), box, target)])
+    Transfer().read([(StoredBox(path, size, offset, whole(shape)), box, target)])
     assert path.read_bytes()[offset:] == data.tobytes()
     assert np.array_equal(target, data[within(box, whole(shape))])
     return writing
@@ -63,7 +63,7 @@ def test_a_file_of_the_wrong_size_is_an_error(size):
     Path("file").write_bytes(bytes(size))
     box = ((0, 5 * PAGE),)
     with pytest.raises(OSError, match=f"holds {size} bytes") as raised:
-        Transfer().read([(Stored(Path("file"), 5 * PAGE, 0, box), box, allocate(5 * PAGE))])
+        Transfer().read([(StoredBox(Path("file"), 5 * PAGE, 0, box), box, allocate(5 * PAGE))])
     assert (raised.value.errno, raised.value.filename) == (errno.EIO, "file")
 
 

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from typing import Any
 
 import click
 
@@ -16,7 +15,7 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except Failure as error:
@@ -29,6 +28,23 @@ class _Commands(click.Group):
             ctx.exit(1)
 
 
+def _set_verbose(context: click.Context, parameter: click.Parameter, verbose: bool) -> None:
+    if verbose:
+        from hpcckpt import commands
+
+        commands.set_verbose(True)
+        context.call_on_close(lambda: commands.set_verbose(False))
+
+
+_verbose_option = click.option(
+    "--verbose",
+    is_flag=True,
+    expose_value=False,
+    callback=_set_verbose,
+    help="Show each outside command and its reply.",
+)
+
+
 @click.group(
     cls=_Commands,
     context_settings={
@@ -38,6 +54,7 @@ class _Commands(click.Group):
     },
 )
 @click.version_option(__version__, message="hpcckpt %(version)s")
+@_verbose_option
 def cli() -> None:
     """Measure how fast a file system takes, and gives back, a model's checkpoints.
 
@@ -57,7 +74,7 @@ for _command in (
     *(reporting.collect, reporting.compare, reporting.validate),
     *(inspection.configview, inspection.datasize, inspection.sites, inspection.doctor),
 ):
-    cli.add_command(_command)
+    cli.add_command(_verbose_option(_command))
 
 
 def main() -> None:

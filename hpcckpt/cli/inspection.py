@@ -60,10 +60,7 @@ def datasize(as_json: bool, **options: Any) -> None:
     if request.origins.get("hpc") == "KEY=VALUE":
         raise InputError("datasize takes no hpc: it runs nothing that could be validated.")
     plan = draft_plan(request)
-    memory = {
-        variant.engine: max(estimates.rank_memory(job, variant) for job in (plan.write, plan.read))
-        for variant in plan.variants
-    }
+    memory = {variant.engine: estimates.rank_memory(plan, variant) for variant in plan.variants}
     sizes = {
         "bytes_per_checkpoint": plan.bytes_per_checkpoint,
         "padding_bytes": plan.write.padded_bytes - plan.bytes_per_checkpoint,

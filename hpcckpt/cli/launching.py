@@ -1,6 +1,7 @@
 """run, render, submit and tune."""
 
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,7 +36,7 @@ _skip = click.option("--skip-checks", is_flag=True, help="Skip the checks of thi
 def run(as_json: bool, skip_checks: bool, **options: Any) -> None:
     """Write job, read job and collect, here and now."""
     request = request_from(options, here=True)
-    if request.site.scheduler != "local":
+    if not request.site.is_local:
         raise InputError(f"site {request.site.name} has a queue. Use hpcckpt submit --wait.")
     _launch(_render(request, None, check=not skip_checks), as_json, wait=True, fresh=True)
 
@@ -118,7 +119,7 @@ def _render(request: Request, sweep: Sequence[str] | None, check: bool) -> "RunD
     if len(plan.variants) > 1:
         say(f"{len(plan.variants)} variants: {'; '.join(v.name for v in plan.variants)}")
     needs = f"Needs up to {text.size(estimates.disk(plan))} in {settings.checkpoint_folder}"
-    if plan.site.scheduler != "local":
+    if not plan.site.is_local:
         needs += f"; walltime {text.clock(settings.walltime)}"
         needs += f" in queue {settings.queue}" if settings.queue else ""
     elif plan.tuning:
@@ -158,13 +159,13 @@ def _launch(rendered: "RunDir", as_json: bool, wait: bool, fresh: bool) -> None:
     from hpcckpt.cli.managing import show_status
     from hpcckpt.jobs import submit as jobs
     from hpcckpt.jobs.render import discard
-    from hpcckpt.jobs.schedulers import Refused
+    from hpcckpt.schedulers.base import Refused
 
-    local, path = rendered.plan.site.scheduler == "local", shlex.quote(str(rendered.path))
+    local, path = rendered.plan.site.is_local, shlex.quote(str(rendered.path))
     tell = say if as_json or wait or local else click.echo
-    unfinished = None
+    unfinished, was_missing = None, True
     try:
-        jobs.submit_missing(rendered, tell)
+        was_missing = jobs.submit_missing(rendered, tell)
     except Refused as refusal:
         if refusal.may_have_queued:
             raise jobs.Unfinished(
@@ -176,6 +177,13 @@ def _launch(rendered: "RunDir", as_json: bool, wait: bool, fresh: bool) -> None:
     except jobs.Unfinished as error:
         unfinished = error
 
+    if not was_missing:
+        if wait or local:
+            say("Both phases have run, so nothing was submitted.")
+            collect_and_exit(rendered, as_json)
+        code = show_status(rendered, as_json)
+        tell("Nothing was submitted: both phases have run." if code else "Nothing is missing.")
+        sys.exit(code)
     if wait and not local:
         say(f"Waiting. Ctrl-C leaves the jobs queued; hpcckpt submit --wait {path} goes on.")
         jobs.wait(rendered, say, read_is_queued=unfinished is None)

@@ -7,18 +7,13 @@ from typing import TYPE_CHECKING
 import click
 
 from hpcckpt import text
-from hpcckpt.cli.options import echo_json, json_option, run_argument
+from hpcckpt.cli.options import echo_json, json_option, open_run, run_argument
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.plan.plan import FORMAT
 
 if TYPE_CHECKING:
     from hpcckpt.records.rundir import RunDir
-
-
-def _open(path: str) -> "RunDir":
-    from hpcckpt.records.rundir import RunDir
-
-    return RunDir.open(path)
+    from hpcckpt.records.standing import Standings
 
 
 @click.command()
@@ -27,32 +22,67 @@ def _open(path: str) -> "RunDir":
 @click.pass_context
 def status(context: click.Context, run_path: str, as_json: bool) -> None:
     """Tell what each job is doing, and why."""
-    context.exit(show_status(_open(run_path), as_json))
+    context.exit(show_status(open_run(run_path), as_json))
 
 
 def show_status(run: "RunDir", as_json: bool) -> int:
+    """Returns the exit code, which is the one that `collect` would give."""
     from hpcckpt.jobs.survey import survey
 
-    write, read = standings = survey(run)
-    code = 0 if read.done else 1 if write.failed or read.failed else 3
+    history, standings = survey(run)
+    verdict, errors, code = "NOT FINISHED", [], 3
+    if history.launches or history.damaged or history.foreign or standings.finished:
+        from hpcckpt.results.collect import collect
+
+        report = collect(history, standings)
+        verdict, errors, code = report.verdict, report.errors, report.exit_code
     if as_json:
         jobs = [
-            {"phase": s.phase, "job_id": s.job_id, "state": s.state, "detail": s.detail}
-            | {"log": str(s.log or "")}
-            for s in standings
+            {
+                "phase": standing.phase,
+                "job_id": standing.job_id,
+                "state": standing.progress,
+                "detail": standing.detail,
+                "log": str(standing.log or ""),
+            }
+            for standing in standings
         ]
-        echo_json({"format": FORMAT, "run_dir": str(run.path), "jobs": jobs})
+        echo_json({"format": FORMAT, "run_dir": str(run.path), "jobs": jobs, "verdict": verdict})
         return code
-    rows = [[s.phase, s.job_id or "-", s.state, s.detail] for s in standings]
+
+    rows = [[s.phase, s.job_id or "-", s.progress, s.detail] for s in standings]
     click.echo(text.table([["phase", "job", "state", ""], *rows]))
     for standing in standings:
         if standing.log and not standing.done:
             click.echo(f"Log of the {standing.phase}: {standing.log}")
-    if read.done or not (read.live or (write.live and run.plan.site.scheduler == "local")):
-        click.echo(
-            f"Next: hpcckpt {'collect' if read.done else 'submit'} {shlex.quote(str(run.path))}"
-        )
+    if standings.read.done:
+        click.echo(f"The run is {verdict}" + (f": {errors[0].message}" if errors else "."))
+    if standings.finished and (left := _left_on_disk(run)):
+        click.echo(left)
+    if command := _next_command(run, standings):
+        click.echo(f"Next: hpcckpt {command} {shlex.quote(str(run.path))}")
     return code
+
+
+def _left_on_disk(run: "RunDir") -> str | None:
+    from hpcckpt.records.folder import CheckpointFolder
+
+    folder = CheckpointFolder(run.plan)
+    if not folder.is_ours():
+        return None
+    count = len(folder.on_disk())
+    return (
+        f"Left on disk: {text.count(count, 'checkpoint')}, up to "
+        f"{text.size(count * run.plan.write.padded_bytes)}, in {folder.path}. "
+        f"To remove that: hpcckpt clean {shlex.quote(str(run.path))}"
+    )
+
+
+def _next_command(run: "RunDir", standings: "Standings") -> str | None:
+    if standings.read.done:
+        return "collect"
+    is_busy = standings.read.live or (standings.write.live and run.plan.site.is_local)
+    return None if is_busy else "submit"
 
 
 @click.command()
@@ -61,7 +91,7 @@ def cancel(run_path: str) -> None:
     """Cancel both jobs."""
     from hpcckpt.jobs import submit
 
-    submit.cancel(_open(run_path), click.echo)
+    submit.cancel(open_run(run_path), click.echo)
 
 
 @click.command()
@@ -70,9 +100,9 @@ def clean(run_path: str) -> None:
     """Remove the run's checkpoints, and nothing else."""
     from hpcckpt.jobs.survey import survey
     from hpcckpt.records.folder import CheckpointFolder
-    from hpcckpt.storage.mounts import exclusively
+    from hpcckpt.storage.locks import exclusively
 
-    run = _open(run_path)
+    run = open_run(run_path)
     folder, original = CheckpointFolder(run.plan), Path(run.plan.settings.run_dir)
     if run.is_elsewhere and (original / "plan.json").exists():
         raise InputError(
@@ -80,15 +110,19 @@ def clean(run_path: str) -> None:
             "belong to that folder. Clean that one."
         )
     with exclusively(run.launch_lock) as free:
-        live = [f"the {s.phase} job is {s.state}" for s in survey(run) if s.live]
+        live = [f"the {s.phase} job is {s.progress}" for s in survey(run).standings if s.live]
         if live or not free:
             raise Failure(
                 f"nothing was removed, since {' and '.join(live) or 'ranks are at work'}. "
                 f"Wait, or first: hpcckpt cancel {shlex.quote(str(run.path))}"
             )
         removed = folder.remove_all()
-    hint = " It is mounted only in jobs; mount it here first." * bool(run.plan.site.mount)
-    click.echo(f"Removed {folder.path}" if removed else f"There is no {folder.path}.{hint}")
+    if removed:
+        click.echo(f"Removed {folder.path}")
+    elif run.plan.site.mount:
+        click.echo(f"There is no {folder.path}. It is mounted only in jobs; mount it here first.")
+    else:
+        click.echo(f"There is no {folder.path}.")
 
 
 @click.command("clean-after-read", hidden=True)
@@ -96,14 +130,15 @@ def clean(run_path: str) -> None:
 def clean_after_read(run_path: str) -> None:
     """Remove the checkpoints unless the read is worth repeating."""
     from hpcckpt.records.folder import CheckpointFolder
+    from hpcckpt.records.history import History
     from hpcckpt.results.collect import collect
-    from hpcckpt.storage.mounts import exclusively
+    from hpcckpt.storage.locks import exclusively
 
-    run = _open(run_path)
-    folder, report = CheckpointFolder(run.plan), collect(run)
-    warm = any(f.check == "cold_read" and f.severity == "error" for f in report.findings)
+    run = open_run(run_path)
+    folder, report = CheckpointFolder(run.plan), collect(History.of(run))
+    was_warm = any(finding.check == "cold_read" for finding in report.errors)
     with exclusively(run.launch_lock) as free:
-        if free and not warm and all(result.read.verified for result in report.results):
+        if free and not was_warm and all(result.read.verified for result in report.results):
             folder.remove_all()
         else:
             click.echo(f"The checkpoints stay in {folder.path}, so that the read can be repeated.")
@@ -113,6 +148,6 @@ def clean_after_read(run_path: str) -> None:
 @run_argument
 def avoid_writers(run_path: str) -> None:
     """Keep the queued read job off the nodes that have just written."""
-    from hpcckpt.jobs.schedulers.slurm import Slurm
+    from hpcckpt.jobs.avoid_writers import move_queued_read
 
-    click.echo(f"hpcckpt: {Slurm(_open(run_path)).keep_read_off_writers()}")
+    click.echo(f"hpcckpt: {move_queued_read(open_run(run_path))}")

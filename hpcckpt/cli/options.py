@@ -1,7 +1,7 @@
 """The OPTIONS that many commands share, made from the settings."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 import msgspec
@@ -11,7 +11,10 @@ from hpcckpt.config.sources import Request, gather
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import plain_key
 
-F = TypeVar("F", bound=Callable[..., Any])
+if TYPE_CHECKING:
+    from hpcckpt.records.rundir import RunDir
+
+F = TypeVar("F", bound=Callable[..., object])
 _ALIASES = {alias: name for name, key in KEYS.items() for alias in key.aliases}
 _PATHS = {"run_dir", "checkpoint_folder", "model"}
 
@@ -71,6 +74,12 @@ def given_flags(options: dict[str, Any]) -> dict[str, Any]:
 
 def request_from(options: dict[str, Any], here: bool = False) -> Request:
     return gather(given_flags(options), options["assignments"], options["config"], here)
+
+
+def open_run(path: str) -> "RunDir":
+    from hpcckpt.records.rundir import RunDir
+
+    return RunDir.open(path)
 
 
 def complete_site(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:

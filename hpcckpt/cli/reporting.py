@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from hpcckpt.cli.options import echo_json, json_option, run_argument, say
+from hpcckpt.cli.options import echo_json, json_option, open_run, run_argument, say
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
@@ -23,24 +23,18 @@ if TYPE_CHECKING:
 @click.option("--mtbf", metavar="TIME", help="Mean time between failures, for the interval.")
 def collect(run_path: str, as_json: bool, mtbf: str | None) -> None:
     """Merge the phases, check them, and write the reports."""
-    from hpcckpt.records.rundir import RunDir
-
     with located("--mtbf"):
         seconds = parsers.long_duration(mtbf) if mtbf else 0
-    collect_and_exit(RunDir.open(run_path), as_json, mtbf=seconds)
+    collect_and_exit(open_run(run_path), as_json, mtbf=seconds)
 
 
 def collect_and_exit(run: "RunDir", as_json: bool, final: bool = False, mtbf: int = 0) -> NoReturn:
     """With `final`, no job is left, so a run that is not finished has failed."""
-    from hpcckpt.jobs.survey import close_abandoned, survey
+    from hpcckpt.jobs.survey import survey
     from hpcckpt.results import collect as collector
 
-    report = collector.collect(close_abandoned(run), mtbf)
-    if final and not report.finished:
-        report.finished = True
-        for standing in survey(run):
-            if standing.failed:
-                say(f"hpcckpt: {standing.phase}: {standing.detail}. Log: {standing.log or 'none'}")
+    report = collector.collect(*survey(run), mtbf)
+    report.finished = report.finished or final
     try:
         collector.write_reports(report, run.path)
         files = f"{run.path}/report.html (also .json, .md, .csv)"
@@ -84,7 +78,7 @@ def validate(folder: str, as_json: bool, require_cold: bool) -> None:
 @json_option
 def compare(run_paths: Sequence[str], threshold: str | None, plot: Path, as_json: bool) -> None:
     """Put runs side by side, against the first."""
-    from hpcckpt.records.rundir import RunDir
+    from hpcckpt.records.history import History
     from hpcckpt.results.advice import compare as comparing
     from hpcckpt.results.collect import collect as report_of
 
@@ -92,7 +86,7 @@ def compare(run_paths: Sequence[str], threshold: str | None, plot: Path, as_json
         raise InputError("compare needs two or more runs; the first is the baseline.")
     with located("--threshold"):
         share = parsers.share(threshold) if threshold else None
-    reports = [report_of(RunDir.open(path)) for path in run_paths]
+    reports = [report_of(History.of(open_run(path))) for path in run_paths]
     comparison = comparing.compare(reports, share)
     if as_json:
         echo_json(comparison)

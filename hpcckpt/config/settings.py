@@ -1,12 +1,14 @@
-"""Every setting, once. Flags, config keys, help and `configview` all come from this struct."""
+"""Every setting, once. Flags, config keys, help and `configview` all come from these."""
 
-from typing import Annotated, Any
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from hpcckpt.config.engines import ENGINES
+from hpcckpt.engines import DEFAULT_ENGINE, ENGINES
 from hpcckpt.parsing import parsers as p
-from hpcckpt.parsing.keys import Key, keys_of, parse_table, plain_key
+from hpcckpt.parsing.keys import Key, Table, keyed_fields, keys_of, switch
 
 MAX_NODES = 100_000
 MAX_CHECKPOINTS = 10_000
@@ -14,11 +16,7 @@ _NODES = p.whole(1, MAX_NODES)
 _RANKS = p.whole(1, 1024)
 
 
-def _switch(help: str, *aliases: str) -> Key:
-    return Key(p.switch, help, aliases=aliases)
-
-
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Zero and empty text mean "not set"; planning fills in those that have a derived default."""
 
     site: Annotated[str, Key(p.line, "A shipped site, or your own profile.", "NAME|FILE")] = "local"
@@ -59,12 +57,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             "NAME",
             ("engines",),
         ),
-    ] = ("orbax",)
-    weights_only: Annotated[bool, _switch("Leave out the optimizer's state.")] = False
+    ] = (DEFAULT_ENGINE,)
+    weights_only: Annotated[bool, switch("Leave out the optimizer's state.")] = False
     stacked: Annotated[
-        bool, _switch("One leaf for all layers, not one for each.", "scan_layers")
+        bool, switch("One leaf for all layers, not one for each.", "scan_layers")
     ] = True
-    keep: Annotated[bool, _switch("Keep the checkpoints after a good read.")] = False
+    keep: Annotated[bool, switch("Keep the checkpoints after a good read.")] = False
     keep_last: Annotated[
         int,
         Key(
@@ -89,12 +87,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     python: Annotated[
         str, Key(p.line, "The jobs' interpreter or command prefix; else this one.", "CMD")
     ] = ""
-    one_job: Annotated[bool, _switch("Run both launches in one allocation.")] = False
+    one_job: Annotated[bool, switch("Run both launches in one allocation.")] = False
     avoid_writers: Annotated[
-        bool, _switch("Slurm: keep the read job off the writers' nodes if enough remain.")
+        bool, switch("Slurm: keep the read job off the writers' nodes if enough remain.")
     ] = False
     elastic: Annotated[
-        bool, _switch("Relaunch a write that fails, and resume it.", "elastic_enabled")
+        bool, switch("Relaunch a write that fails, and resume it.", "elastic_enabled")
     ] = False
     relaunches: Annotated[int, Key(p.whole(1, 100), "Most relaunches under --elastic.", "N")] = 3
     timeout: Annotated[
@@ -121,44 +119,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     per_step_interval: Annotated[float, Key(p.seconds, "Pause between saves.", "TIME")] = 0.0
     restore_in_loop: Annotated[
         bool,
-        _switch(
+        switch(
             "Also evict and restore each checkpoint in the write job.",
             "standalone_checkpointer_enable_restore_in_loop",
         ),
-    ] = False
-
-    async_save: Annotated[bool, _switch("Save in the background.", "async_checkpointing")] = True
-    ocdbt: Annotated[
-        bool, _switch("Pack chunks into large files.", "checkpoint_storage_use_ocdbt")
-    ] = True
-    zarr3: Annotated[bool, _switch("Write zarr 3, not 2.", "checkpoint_storage_use_zarr3")] = True
-    compression: Annotated[bool, _switch("Compress with zstd.", "use_compression")] = True
-    target_file_size: Annotated[
-        int,
-        Key(
-            p.size,
-            "Size of OCDBT data files; 0 is unlimited.",
-            "SIZE",
-            ("checkpoint_storage_target_data_file_size_bytes",),
-        ),
-    ] = 2**31
-    chunk_size: Annotated[
-        int,
-        Key(
-            p.size,
-            "Largest chunk; else the target file size.",
-            "SIZE",
-            ("checkpoint_storage_pytree_chunk_size_bytes",),
-        ),
-    ] = 0
-    bytes_in_flight: Annotated[
-        int, Key(p.size, "Most bytes that a rank moves at once; 0 is unlimited.", "SIZE")
-    ] = 96 * 10**9
-    replica_parallel: Annotated[
-        bool, _switch("Replicas share the writing.", "checkpoint_save_use_replica_parallel")
-    ] = False
-    single_replica_restore: Annotated[
-        bool, _switch("One replica reads and broadcasts.", "enable_single_replica_ckpt_restoring")
     ] = False
 
     evict: Annotated[
@@ -169,10 +133,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             "fadvise|drop-caches|none",
         ),
     ] = "fadvise"
-    drop_page_cache_before_restore: Annotated[bool, _switch("Means --evict drop-caches.")] = False
-    o_direct: Annotated[bool, _switch("Fail where the file system refuses O_DIRECT.")] = False
-    require_cold: Annotated[bool, _switch("Make an unproven read an error.")] = False
-    hpc: Annotated[bool, _switch("Make MLPerf's gap and structure rules warnings.")] = False
+    drop_page_cache_before_restore: Annotated[bool, switch("Means --evict drop-caches.")] = False
+    o_direct: Annotated[bool, switch("Fail where the file system refuses O_DIRECT.")] = False
+    require_cold: Annotated[bool, switch("Make an unproven read an error.")] = False
+    hpc: Annotated[bool, switch("Make MLPerf's gap and structure rules warnings.")] = False
     division: Annotated[
         str,
         Key(p.choice("division", "closed", "open"), "Check its MLPerf rules too.", "closed|open"),
@@ -182,7 +146,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = 0
 
 
+_ENGINE_OPTIONS = {field.name: field for spec in ENGINES.values() for field in keyed_fields(spec)}
+
+# The engines' options are settings too, but only an engine's own code may name one. So the type
+# checker is shown the general settings alone.
+if TYPE_CHECKING:
+    Settings = _GeneralSettings
+else:
+    Settings = msgspec.defstruct(
+        "Settings",
+        [(field.name, field.type, field.default) for field in _ENGINE_OPTIONS.values()],
+        bases=(_GeneralSettings,),
+        module=__name__,
+        kw_only=True,
+    )
+
 KEYS = keys_of(Settings)
+ENGINE_KEYS = {name: KEYS[name] for name in _ENGINE_OPTIONS}
 # The heading of each group of settings in the help, by its first one.
 HEADINGS = {
     "site": "Where",
@@ -190,39 +170,42 @@ HEADINGS = {
     "nodes": "Jobs",
     "platform": "Mesh",
     "per_step_interval": "The write loop",
-    "async_save": "Orbax",
     "evict": "Cold reads and rules",
+    next(iter(ENGINE_KEYS)): "Engines",
 }
-CONCURRENT_GB = "checkpoint_storage_concurrent_gb"
-_UNITS: dict[p.Parser, tuple[tuple[str, int], ...]] = {
+_NAME_FILES = {"site", "model", "python"}
+_UNITS: dict[p.Parser[object], tuple[tuple[str, int], ...]] = {
     p.size: (("GiB", 2**30), ("GB", 10**9), ("MiB", 2**20), ("KiB", 2**10)),
     p.long_duration: (("h", 3600), ("m", 60), ("s", 1)),
 }
-
-
-def with_maxtext_units(table: dict[str, Any]) -> dict[str, Any]:
-    """MaxText counts bytes in flight in GB, so that alias needs its unit put back."""
-    return dict(
-        ("bytes_in_flight", f"{value}GB") if plain_key(key) == CONCURRENT_GB else (key, value)
-        for key, value in table.items()
-    )
-
-
-def parse_settings(table: dict[str, Any]) -> dict[str, Any]:
-    return parse_table(KEYS, with_maxtext_units(table))
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def typed_form(name: str, value: Any) -> str:
+def typed_form(name: str, value: object) -> str:
     """The value as a user would type it; it parses back to the same value."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple | list):
         return ",".join(value)
-    for unit, scale in _UNITS.get(KEYS[name].parse, ()) if value else ():
-        if value % scale == 0:
-            return f"{value // scale}{unit}"
+    if isinstance(value, int) and value:
+        for unit, scale in _UNITS.get(KEYS[name].parse, ()):
+            if value % scale == 0:
+                return f"{value // scale}{unit}"
     return str(value)
+
+
+def with_files_beside(table: Table, source: Path) -> Table:
+    """Finds the files that a config file or a profile names beside it, if they are not here."""
+    found = {}
+    for name in table.keys() & _NAME_FILES:
+        typed = os.path.expandvars(table[name])
+        beside = source.parent / typed
+        looks_like_a_path = "/" in typed or "." in typed
+        if looks_like_a_path and not os.path.exists(typed) and os.path.exists(beside):
+            found[name] = os.path.abspath(beside)
+        elif os.path.exists(typed):
+            found[name] = typed
+    return table | found

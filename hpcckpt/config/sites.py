@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
@@ -11,10 +11,12 @@ from hpcckpt.config import settings
 from hpcckpt.errors import InputError, unknown
 from hpcckpt.parsing import parsers as p
 from hpcckpt.parsing.files import read_toml
-from hpcckpt.parsing.keys import Key, as_table, keys_of, located, parse_table, plain_key
+from hpcckpt.parsing.keys import Key, Table, as_table, keys_of, located, parse_table, plain_key
+from hpcckpt.schedulers import SCHEDULERS, scheduler_class
+from hpcckpt.schedulers.base import Scheduler
+from hpcckpt.schedulers.launchers import LAUNCHERS
 
 MAX_EXTENDS = 8
-SCHEDULERS = ("local", "slurm", "pbs")
 _LINES = Key(p.many(p.line))
 _COUNT = Key(p.whole(0, 10**6))
 
@@ -42,7 +44,7 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True):
         return self.max_queued != 1 and self.max_jobs != 1
 
 
-def _queues(value: Any) -> dict[str, Any]:
+def _queues(value: object) -> Table:
     queues = {}
     for name, table in as_table(value).items():
         with located(name):
@@ -50,11 +52,11 @@ def _queues(value: Any) -> dict[str, Any]:
     return queues
 
 
-def _environment(value: Any) -> dict[str, str]:
+def _environment(value: object) -> dict[str, str]:
     for name in as_table(value):
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise InputError(f"{name!r} is not the name of a variable.")
-    return {name: p.line(content) for name, content in value.items()}
+    return {name: p.line(content) for name, content in as_table(value).items()}
 
 
 class Site(msgspec.Struct, frozen=True, kw_only=True):
@@ -71,9 +73,7 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     directives: Annotated[tuple[str, ...], _LINES] = ()
     queues: Annotated[tuple[Queue, ...], Key(_queues)] = ()
 
-    launcher: Annotated[
-        str, Key(p.choice("launcher", "auto", "srun", "pals", "hydra", "openmpi"))
-    ] = "auto"
+    launcher: Annotated[str, Key(p.choice("launcher", "auto", *LAUNCHERS))] = "auto"
     launcher_command: Annotated[str, Key(p.line)] = ""
     launcher_args: Annotated[tuple[str, ...], _LINES] = ()
     host_suffix: Annotated[str, Key(p.line)] = ""
@@ -88,6 +88,14 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     gpu_order: Annotated[tuple[int, ...], Key(p.many(p.whole(0, 63)))] = ()
     gpu_memory: Annotated[int, Key(p.size)] = 0
     gpu_backend: Annotated[str, Key(p.choice("GPU backend", "cuda", "rocm", "none"))] = "cuda"
+
+    @property
+    def traits(self) -> type[Scheduler]:
+        return scheduler_class(self.scheduler)
+
+    @property
+    def is_local(self) -> bool:
+        return self.traits.is_local
 
 
 _SITE_KEYS = keys_of(Site)
@@ -115,7 +123,7 @@ def profile_path(name: str, base: Path = Path()) -> Path:
     raise unknown("site", name, shipped)
 
 
-def load_site(name: str, wanted: dict[str, Any]) -> tuple[Site, dict[str, Any]]:
+def load_site(name: str, wanted: Table) -> tuple[Site, Table]:
     """The site as the wanted settings make it, and the settings that its profile declares."""
     path = profile_path(name)
     profile = _load(path, depth=0)
@@ -136,20 +144,21 @@ def load_site(name: str, wanted: dict[str, Any]) -> tuple[Site, dict[str, Any]]:
     return Site(name=path.stem, queues=queues, **own), profile
 
 
-def _parse_profile(table: Any) -> dict[str, Any]:
-    return parse_table(_PROFILE_KEYS, settings.with_maxtext_units(table))
+def _parse_profile(table: object) -> Table:
+    return parse_table(_PROFILE_KEYS, table)
 
 
-def _parse_overlay(table: Any) -> dict[str, Any]:
+def _parse_overlay(table: object) -> Table:
     if {"extends", "with_daos", "with_gpus"} & set(map(plain_key, as_table(table))):
         raise InputError("extends and [with_...] tables belong at the top of a profile.")
     return _parse_profile(table)
 
 
-def _load(path: Path, depth: int) -> dict[str, Any]:
+def _load(path: Path, depth: int) -> Table:
     table = read_toml(path)
     with located(str(path)):
         profile = _parse_profile(table)
+        profile = settings.with_files_beside(profile, path)
         if profile.get("template"):
             profile["template"] = str(path.parent / Path(profile["template"]).expanduser())
         parent = profile.pop("extends", "")
@@ -159,7 +168,7 @@ def _load(path: Path, depth: int) -> dict[str, Any]:
     return _merge(_load(parent_path, depth + 1) if parent_path else {}, profile)
 
 
-def _merge(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+def _merge(base: Table, own: Table) -> Table:
     merged = _merge_tables(base, own)
     for name in _APPENDED:
         merged[name] = merged.get(name, ()) + merged.pop(f"extra_{name}", ())
@@ -169,7 +178,7 @@ def _merge(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _merge_tables(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+def _merge_tables(base: Table, own: Table) -> Table:
     return base | {
         key: _merge_tables(base.get(key, {}), value) if isinstance(value, dict) else value
         for key, value in own.items()

@@ -3,15 +3,15 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hpcckpt.config.settings import KEYS, Settings, flag, parse_settings
+from hpcckpt.config.settings import KEYS, Settings, flag, with_files_beside
 from hpcckpt.config.sites import Site, load_site
 from hpcckpt.errors import InputError
 from hpcckpt.parsing.files import read_toml
-from hpcckpt.parsing.keys import located
+from hpcckpt.parsing.keys import Table, located, parse_table
 
-Layer = tuple[str, dict[str, Any]]
+Layer = tuple[str, Table]
 FROM_SITE = "site profile"
 
 
@@ -32,7 +32,7 @@ def user_config_path() -> Path:
 
 
 def gather(
-    flags: dict[str, Any],
+    flags: Table,
     assignments: Sequence[str] = (),
     config: str | None = None,
     here: bool = False,
@@ -47,7 +47,7 @@ def gather(
 
     wanted, _ = _flatten(ambient + explicit)
     site, site_settings = load_site(wanted.get("site", "local"), wanted)
-    if here and site.scheduler != "local" and "site" not in _flatten(explicit)[0]:
+    if here and not site.is_local and "site" not in _flatten(explicit)[0]:
         ambient = []  # Their folder and node counts were meant for that cluster.
         site, site_settings = load_site("local", _flatten(explicit)[0])
 
@@ -60,7 +60,7 @@ def gather(
     return Request(Settings(**values), site, origins)
 
 
-def _flatten(layers: list[Layer]) -> tuple[dict[str, Any], dict[str, str]]:
+def _flatten(layers: list[Layer]) -> tuple[Table, dict[str, str]]:
     values = {name: value for _, layer in layers for name, value in layer.items()}
     return values, {name: origin for origin, layer in layers for name in layer}
 
@@ -68,7 +68,7 @@ def _flatten(layers: list[Layer]) -> tuple[dict[str, Any], dict[str, str]]:
 def _file_layer(path: Path) -> Layer:
     table = read_toml(path)
     with located(str(path)):
-        return str(path), parse_settings(table)
+        return str(path), with_files_beside(parse_table(KEYS, table), path)
 
 
 def _ambient_layers() -> list[Layer]:
@@ -88,5 +88,5 @@ def _assignment_layers(assignments: Sequence[str]) -> list[Layer]:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise InputError(f"{assignment!r} is neither an option nor KEY=VALUE. See --help.")
-        layers.append(("KEY=VALUE", parse_settings({key: value})))
+        layers.append(("KEY=VALUE", parse_table(KEYS, {key: value})))
     return layers

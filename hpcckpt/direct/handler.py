@@ -15,7 +15,8 @@ import orbax.checkpoint as ocp
 from hpcckpt.storage import durable
 from hpcckpt.storage.boxes import Box, extent, from_slices, within
 from hpcckpt.storage.memory import Array, allocate
-from hpcckpt.storage.transfer import Stored, Transfer, in_parallel
+from hpcckpt.storage.stages import BeginStage, Stage
+from hpcckpt.storage.transfer import StoredBox, Transfer, in_parallel
 from hpcckpt.storage.zarr import ZarrArray
 
 # Taken at import, before anyone registers this handler in its place.
@@ -34,10 +35,12 @@ class DirectArrayHandler(ocp.type_handlers.TypeHandler):  # type: ignore[misc]
         *,
         replica_parallel: bool = False,
         insist_on_direct: bool = False,
+        on_stage: BeginStage = lambda _: None,
         on_transfer: Callable[[Transfer], None] = lambda _: None,
     ) -> None:
         self._replica_parallel = replica_parallel
         self._insist_on_direct = insist_on_direct
+        self._on_stage = on_stage
         self._on_transfer = on_transfer
 
     def typestr(self) -> str:
@@ -114,12 +117,13 @@ class DirectArrayHandler(ocp.type_handlers.TypeHandler):  # type: ignore[misc]
         return array, chunks
 
     def _write(self, arrays: list[ZarrArray], files: dict[Path, list[Array]]) -> None:
+        self._on_stage(Stage.CREATE)
         headers = arrays[jax.process_index() :: jax.process_count()]
         folders = {path.parent for path in files} | {array.folder for array in headers}
         in_parallel(lambda folder: folder.mkdir(parents=True, exist_ok=True), folders)
         for array in headers:
             (array.folder / "zarr.json").write_bytes(array.header())
-        transfer = Transfer(self._insist_on_direct)
+        transfer = Transfer(self._insist_on_direct, self._on_stage)
         transfer.write(files)
         in_parallel(durable.fsync, [*(array.folder / "zarr.json" for array in headers), *folders])
         self._on_transfer(transfer)
@@ -135,7 +139,7 @@ class DirectArrayHandler(ocp.type_handlers.TypeHandler):  # type: ignore[misc]
                     memory = allocate(math.prod(extent(box)) * dtype.itemsize)
                     buffers[box] = memory.view(dtype).reshape(extent(box))
                     reads += [
-                        (Stored(path, chunk_bytes, 0, chunk), box, buffers[box])
+                        (StoredBox(path, chunk_bytes, 0, chunk), box, buffers[box])
                         for path, chunk in array.chunks(box)
                     ]
             shards.append((shape, arg.sharding, buffers))
@@ -148,7 +152,7 @@ class DirectArrayHandler(ocp.type_handlers.TypeHandler):  # type: ignore[misc]
 def assemble(shape: tuple[int, ...], sharding: Any, shards: dict[Box, Array]) -> Any:
     """A jax.Array from this process's shards. On the CPU it shares their memory."""
     return jax.make_array_from_callback(
-        shape, sharding, lambda index: shards[from_slices(index, shape)]
+        shape, sharding, lambda index: shards[from_slices(index or (), shape)]
     )
 
 

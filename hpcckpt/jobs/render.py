@@ -3,18 +3,18 @@
 import json
 import shlex
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from hpcckpt import data_folder, text
 from hpcckpt.errors import InputError
-from hpcckpt.jobs.launchers import Launcher, find_launcher, launcher_line
-from hpcckpt.jobs.schedulers import job_name, scheduler_for
-from hpcckpt.plan.plan import FORMAT, Phase, Plan
-from hpcckpt.records.rundir import RunDir, encode
+from hpcckpt.jobs.launchers import FoundLauncher, find_launcher, launcher_line
+from hpcckpt.plan.plan import FORMAT, Phase, Plan, Script
+from hpcckpt.records.close import EXIT_CODES
+from hpcckpt.records.rundir import RunDir
+from hpcckpt.records.stored import encode
 
-_PHASES: dict[str, tuple[Phase, ...]] = {
+_PHASES: dict[Script, tuple[Phase, ...]] = {
     "write": ("write",),
     "read": ("read",),
     "job": ("write", "read"),
@@ -63,7 +63,7 @@ def discard(run: RunDir) -> None:
 
 def scripts(run: RunDir) -> dict[str, str]:
     plan = run.plan
-    scheduler = scheduler_for(run)
+    scheduler = run.scheduler
     scheduler.check_paths()
     launcher = find_launcher(plan)
     own = Path(plan.site.template) if plan.site.template else None
@@ -81,7 +81,7 @@ def scripts(run: RunDir) -> dict[str, str]:
         if own and not own.is_file():
             raise jinja2.TemplateError("there is no such file")
         body = environment.get_template(own.name if own else "job.sh.j2")
-        jobs = ["write", "read", *(["job"] if plan.settings.one_job else [])]
+        jobs: list[Script] = ["write", "read", plan.script_of("write")]
         rendered = {f"{job}.sh": body.render(_context(run, job, launcher)) for job in jobs}
     except (jinja2.TemplateError, UnicodeDecodeError) as error:
         raise InputError(f"template {own}: {error}.") from None
@@ -90,13 +90,16 @@ def scripts(run: RunDir) -> dict[str, str]:
         format=FORMAT,
         time_limit=plan.settings.walltime,
         job_id=scheduler.job_id_in_shell,
+        python=plan.settings.python,
+        exit_stopped=EXIT_CODES["stopped"],
         write_args=json.dumps(plan.stamped_args("write")),
         read_args=json.dumps(plan.stamped_args("read")),
     )
     return rendered
 
 
-def _context(run: RunDir, job: str, launcher: Launcher) -> dict[str, Any]:
+def _context(run: RunDir, job: Script, launcher: FoundLauncher) -> dict[str, object]:
+    """The variables of a template. Users' own templates depend on every one of them."""
     plan, settings, site = run.plan, run.plan.settings, run.plan.site
     layouts = [plan.layout(phase) for phase in _PHASES[job]]
     nodes = max(layout.nodes for layout in layouts)
@@ -110,7 +113,7 @@ def _context(run: RunDir, job: str, launcher: Launcher) -> dict[str, Any]:
         "run_id": plan.run_id,
         "run_dir": run.path,
         "job": job,
-        "job_name": job_name(run, job),
+        "job_name": run.job_name(job),
         "scheduler": site.scheduler,
         "site": site,
         "settings": settings,

@@ -5,11 +5,16 @@ import time
 from collections.abc import Callable
 
 from hpcckpt.errors import Failure, InputError
-from hpcckpt.jobs.schedulers import Refused, scheduler_for
-from hpcckpt.jobs.survey import Ledger, Standing, survey
+from hpcckpt.jobs.avoid_writers import avoidable_writers
+from hpcckpt.jobs.ledger import Ledger, Queued
+from hpcckpt.jobs.survey import survey
+from hpcckpt.plan.plan import Script
 from hpcckpt.records.folder import CheckpointFolder
+from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.storage.mounts import exclusively
+from hpcckpt.records.standing import Progress, Standing
+from hpcckpt.schedulers.base import Refused
+from hpcckpt.storage.locks import exclusively
 
 Say = Callable[[str], None]
 _SLOWEST_POLL = 60.0
@@ -21,13 +26,16 @@ class Unfinished(Failure):
 
 
 def lines_to_type(run: RunDir) -> list[str]:
-    first, then = ("job", None) if run.plan.settings.one_job else ("write", "read")
-    quoted = {job: shlex.quote(str(run.script(job))) for job in ("job", "write", "read")}
-    return scheduler_for(run).by_hand(quoted[first], then and quoted[then])
+    first = shlex.quote(str(run.script(run.plan.script_of("write"))))
+    then = None if run.plan.settings.one_job else shlex.quote(str(run.script("read")))
+    return run.scheduler.by_hand(first, then)
 
 
-def submit_missing(run: RunDir, say: Say, read_only: bool = False) -> None:
-    """Raises Refused if nothing could be queued, and Unfinished if only the write could."""
+def submit_missing(run: RunDir, say: Say, read_only: bool = False) -> bool:
+    """False if both phases have run already.
+
+    Raises Refused if nothing could be queued, and Unfinished if only the write could.
+    """
     if run.is_elsewhere:
         raise InputError(
             f"this run was rendered in {run.plan.settings.run_dir}, and its scripts point there. "
@@ -36,22 +44,26 @@ def submit_missing(run: RunDir, say: Say, read_only: bool = False) -> None:
     with exclusively(run.path / ".submit.lock") as free:
         if not free:
             raise Unfinished(f"another hpcckpt is submitting {run.path} right now.")
-        write, read = survey(run)
+        write, read = survey(run).standings
         if write.in_doubt or read.in_doubt:
             raise Unfinished(
                 f"nothing was submitted, since the scheduler does not say whether this run's jobs "
                 f"live ({write.detail or read.detail}). Try again later."
             )
+        if read.done:
+            return False
         if write.done or write.live:
             _submit_read(run, say, write, read, check=not read_only)
         elif not read_only:
             _submit_both(run, say, read)
+        return True
 
 
-def _check_checkpoints(run: RunDir, write: Standing) -> None:
-    if run.plan.site.mount or not write.record:
+def _check_checkpoints(run: RunDir) -> None:
+    series = History.of(run).series
+    if run.plan.site.mount or not series:
         return
-    if problem := CheckpointFolder(run.plan).read_problem(write.record.series):
+    if problem := CheckpointFolder(run.plan).read_problem(series.name):
         lines = "".join(f"\n  {line}" for line in lines_to_type(run))
         raise InputError(
             f"nothing was submitted, since {problem}. If only compute nodes see that folder, "
@@ -61,29 +73,29 @@ def _check_checkpoints(run: RunDir, write: Standing) -> None:
 
 def _submit_both(run: RunDir, say: Say, stale_read: Standing) -> None:
     if stale_read.live and stale_read.job_id:
-        scheduler_for(run).cancel(stale_read.job_id)
+        run.scheduler.cancel(stale_read.job_id)
         say(f"Cancelled read job {stale_read.job_id}, whose write has failed.")
-    job_id = _submit(run, say, "job" if run.plan.settings.one_job else "write", None)
+    job_id = _submit(run, say, run.plan.script_of("write"), None)
     if run.plan.settings.one_job:
         return
-    if run.plan.site.scheduler == "local":
-        if survey(run)[0].done:
+    if run.plan.site.is_local:
+        if survey(run).standings.write.done:
             _submit(run, say, "read", None)
     else:
         _submit_behind(run, say, job_id, write_runs=False)
 
 
 def _submit_read(run: RunDir, say: Say, write: Standing, read: Standing, check: bool) -> None:
-    if read.done or read.live:
-        say(f"Nothing is missing: the write is {write.state}, and the read is {read.state}.")
+    if read.live:
+        say(f"Nothing is missing: the write is {write.progress}, and the read is {read.progress}.")
     elif write.done:
         if check:
-            _check_checkpoints(run, write)
+            _check_checkpoints(run)
         _submit(run, say, "read", None)
-    elif run.plan.site.scheduler == "local" or not write.job_id:
+    elif run.plan.site.is_local or not write.job_id:
         raise Unfinished("the write is still running. Submit this run again when it has ended.")
     else:
-        _submit_behind(run, say, write.job_id, write_runs=write.state == "running")
+        _submit_behind(run, say, write.job_id, write_runs=write.progress is Progress.RUNNING)
 
 
 def _submit_behind(run: RunDir, say: Say, write_id: str, write_runs: bool) -> None:
@@ -105,18 +117,24 @@ def _submit_behind(run: RunDir, say: Say, write_id: str, write_runs: bool) -> No
     )
 
 
-def _submit(run: RunDir, say: Say, job: str, after: str | None) -> str:
-    scheduler = scheduler_for(run)
+def _submit(run: RunDir, say: Say, script: Script, after: str | None) -> str:
+    # A read that is queued behind its write is moved by the write job, once its nodes are known.
+    avoids = script == "read" and run.plan.settings.avoid_writers and not after
     try:
-        job_id = scheduler.submit(job, after)
+        job_id = run.scheduler.submit(
+            run.script(script), after, avoidable_writers(run) if avoids else ()
+        )
     except Refused as refusal:
-        if not (found := scheduler.find(job) if refusal.may_have_queued else []):
+        found = run.scheduler.find(run.job_name(script)) if refusal.may_have_queued else []
+        if not found:
             raise
         job_id = found[-1]
-    if run.plan.site.scheduler != "local":
-        what = "one job for both phases:" if job == "job" else f"the {job} job:"
+    if not run.plan.site.is_local:
+        what = "one job for both phases:" if script == "job" else f"the {script} job:"
         say(f"Queued {what} {job_id}" + (f", after {after}" if after else ""))
-        Ledger.load(run).add(run, job, job_id)
+        ledger = Ledger.load(run)
+        ledger.jobs.append(Queued(script, job_id))
+        ledger.save(run)
     return job_id
 
 
@@ -124,11 +142,11 @@ def wait(run: RunDir, say: Say, read_is_queued: bool) -> None:
     """Returns when nothing more will happen. It queues a missing read, but never a second try."""
     pause, failed_polls, last_seen = 1.0, 0, ""
     while True:
-        write, read = survey(run)
+        write, read = survey(run).standings
         seen = "; ".join(
-            f"{s.phase} {s.state}" + (s.detail and f": {s.detail}") for s in (write, read)
+            f"{s.phase} {s.progress}" + (s.detail and f": {s.detail}") for s in (write, read)
         )
-        if write.failed or not (write.live or read.live or not read_is_queued):
+        if write.failed or (read_is_queued and not write.live and not read.live):
             return
         if seen != last_seen:
             say(f"{time.strftime('%H:%M:%S')}  {seen}")
@@ -140,7 +158,7 @@ def wait(run: RunDir, say: Say, read_is_queued: bool) -> None:
                 # The finished write job can hold its place in the queue a little longer.
                 if write.done and (failed_polls := failed_polls + 1) > _MOST_FAILED_POLLS:
                     raise Unfinished(f"the read job could not be queued: {error}") from None
-        elif any(s.in_doubt and not s.record for s in (write, read)):
+        elif any(s.in_doubt and not s.has_started for s in (write, read)):
             if (failed_polls := failed_polls + 1) > _MOST_FAILED_POLLS:
                 raise Unfinished(
                     f"the scheduler does not answer ({seen}). Try hpcckpt status later."
@@ -156,7 +174,7 @@ def _sleep_until_records_change(run: RunDir, seconds: float) -> None:
     """Looking at files costs the scheduler nothing."""
 
     def statuses() -> list[str]:
-        return [record.status for _, record in run.readable_records()]
+        return [each.record.status for each in History.of(run).launches]
 
     before, deadline = statuses(), time.monotonic() + seconds
     while time.monotonic() < deadline and statuses() == before:
@@ -164,11 +182,15 @@ def _sleep_until_records_change(run: RunDir, seconds: float) -> None:
 
 
 def cancel(run: RunDir, say: Say) -> None:
-    scheduler = scheduler_for(run)
     # The read goes first, so that it cannot start in between.
-    live = dict.fromkeys(s.job_id for s in survey(run)[::-1] if s.live and s.job_id)
+    standings = reversed(survey(run).standings)
+    live = dict.fromkeys(each.job_id for each in standings if each.live and each.job_id)
     for job_id in live:
-        scheduler.cancel(job_id)
+        run.scheduler.cancel(job_id)
         say(f"Cancelled job {job_id}.")
-    if not live:
+    if live:
+        ledger = Ledger.load(run)
+        ledger.cancelled += live
+        ledger.save(run)
+    else:
         say("No job of this run is queued or running.")

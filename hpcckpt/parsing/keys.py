@@ -1,31 +1,43 @@
 """Reads tables of keys into structs whose fields carry their own parser and help."""
 
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from hpcckpt.errors import InputError, unknown
-from hpcckpt.parsing.parsers import Parser
+from hpcckpt.parsing import parsers
+
+Table = dict[str, Any]  # Parsed values by key; each has the type of its struct field.
 
 
 @dataclass(frozen=True)
 class Key:
     """Annotates a struct field with how to read it and what it means."""
 
-    parse: Parser
+    parse: parsers.Parser[object]
     help: str = ""
     metavar: str = ""
     aliases: tuple[str, ...] = ()
+    alias_in_gb: str = ""  # Another name for a size, under which it is a bare number of GB.
 
 
-def keys_of(struct: type) -> dict[str, Key]:
-    return {
-        name: annotation.__metadata__[0]
-        for name, annotation in struct.__annotations__.items()
-        if hasattr(annotation, "__metadata__")
-    }
+def switch(help: str, *aliases: str) -> Key:
+    return Key(parsers.switch, help, aliases=aliases)
+
+
+def keyed_fields(struct: type[msgspec.Struct]) -> list[msgspec.structs.FieldInfo]:
+    fields = msgspec.structs.fields(struct)
+    return [field for field in fields if hasattr(field.type, "__metadata__")]
+
+
+@functools.cache
+def keys_of(struct: type[msgspec.Struct]) -> dict[str, Key]:
+    return {field.name: field.type.__metadata__[0] for field in keyed_fields(struct)}
 
 
 def plain_key(key: str) -> str:
@@ -41,21 +53,23 @@ def located(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from None
 
 
-def as_table(value: Any) -> Mapping[str, Any]:
+def as_table(value: object) -> Mapping[str, object]:
     if not isinstance(value, Mapping):
         raise InputError(f"{value!r} is not a table. Write it as a [section] of keys.")
     return value
 
 
-def parse_table(keys: Mapping[str, Key], table: Any) -> dict[str, Any]:
+def parse_table(keys: Mapping[str, Key], table: object) -> Table:
     names = {alias: name for name, key in keys.items() for alias in (name, *key.aliases)}
-    parsed: dict[str, Any] = {}
+    in_gb = {key.alias_in_gb: name for name, key in keys.items() if key.alias_in_gb}
+    parsed: Table = {}
     for typed, value in as_table(table).items():
-        name = names.get(plain_key(typed))
+        spelling = plain_key(typed)
+        name = names.get(spelling) or in_gb.get(spelling)
         if name is None:
-            raise unknown("key", typed, names)
+            raise unknown("key", typed, names | in_gb)
         with located(typed):
-            result = keys[name].parse(value)
+            result = keys[name].parse(f"{value}GB" if spelling in in_gb else value)
             if parsed.setdefault(name, result) != result:
                 raise InputError(f"{name} is given twice, with different values. Keep one.")
     return parsed

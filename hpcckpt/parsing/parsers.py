@@ -4,11 +4,12 @@ import datetime
 import re
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
+from typing import TypeVar
 
 from hpcckpt.errors import InputError, unknown
 
-Parser = Callable[[Any], Any]
+T = TypeVar("T")
+Parser = Callable[[object], T]
 
 _NUMBER = r"(?:\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})"
 _BYTES = {"": 1, "b": 1} | {
@@ -30,11 +31,11 @@ _MAX_BYTES = 2**60
 _MAX_SECONDS = 100 * 365 * 86400
 
 
-def _word(value: Any) -> str:
+def _word(value: object) -> str:
     return str(value).strip().lower()
 
 
-def size(value: Any) -> int:
+def size(value: object) -> int:
     match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", _word(value))
     if match and match[2] in _BYTES:
         exact = Fraction(match[1]) * _BYTES[match[2]]
@@ -59,7 +60,7 @@ def _span(text: str) -> float | None:
     return total if total <= _MAX_SECONDS else None
 
 
-def seconds(value: Any) -> float:
+def seconds(value: object) -> float:
     """A pause or a timeout. A bare number is seconds, as in MaxText."""
     text = _word(value)
     span = _span(text + "s" if re.fullmatch(_NUMBER, text) else text)
@@ -68,7 +69,7 @@ def seconds(value: Any) -> float:
     return float(span)
 
 
-def long_duration(value: Any) -> int:
+def long_duration(value: object) -> int:
     """A walltime or an MTBF. It needs units: Slurm reads 30 as minutes, PBS as seconds."""
     span = _span(_word(value))
     if span is None or span < 1:
@@ -79,7 +80,7 @@ def long_duration(value: Any) -> int:
     return round(span)
 
 
-def share(value: Any) -> float:
+def share(value: object) -> float:
     """10% or 0.1. A bare 10 is a percentage too, since no rate can fall by ten times itself."""
     match = re.fullmatch(rf"({_NUMBER})\s*(%?)", _word(value))
     if not match or float(match[1]) >= 100:
@@ -88,7 +89,7 @@ def share(value: Any) -> float:
     return number / 100 if match[2] or number >= 1 else number
 
 
-def switch(value: Any) -> bool:
+def switch(value: object) -> bool:
     if _word(value) in ("true", "yes", "on", "1"):
         return True
     if _word(value) in ("false", "no", "off", "0"):
@@ -96,8 +97,8 @@ def switch(value: Any) -> bool:
     raise InputError(f"{value!r} is neither true nor false.")
 
 
-def whole(least: int, most: int) -> Parser:
-    def parse(value: Any) -> int:
+def whole(least: int, most: int) -> Parser[int]:
+    def parse(value: object) -> int:
         match = re.fullmatch(r"\+?(\d{1,18})(?:\.0*)?", _word(value))
         if not match or not least <= int(match[1]) <= most:
             raise InputError(f"{value!r} is not a whole number from {least} to {most:,}.")
@@ -106,8 +107,8 @@ def whole(least: int, most: int) -> Parser:
     return parse
 
 
-def choice(kind: str, *names: str) -> Parser:
-    def parse(value: Any) -> str:
+def choice(kind: str, *names: str) -> Parser[str]:
+    def parse(value: object) -> str:
         word = _word(value).replace("_", "-")
         if word not in names:
             raise unknown(kind, str(value), names)
@@ -116,7 +117,7 @@ def choice(kind: str, *names: str) -> Parser:
     return parse
 
 
-def line(value: Any) -> str:
+def line(value: object) -> str:
     """One line of text. A newline would end a directive and start a shell command."""
     if isinstance(value, bool | list | dict | datetime.date | datetime.time):
         raise InputError(f"{value!r} is not text. Put it in quotes.")
@@ -126,17 +127,17 @@ def line(value: Any) -> str:
     return text
 
 
-def name(value: Any) -> str:
+def name(value: object) -> str:
     text = line(value).strip()
     if not re.fullmatch(r"(\w[\w.@:+-]*)?", text, re.ASCII):
         raise InputError(f"{text!r} may hold only letters, digits and _ . @ : + -")
     return text
 
 
-def many(item: Parser, separator: str | None = None) -> Parser:
+def many(item: Parser[T], separator: str | None = None) -> Parser[tuple[T, ...]]:
     """A list, or one item standing for a list of one."""
 
-    def parse(value: Any) -> tuple[Any, ...]:
+    def parse(value: object) -> tuple[T, ...]:
         items = value if isinstance(value, list | tuple) else [value]
         if separator:
             items = [part for each in items for part in str(each).split(separator)]

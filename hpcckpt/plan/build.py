@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from hpcckpt import __version__
-from hpcckpt.config.engines import ORBAX_OPTIONS
-from hpcckpt.config.settings import KEYS, Settings, flag, typed_form
+from hpcckpt.config.settings import ENGINE_KEYS, KEYS, Settings, flag, typed_form
 from hpcckpt.config.sites import profile_path, shipped_sites
 from hpcckpt.config.sources import Request
+from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
 from hpcckpt.plan.paths import with_paths
@@ -44,7 +44,7 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
     if settings.drop_page_cache_before_restore and settings.evict == "none":
         raise InputError("drop_page_cache_before_restore contradicts --evict none. Keep one.")
     if not settings.engine:
-        raise InputError("engine: the list is empty. Name one, such as orbax.")
+        raise InputError(f"engine: the list is empty. Name one of {', '.join(ENGINES)}.")
     profile = profile_path(settings.site)
     settings = replace(
         settings,
@@ -57,17 +57,16 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
     parameters, tensors = state_of(model, settings.size, settings.stacked, settings.weights_only)
     write, read = _layouts(settings, tensors)
 
-    changes: list[Change] = [{}]
+    changes = [Change({})]
     if sweep is not None:
-        largest_shard = max(map(write.shard_bytes, write.leaves))
-        changes = parse_sweep(sweep) if sweep else default_sweep(settings, largest_shard)
+        changes = parse_sweep(sweep) if sweep else default_sweep(settings, write)
     variants = variants_for(settings, changes)
     plan = Plan(
         run_id=run_id,
         hpcckpt_version=__version__,
         command=_command(request, settings, sweep),
         tuning=sweep is not None,
-        notes=_notes(request, variants),
+        notes=_notes(request, variants, write, read),
         settings=settings,
         parameters=parameters,
         bytes_per_checkpoint=sum(tensor.nbytes for tensor in tensors),
@@ -93,7 +92,7 @@ def _layouts(settings: Settings, tensors: list[Tensor]) -> tuple[Layout, Layout]
 
 
 def _command(request: Request, settings: Settings, sweep: Sequence[str] | None) -> str:
-    verb = "run" if request.site.scheduler == "local" else "submit"
+    verb = "run" if request.site.is_local else "submit"
     words = ["hpcckpt", verb if sweep is None else "tune"]
     for name in filter(request.chosen, KEYS):
         value = getattr(settings, name)
@@ -104,13 +103,14 @@ def _command(request: Request, settings: Settings, sweep: Sequence[str] | None) 
     return shlex.join(words + [word for axis in sweep or () for word in ("--sweep", axis)])
 
 
-def _notes(request: Request, variants: tuple[Variant, ...]) -> tuple[str, ...]:
+def _notes(
+    request: Request, variants: tuple[Variant, ...], write: Layout, read: Layout
+) -> tuple[str, ...]:
     obeyed = {name for variant in variants for name in variant.options}
     notes = [
         f"{flag(name)} has no effect: no engine of this run has that option."
-        for name in ORBAX_OPTIONS
+        for name in ENGINE_KEYS
         if request.chosen(name) and name not in obeyed
     ]
-    if request.settings.replica_parallel and request.settings.replicas == 1:
-        notes.append("--replica-parallel has no effect with one replica. Add --replicas 2 or more.")
-    return tuple(notes)
+    notes += [note for variant in variants for note in variant.spec.notes(write, read)]
+    return tuple(dict.fromkeys(notes))

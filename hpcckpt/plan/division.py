@@ -6,7 +6,7 @@ from typing import NamedTuple
 CLOSED_CHECKPOINTS = 10
 MIN_PROCESSES_PER_HOST = 4
 # For each model: the processes of a closed run, and tensor times pipeline parallelism.
-_PROCESSES = {
+PROCESSES = {
     "llama3-8b": (8, 1),
     "llama3-70b": (64, 8),
     "llama3-405b": (512, 256),
@@ -14,12 +14,17 @@ _PROCESSES = {
 }
 
 
-class Entry(NamedTuple):
+class JobSize(NamedTuple):
+    processes: int
+    hosts: int
+
+
+class DivisionEntry(NamedTuple):
     """A run as the division rules see it."""
 
     division: str
     model: str
-    jobs: tuple[tuple[int, int], ...]  # Processes and hosts of each.
+    jobs: tuple[JobSize, ...]
     writes: int
     reads: int
     results_dir: str
@@ -29,16 +34,16 @@ class Entry(NamedTuple):
 Breach = tuple[str, str]  # The check's name, and what was seen.
 
 
-def _model(entry: Entry) -> Iterator[Breach]:
-    if entry.model not in _PROCESSES:
-        names = ", ".join(_PROCESSES)
+def _model(entry: DivisionEntry) -> Iterator[Breach]:
+    if entry.model not in PROCESSES:
+        names = ", ".join(PROCESSES)
         yield "model", f"the model is {entry.model}; use the whole train state of one of {names}."
 
 
-def _processes(entry: Entry) -> Iterator[Breach]:
-    if entry.model not in _PROCESSES:
+def _processes(entry: DivisionEntry) -> Iterator[Breach]:
+    if entry.model not in PROCESSES:
         return
-    exact, unit = _PROCESSES[entry.model]
+    exact, unit = PROCESSES[entry.model]
     for processes, hosts in sorted(set(entry.jobs)):
         seen = f"{entry.model} has {processes} processes on {hosts} host(s)"
         if entry.division == "open" and (processes % unit or not processes):
@@ -49,7 +54,7 @@ def _processes(entry: Entry) -> Iterator[Breach]:
             yield "processes_per_host", f"{seen}; put {MIN_PROCESSES_PER_HOST} or more on each."
 
 
-def _counts(entry: Entry) -> Iterator[Breach]:
+def _counts(entry: DivisionEntry) -> Iterator[Breach]:
     if entry.division == "closed" and not entry.writes == entry.reads == CLOSED_CHECKPOINTS:
         yield (
             "checkpoint_count",
@@ -57,8 +62,9 @@ def _counts(entry: Entry) -> Iterator[Breach]:
         )
 
 
-def _paths(entry: Entry) -> Iterator[Breach]:
-    results, checkpoints = (path.rstrip("/") + "/" for path in entry[-2:])
+def _paths(entry: DivisionEntry) -> Iterator[Breach]:
+    results = entry.results_dir.rstrip("/") + "/"
+    checkpoints = entry.checkpoint_folder.rstrip("/") + "/"
     if not entry.results_dir or not entry.checkpoint_folder or checkpoints.startswith(results):
         yield (
             "separate_paths",
@@ -67,6 +73,6 @@ def _paths(entry: Entry) -> Iterator[Breach]:
         )
 
 
-def breaches(entry: Entry) -> list[Breach]:
+def breaches(entry: DivisionEntry) -> list[Breach]:
     rules = (_model, _processes, _counts, _paths) if entry.division else ()
     return [breach for rule in rules for breach in rule(entry)]

@@ -2,7 +2,6 @@
 
 import math
 
-from hpcckpt.config.engines import ENGINES
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.variants import Variant
 from hpcckpt.text import GIB, MIB
@@ -17,21 +16,15 @@ _STEP_OVERHEAD = 2
 _START_UP = 300
 
 
-def rank_memory(layout: Layout, variant: Variant) -> int:
-    traits, options, share = ENGINES[variant.engine], variant.options, layout.rank_bytes
-    # OCDBT holds the compressed copy of everything in flight until it commits.
-    held = bool(options.get("ocdbt") and options.get("compression"))
-    copies = int(share * (traits.copies + held))
-    if limit := options.get("bytes_in_flight"):
-        copies = min(copies, 2 * limit)  # As stored, and decoded.
-    return share + copies + traits.memory_base
+def rank_memory(plan: Plan, variant: Variant) -> int:
+    return max(variant.spec.rank_memory(plan.write, job) for job in (plan.write, plan.read))
 
 
 def node_memory(plan: Plan) -> int:
     return max(
-        rank_memory(layout, variant) * layout.ranks_per_node
+        spec.rank_memory(plan.write, layout) * layout.ranks_per_node
         for layout in (plan.write, plan.read)
-        for variant in plan.variants
+        for spec in plan.specs
     )
 
 

@@ -9,12 +9,15 @@ import time
 
 from msgspec.structs import replace
 
-from hpcckpt.config.settings import Settings
+from hpcckpt.config.settings import Settings, flag
 from hpcckpt.config.sites import Site
 from hpcckpt.config.sources import Request
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
+
+_VARIABLE = re.compile(r"\$(\w+)|\$\{([^}]*)\}")
+_PLACEHOLDER = re.compile(r"\$\w+|\$\{[^}]*\}|\{\w+\}")
 
 
 def with_paths(request: Request, run_id: str, strict: bool) -> tuple[Settings, Site]:
@@ -27,39 +30,57 @@ def with_paths(request: Request, run_id: str, strict: bool) -> tuple[Settings, S
     pool, _, container = settings.daos.partition(":")
     if settings.daos and not (pool and container):
         raise InputError(f"--daos {settings.daos}: write POOL:CONTAINER.")
-    known = {"account": settings.account, "pool": pool, "container": container}
 
-    def fill(template: str) -> str:
-        for name, value in known.items():
-            template = template.replace(f"{{{name}}}", value or f"{{{name}}}")
-        return template.replace("{user}", getpass.getuser()) if "{user}" in template else template
-
-    run_dir = settings.run_dir or f"hpcckpt-runs/{time.strftime('%Y%m%d-%H%M%S')}-{run_id[:4]}"
-    run_dir = _absolute("--run-dir", run_dir)
-    folder = settings.checkpoint_folder or f"{run_dir}/checkpoints"
-    if settings.checkpoint_folder and not request.origins["checkpoint_folder"].startswith("--"):
-        folder = os.path.expandvars(fill(folder))
-    unfilled = folder != f"{run_dir}/checkpoints" and not request.chosen("checkpoint_folder")
-    missing = re.search(r"\$\w+|\$?\{\w+\}", folder) if unfilled else None
-    if missing and strict:
-        raise InputError(
-            f"the checkpoint folder of {site.name}, {folder}, needs {missing[0]}, which is not "
-            "set. Set it, or give --checkpoint-folder."
-        )
+    run_dir = _folder(request, "run_dir", strict)
+    if not run_dir:
+        run_dir = _absolute(f"hpcckpt-runs/{time.strftime('%Y%m%d-%H%M%S')}-{run_id[:4]}")
     settings = replace(
         settings,
         run_dir=run_dir,
-        checkpoint_folder=folder if missing else _absolute("--checkpoint-folder", folder),
+        checkpoint_folder=_folder(request, "checkpoint_folder", strict) or f"{run_dir}/checkpoints",
         python=_python(settings.python),
     )
-    return settings, replace(site, mount=tuple(map(fill, site.mount)))
+    return settings, replace(site, mount=tuple(_filled(line, settings) for line in site.mount))
 
 
-def _absolute(option: str, path: str) -> str:
-    with located(option):
-        if re.match(r"\w+://", path):
-            raise InputError(f"{path} is a URL. Give a folder on a mounted file system.")
-        return parsers.line(os.path.abspath(os.path.expanduser(path)))
+def _folder(request: Request, name: str, strict: bool) -> str:
+    """That setting as an absolute path, or nothing if it is not set."""
+    typed: str = getattr(request.settings, name)
+    if not typed:
+        return ""
+    origin = request.origins[name]
+    # A shell has already seen a flag, so its text stays text. Only a variable at its very start
+    # was surely meant as one, and was quoted by mistake.
+    if origin == flag(name) and not (_VARIABLE.match(typed) and not os.path.exists(typed)):
+        with located(origin):
+            return _absolute(typed)
+
+    # Not os.path.expandvars, for which a variable that is empty has a value.
+    path = _VARIABLE.sub(lambda found: os.environ.get(found[1] or found[2]) or found[0], typed)
+    path = _filled(path, request.settings)
+    missing = _PLACEHOLDER.search(path)
+    if missing and not strict:
+        return path
+    with located(f"{name} (from {origin})"):
+        if missing:
+            raise InputError(
+                f"{typed} needs {missing[0]}, which is not set. Set it, or give {flag(name)}."
+            )
+        return _absolute(path)
+
+
+def _filled(template: str, settings: Settings) -> str:
+    pool, _, container = settings.daos.partition(":")
+    values = {"account": settings.account, "pool": pool, "container": container}
+    if "{user}" in template:
+        values["user"] = getpass.getuser()
+    return re.sub(r"\{(\w+)\}", lambda found: values.get(found[1]) or found[0], template)
+
+
+def _absolute(path: str) -> str:
+    if re.match(r"\w+://", path):
+        raise InputError(f"{path} is a URL. Give a folder on a mounted file system.")
+    return parsers.line(os.path.abspath(os.path.expanduser(path)))
 
 
 def _python(command: str) -> str:

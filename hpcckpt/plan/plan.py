@@ -5,16 +5,21 @@ from typing import Literal
 import msgspec
 
 from hpcckpt import text
-from hpcckpt.config.engines import ENGINES
 from hpcckpt.config.settings import Settings
-from hpcckpt.config.sites import SCHEDULERS, Queue, Site
-from hpcckpt.plan.division import Entry
+from hpcckpt.config.sites import Queue, Site
+from hpcckpt.engines import ENGINES
+from hpcckpt.engines.spec import EngineSpec, Package
+from hpcckpt.parsing.keys import keys_of
+from hpcckpt.plan.division import DivisionEntry, JobSize
 from hpcckpt.plan.variants import Variant
+from hpcckpt.schedulers import SCHEDULERS
 from hpcckpt.workload.layout import Layout
 from hpcckpt.workload.models import ITEM_SIZES
 
 FORMAT = 1
 Phase = Literal["write", "read"]
+Script = Literal["write", "read", "job"]  # `job` runs both phases in one allocation.
+_LONGEST_START_UP = 3600.0  # Imports from a busy shared file system can take this long.
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,7 +47,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             and all(min(each.nodes, each.ranks_per_node, *each.mesh) > 0 for each in layouts)
             and all(leaf.dtype in ITEM_SIZES for each in layouts for leaf in each.leaves)
             and all(
-                v.engine in ENGINES and v.options.keys() <= set(ENGINES[v.engine].options)
+                v.engine in ENGINES and v.options.keys() <= keys_of(ENGINES[v.engine]).keys()
                 for v in self.variants
             )
         )
@@ -56,12 +61,31 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         last = self.settings.checkpoints
         return range(max(1, last - (self.settings.keep_last or last) + 1), last + 1)
 
+    @property
+    def specs(self) -> list[EngineSpec]:
+        return [variant.spec for variant in self.variants]
+
+    @property
+    def packages(self) -> list[Package]:
+        """What the ranks import."""
+        always = [Package("mpi4py", "mpi4py"), Package("numpy", "numpy")]
+        return list(dict.fromkeys(always + [p for spec in self.specs for p in spec.packages]))
+
+    @property
+    def slow_task_timeout(self) -> float:
+        """The limit for work that may take longer than a save, such as deleting checkpoints."""
+        return max(60.0, 20 * self.settings.timeout)
+
+    @property
+    def start_up_timeout(self) -> float:
+        return min(self.slow_task_timeout, _LONGEST_START_UP)
+
+    def script_of(self, phase: Phase) -> Script:
+        """The script that `submit` queues to begin with this phase."""
+        return "job" if self.settings.one_job else phase
+
     def rehearses(self, variant: Variant) -> bool:
-        """Stock Orbax compiles its slicing and broadcasts for each shape, so only a warm-up at
-        full size keeps that out of the first timing."""
-        compiles = ("replica_parallel", "single_replica_restore")
-        with_replicas = variant.engine == "orbax" and self.settings.replicas > 1
-        return with_replicas and any(variant.options[name] for name in compiles)
+        return variant.spec.needs_rehearsal(self.write)
 
     @property
     def workload(self) -> str:
@@ -86,13 +110,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             "num_processes": self.layout(phase).ranks,
         }
 
-    def division_entry(self) -> Entry:
+    def division_entry(self) -> DivisionEntry:
         settings = self.settings
         reduced = settings.size or settings.weights_only
-        return Entry(
+        return DivisionEntry(
             division=settings.division,
             model=f"a reduced {settings.model}" if reduced else settings.model,
-            jobs=tuple((layout.ranks, layout.nodes) for layout in (self.write, self.read)),
+            jobs=tuple(JobSize(layout.ranks, layout.nodes) for layout in (self.write, self.read)),
             writes=settings.checkpoints,
             reads=len(self.kept_checkpoints),
             results_dir=settings.run_dir,

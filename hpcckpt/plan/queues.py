@@ -12,10 +12,10 @@ from hpcckpt.plan.plan import Plan
 def choose_queue(plan: Plan) -> tuple[Queue | None, int]:
     """The queue, if the site or the user names any, and each job's walltime."""
     settings, site = plan.settings, plan.site
-    if 0 < settings.walltime < site.min_walltime and site.scheduler != "local":
+    if 0 < settings.walltime < site.min_walltime and not site.is_local:
         raise InputError(f"--walltime: {site.name} takes no less than {site.min_walltime // 60}m.")
     needed = settings.walltime or max(estimates.job_seconds(plan), site.min_walltime)
-    margin = 20 if site.scheduler == "local" else 2  # Here a long limit costs nothing.
+    margin = 20 if site.is_local else 2  # Here a long limit costs nothing.
     wanted = settings.walltime or math.ceil(needed * margin / 300) * 300
     if not site.queues:
         return (Queue(name=settings.queue) if settings.queue else None), wanted

@@ -1,20 +1,45 @@
 """Plans that cannot work, refused before they cost a queue wait."""
 
-import math
-import os
+from pathlib import Path
 
 from hpcckpt import text
-from hpcckpt.config.engines import ENGINES
+from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
 from hpcckpt.plan.division import breaches
 from hpcckpt.plan.plan import Plan
-from hpcckpt.workload.models import ITEM_SIZES
+from hpcckpt.storage.filesystems.kinds import FileSystem, kinds_named
+from hpcckpt.storage.locks import lock_error
 
 
 def check_plan(plan: Plan) -> None:
-    for check in (_options, _placement, _memory, _gpus, _bytes_in_flight, _division):
+    for check in (_options, _placement, _memory, _gpus, _engines, _division):
         check(plan)
+
+
+def lock_problem(plan: Plan, folder: Path) -> str | None:
+    """Why the run's engines cannot save in this folder, if it lacks locks that they need."""
+    needing = sorted({spec.name for spec in plan.specs if spec.needs_file_locks})
+    error = lock_error(folder) if needing else None
+    if error is None:
+        return None
+    others = [name for name, spec in ENGINES.items() if not spec.needs_file_locks]
+    return (
+        f"file locking fails in {folder} ({error}), and {' and '.join(needing)} cannot do without. "
+        f"Use a mount with locks (Lustre: flock or localflock), or --engine {' or '.join(others)}."
+    )
+
+
+def check_cold_is_provable(plan: Plan, filesystem: FileSystem) -> None:
+    if not plan.settings.require_cold or filesystem.can_prove_cold:
+        return
+    why = "is held in memory"
+    if not filesystem.in_memory:
+        why = f"is on {filesystem.name}, where no probe can prove a read cold"
+    raise InputError(
+        f"--require-cold cannot pass: {plan.settings.checkpoint_folder} {why}. Use a "
+        "--checkpoint-folder on another file system, or leave --require-cold out."
+    )
 
 
 def check_memory(plan: Plan, available: int, holder: str) -> None:
@@ -28,19 +53,16 @@ def check_memory(plan: Plan, available: int, holder: str) -> None:
 
 def _options(plan: Plan) -> None:
     settings = plan.settings
-    unable = sorted({v.engine for v in plan.variants if not ENGINES[v.engine].o_direct})
+    unable = sorted({spec.name for spec in plan.specs if not spec.can_insist_on_direct})
     if settings.o_direct and unable:
-        able = " and ".join(name for name, traits in ENGINES.items() if traits.o_direct)
+        able = " and ".join(name for name, spec in ENGINES.items() if spec.can_insist_on_direct)
         raise InputError(f"--o-direct: {' and '.join(unable)} cannot honour it; {able} can.")
-    broadcasts = any(v.options.get("single_replica_restore") for v in plan.variants)
-    if broadcasts and settings.replicas == 1:
-        raise InputError("a single-replica restore needs replicas. Add --replicas 2 or more.")
-    if settings.avoid_writers and (plan.site.scheduler != "slurm" or settings.one_job):
+    if settings.avoid_writers and (settings.one_job or not plan.site.traits.can_exclude_nodes):
         raise InputError("--avoid-writers needs Slurm and two jobs. Leave it out.")
     if settings.stripe_size % 2**16:
         raise InputError("--stripe-size: Lustre takes multiples of 64KiB.")
-    if settings.require_cold and settings.expect_filesystem == "tmpfs":
-        raise InputError("--require-cold cannot pass on tmpfs, which is memory.")
+    for filesystem in kinds_named(settings.expect_filesystem):
+        check_cold_is_provable(plan, filesystem)
     if settings.per_step_interval * (settings.checkpoints - 1) >= settings.walltime:
         raise InputError("the pauses between saves alone outlast --walltime. Raise it.")
 
@@ -48,7 +70,7 @@ def _options(plan: Plan) -> None:
 def _placement(plan: Plan) -> None:
     site = plan.site
     for layout in (plan.write, plan.read):
-        if site.scheduler == "local" and layout.nodes > 1:
+        if site.is_local and layout.nodes > 1:
             raise InputError(
                 f"site {site.name} is this one machine. Use --ranks-per-node, or another --site."
             )
@@ -60,9 +82,10 @@ def _placement(plan: Plan) -> None:
 
 
 def _memory(plan: Plan) -> None:
-    if plan.site.scheduler == "local" and not plan.site.node_memory:
-        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        check_memory(plan, installed, "this machine has")
+    if plan.site.is_local and not plan.site.node_memory:
+        import psutil  # Slow to import, and a cluster's plan does not need it.
+
+        check_memory(plan, psutil.virtual_memory().total, "this machine has")
     check_memory(plan, plan.site.node_memory, f"a node of {plan.site.name} has")
 
 
@@ -72,8 +95,9 @@ def _gpus(plan: Plan) -> None:
         return
     if site.gpu_backend == "none":
         raise InputError(f"site {site.name} has no GPUs that JAX can use. Use --platform cpu.")
-    if not any(ENGINES[variant.engine].uses_jax for variant in plan.variants):
-        raise InputError("--platform gpu needs an Orbax engine; the others use host memory.")
+    if not any(spec.can_use_gpus for spec in plan.specs):
+        able = " or ".join(name for name, spec in ENGINES.items() if spec.can_use_gpus)
+        raise InputError(f"--platform gpu needs engine {able}; the others use host memory.")
     for layout in (plan.write, plan.read):
         wanted = layout.ranks_per_node * layout.devices_per_rank
         if 0 < len(site.gpu_order) < wanted:
@@ -89,23 +113,9 @@ def _gpus(plan: Plan) -> None:
             )
 
 
-def _bytes_in_flight(plan: Plan) -> None:
-    """Orbax fails on a shard that reaches the limit; a read counts every chunk it touches."""
-    limits = [limit for v in plan.variants if (limit := v.options.get("bytes_in_flight"))]
-    if not limits:
-        return
-    for stored, wanted in zip(plan.write.leaves, plan.read.leaves, strict=True):
-        chunks, shard = plan.write.shard_shape(stored), plan.read.shard_shape(wanted)
-        touched = (
-            min(whole, (length if length % chunk == 0 else (length // chunk + 2) * chunk))
-            for whole, chunk, length in zip(stored.shape, chunks, shard, strict=True)
-        )
-        nbytes = math.prod(touched) * ITEM_SIZES[stored.dtype]
-        if nbytes >= min(limits):
-            raise InputError(
-                f"--bytes-in-flight {text.size(min(limits))} must exceed the {text.size(nbytes)} "
-                f"that one shard of {stored.name} takes. Raise it, or use more ranks."
-            )
+def _engines(plan: Plan) -> None:
+    for spec in plan.specs:
+        spec.check(plan.write, plan.read)
 
 
 def _division(plan: Plan) -> None:

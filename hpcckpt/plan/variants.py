@@ -3,55 +3,59 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 
-from hpcckpt import text
-from hpcckpt.config.engines import ENGINES, ORBAX_OPTIONS
-from hpcckpt.config.settings import Settings, parse_settings, typed_form
+from hpcckpt.config.settings import ENGINE_KEYS, KEYS, Settings, typed_form
+from hpcckpt.engines import ENGINES
+from hpcckpt.engines.spec import EngineSpec, Options
 from hpcckpt.errors import InputError
-from hpcckpt.parsing.keys import located
+from hpcckpt.parsing.keys import keys_of, located, parse_table
+from hpcckpt.workload.layout import Layout
 
 MAX_VARIANTS = 64
-Change = dict[str, Any]
 
 
 class Variant(msgspec.Struct, frozen=True):
     name: str
     engine: str
-    options: dict[str, bool | int]
+    options: Options
+
+    @property
+    def spec(self) -> EngineSpec:
+        return ENGINES[self.engine](**self.options)
+
+
+class Change(NamedTuple):
+    """One point of a sweep: how it differs from the run's settings."""
+
+    options: Options
+    engines: Sequence[str] = ()  # Else the run's own.
 
 
 def variants_for(settings: Settings, changes: Sequence[Change]) -> tuple[Variant, ...]:
     """Each engine with each change. Those that come to the same thing run once."""
     variants: list[Variant] = []
     for change in changes:
-        for engine in change.get("engine", settings.engine):
-            own = {name: getattr(settings, name) for name in ENGINES[engine].options}
-            options = {name: change.get(name, value) for name, value in own.items()}
+        for engine in change.engines or settings.engine:
+            usual = _options_of(engine, settings)
+            options = {name: change.options.get(name, value) for name, value in usual.items()}
             if not any(v.engine == engine and v.options == options for v in variants):
-                label = [f"{k}={typed_form(k, v)}" for k, v in options.items() if v != own[k]]
+                label = [f"{k}={typed_form(k, v)}" for k, v in options.items() if v != usual[k]]
                 variants.append(Variant(" ".join([engine, *label]), engine, options))
     _check_count(len(variants))
     return tuple(variants)
 
 
-def default_sweep(settings: Settings, largest_shard: int) -> list[Change]:
-    """One change at a time, with sizes that differ in effect for shards of this size."""
-    power = 1 << largest_shard.bit_length()
-    changes: list[Change] = [
-        {},
-        {"compression": not settings.compression},
-        {"ocdbt": not settings.ocdbt},
-        {"chunk_size": min(max(power // 8, text.MIB), 64 * text.MIB)},
-        {"target_file_size": min(max(power // 2, text.MIB), 256 * text.MIB)},
-        {"bytes_in_flight": 0},
-        {"engine": ("orbax-direct",)},
-    ]
-    if settings.replicas > 1:
-        changes.append({"replica_parallel": not settings.replica_parallel})
-    return changes
+def default_sweep(settings: Settings, written: Layout) -> list[Change]:
+    """The run's settings, the changes that its engines propose, and the engines that join in."""
+    changes = [Change({})]
+    for engine in settings.engine:
+        spec = ENGINES[engine](**_options_of(engine, settings))
+        changes += [Change(options, [engine]) for options in spec.sweep(written)]
+    joining = [name for name, spec in ENGINES.items() if spec.joins_default_sweep]
+    return [*changes, Change({}, joining)]
 
 
 def parse_sweep(axes: Sequence[str]) -> list[Change]:
@@ -61,15 +65,22 @@ def parse_sweep(axes: Sequence[str]) -> list[Change]:
         with located(f"--sweep {axis}"):
             key, _, values = axis.partition("=")
             if not values:
-                raise InputError("write KEY=A,B such as compression=true,false.")
-            choices.append([parse_settings({key: value}) for value in values.split(",")])
-            if not choices[-1][0].keys() <= {"engine", *ORBAX_OPTIONS}:
-                raise InputError(f"only engine, {', '.join(ORBAX_OPTIONS)} can be swept.")
+                raise InputError("write KEY=A,B such as engine=" + ",".join(ENGINES) + ".")
+            tables = [parse_table(KEYS, {key: value}) for value in values.split(",")]
+            if not tables[0].keys() <= {"engine", *ENGINE_KEYS}:
+                raise InputError(f"only engine, {', '.join(ENGINE_KEYS)} can be swept.")
+            choices.append(tables)
     _check_count(math.prod(map(len, choices)))
-    return [
-        {key: value for change in combination for key, value in change.items()}
-        for combination in itertools.product(*choices)
-    ]
+    changes = []
+    for combination in itertools.product(*choices):
+        chosen = {key: value for table in combination for key, value in table.items()}
+        engines = chosen.pop("engine", ())
+        changes.append(Change(chosen, engines))
+    return changes
+
+
+def _options_of(engine: str, settings: Settings) -> Options:
+    return {name: getattr(settings, name) for name in keys_of(ENGINES[engine])}
 
 
 def _check_count(number: int) -> None:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from hpcckpt.errors import Failure
 from hpcckpt.ranks.guard import Guard
-from hpcckpt.records.rundir import Launch, RunDir
+from hpcckpt.records.launch import Launch
+from hpcckpt.records.rundir import RunDir
 
 
 def main() -> None:
@@ -21,7 +22,8 @@ def main() -> None:
     except Failure as error:
         sys.exit(f"hpcckpt: {error}")
     launch = Launch(args.launch) if args.launch else None
-    with Guard(args.phase, launch, elastic=run.plan.settings.elastic and args.restartable) as guard:
+    elastic = run.plan.settings.elastic and args.restartable
+    with Guard(args.phase, launch, elastic, run.plan.start_up_timeout) as guard:
         # Imported under the guard, so that a broken environment is a recorded cause.
         from hpcckpt.ranks.start import run_phase
 

@@ -5,74 +5,91 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcckpt.ranks.world import World
-from hpcckpt.records.metadata import BLIND, EVICTIONS
+from hpcckpt.records.samples import Eviction, sum_if_known
 from hpcckpt.storage import page_cache
-from hpcckpt.storage.mounts import Mount
+from hpcckpt.storage.filesystems.kinds import FetchCounter, kind_of
+from hpcckpt.storage.filesystems.mounts import Mount
 
 _ATTEMPTS = 3
 
 
-class Before(NamedTuple):
-    """The whole node's figures."""
+class Probe(NamedTuple):
+    """The files that a node is about to read."""
 
-    probed: int
-    resident: int
-    evicted: int
+    file_bytes: int
+    resident_bytes: int | None
+    eviction: Eviction
+
+
+class _WorkingProbes(NamedTuple):
+    pages: bool
+    fetches: bool
 
 
 class NodeCache:
-    """Every method is collective over the ranks of one node."""
+    """One node's cache. Its ranks make the same calls together."""
 
-    def __init__(self, world: World, mount: Mount, evict: str, control: Path) -> None:
-        self._node, self._leads = world.on_node, world.leads_node
-        self._mount, self._evict = mount, evict
-        self._sees_pages, self._sees_fetches = self._node.bcast(
-            self._try_probes(control) if self._leads else None
-        )
+    def __init__(self, world: World, mount: Mount, eviction: Eviction, control: Path) -> None:
+        """`control` is a small file on the same mount, on which the probes are tried."""
+        self._world, self._mount, self._eviction = world, mount, eviction
+        self._counts_whole_node = kind_of(mount).fetch_counter is FetchCounter.NFS_MOUNT
+        tried = self._try_probes(control) if world.leads_node else None
+        world.wait_for_all()
+        self._working: _WorkingProbes = world.on_node.bcast(tried)
 
-    def prepare(self, own_files: Iterable[Path]) -> Before:
+    def evict_and_probe(self, own_files: Iterable[Path]) -> Probe:
         """The node's ranks share out its files, so the work does not grow with the job."""
-        files = sorted(set().union(*self._node.allgather(set(own_files))))
-        share = files[self._node.rank :: self._node.size]
-        method = self._evict
-        if method == "drop-caches" and not self._node.bcast(self._leads and page_cache.drop_all()):
-            method = "fadvise"
-        resident = [_evict_and_probe(path, method == "fadvise") for path in share]
-        own = (sum(path.stat().st_size for path in share), resident)
-        sizes, parts = zip(*self._node.allgather(own), strict=True)
-        seen = [nbytes for part in parts for nbytes in part]
-        blind = not self._sees_pages or None in seen
-        return Before(sum(sizes), BLIND if blind else sum(seen), EVICTIONS.index(method))
+        node, eviction = self._world.on_node, self._eviction
+        files = sorted(set().union(*node.allgather(set(own_files))))
+        if eviction is Eviction.DROP_CACHES:
+            dropped = node.bcast(self._world.leads_node and page_cache.drop_all())
+            eviction = eviction if dropped else Eviction.FADVISE
+        own = [_probe_file(path, eviction) for path in files[node.rank :: node.size]]
+        probes: list[Probe] = [probe for part in node.allgather(own) for probe in part]
+        resident = sum_if_known(probe.resident_bytes for probe in probes)
+        file_bytes = sum(probe.file_bytes for probe in probes)
+        return Probe(file_bytes, resident if self._working.pages else None, eviction)
 
     def fetched_so_far(self) -> int | None:
         """This rank's part of the node's counter."""
-        if not self._sees_fetches:
+        if not self._working.fetches:
             return None
-        return self._counter() if self._leads or not self._mount.is_a("nfs") else 0
+        if self._counts_whole_node and not self._world.leads_node:
+            return 0
+        return self._read_counter()
 
-    def _counter(self) -> int | None:
-        if self._mount.is_a("nfs"):
+    def fetched_since(self, before: int | None) -> int | None:
+        """What the whole node has fetched since each rank's `fetched_so_far` gave `before`."""
+        after = self.fetched_so_far()
+        own = None if before is None or after is None else after - before
+        return sum_if_known(self._world.on_node.allgather(own))
+
+    def _read_counter(self) -> int | None:
+        if self._counts_whole_node:
             return page_cache.nfs_fetched_bytes(self._mount)
         return page_cache.process_fetched_bytes()
 
-    def _try_probes(self, control: Path) -> tuple[bool, bool]:
-        """Sandboxes answer with constants. A probe counts once it has told out from in."""
-        sees_pages = sees_fetches = False
+    def _try_probes(self, control: Path) -> _WorkingProbes:
+        """Sandboxes answer with constants, so a probe counts once it has told cached from not."""
+        pages = fetches = False
         for _ in range(_ATTEMPTS):
             page_cache.evict(control)
-            absent, before = page_cache.resident_bytes(control) == 0, self._counter()
+            resident_after_eviction = page_cache.resident_bytes(control)
+            at_start = self._read_counter()
             control.read_bytes()
-            sees_pages |= absent and bool(page_cache.resident_bytes(control))
-            after_cold_read = self._counter()
+            if resident_after_eviction == 0 and page_cache.resident_bytes(control):
+                pages = True
+            after_cold_read = self._read_counter()
             control.read_bytes()
-            sees_fetches |= before != after_cold_read == self._counter()
-        return sees_pages, sees_fetches
+            if after_cold_read != at_start and self._read_counter() == after_cold_read:
+                fetches = True
+        return _WorkingProbes(pages, fetches)
 
 
-def _evict_and_probe(path: Path, evict: bool) -> int | None:
+def _probe_file(path: Path, eviction: Eviction) -> Probe:
     for _ in range(_ATTEMPTS):  # A page that is briefly in use survives one attempt.
-        advised = evict and page_cache.evict(path)
+        advised = eviction is Eviction.FADVISE and page_cache.evict(path)
         resident = page_cache.resident_bytes(path)
         if not (advised and resident):
             break
-    return resident
+    return Probe(path.stat().st_size, resident, eviction)

@@ -13,36 +13,43 @@ import time
 import traceback
 from collections.abc import Callable
 from types import TracebackType
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from hpcckpt.errors import Failure
-from hpcckpt.records.metadata import Checkpoint
-from hpcckpt.records.rundir import Launch
+from hpcckpt.plan.plan import Phase
+from hpcckpt.records.close import ABORT_NOTICE, EXIT_CODES
+from hpcckpt.records.launch import Ending, Launch
+from hpcckpt.records.metadata import Checkpoint, Status
 
-EXIT_FAILED = 1
-EXIT_STOPPED = 75
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_START_UP_LIMIT = 3600.0  # Imports from a busy shared file system can take this long.
+_GRACE_WHILE_WAITING = 2.0  # Lets the rank that hangs speak before those that wait for it.
+
+
+class _Task(NamedTuple):
+    what: str
+    limit: float
+    deadline: float
+    reading: Checkpoint | None
 
 
 class Guard:
-    def __init__(self, phase: str, launch: Launch | None, elastic: bool) -> None:
+    def __init__(self, phase: Phase, launch: Launch | None, elastic: bool, limit: float) -> None:
         self.launch = launch
         self.started = time.monotonic()
         self.rank: int | None = None
         self.abort_job: Callable[[int], object] = os._exit
+        self.is_waiting: Callable[[], bool] = lambda: False
         self._phase = phase
-        self._elastic = elastic
+        self._resumable: Status = "stopped" if elastic else "failed"
         self._ending = threading.Lock()
-        self.doing("starting", _START_UP_LIMIT)
+        self.doing("starting Python and MPI", limit)
 
     def doing(self, what: str, limit: float, reading: Checkpoint | None = None) -> None:
-        self._reading = reading
-        self._stage = (what, limit, time.monotonic() + limit)
+        """Names the task that must end within `limit` seconds.
 
-    @property
-    def job_is_ending(self) -> bool:
-        return self.launch is not None and (self.launch.path / "ending").exists()
+        If it fails or hangs while `reading` a checkpoint, that one goes on record as unreadable.
+        """
+        self._task = _Task(what, limit, time.monotonic() + limit, reading)
 
     def __enter__(self) -> "Guard":
         # Python's handlers wait for the main thread, which may be deep in C; a pipe does not.
@@ -54,7 +61,7 @@ class Guard:
         return self
 
     def take_signals(self) -> None:
-        """Called again after MPI and JAX start, since they install handlers of their own."""
+        """Called again after MPI and a runtime start, since they install handlers of their own."""
         for number in _SIGNALS:
             signal.signal(number, lambda *_: None)
 
@@ -62,59 +69,57 @@ class Guard:
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if isinstance(error, Failure):  # A refusal: relaunching would only repeat it.
-            self._end(str(error), resumable=False)
+            self._end(Ending("failed", str(error), self._task.reading))
         if error is not None:
             traceback.print_exception(error)
-            self._end(f"{self._where()}: {_describe(error)}", not isinstance(error, ImportError))
+            status = "failed" if isinstance(error, ImportError) else self._resumable
+            self._end(Ending(status, f"{self._where()}: {_describe(error)}", self._task.reading))
 
     def _watch(self) -> None:
         while True:
             if select.select([self._signalled], [], [], 0.5)[0]:
                 number = signal.Signals(os.read(self._signalled, 1)[0])
                 if number in _SIGNALS:
-                    self._end(f"{self._where()}: received {number.name}", signalled=True)
-            _, limit, deadline = self._stage
-            if time.monotonic() > deadline:
+                    cause = f"{self._where()}: received {number.name}"
+                    self._end(Ending(self._resumable, cause, signalled=True))
+            task = self._task
+            grace = _GRACE_WHILE_WAITING if self.is_waiting() else 0
+            if time.monotonic() > task.deadline + grace:
                 faulthandler.dump_traceback()
-                self._end(
-                    f"{self._where()}: not done after {limit:g} s, so a rank hangs or the storage "
-                    "is very slow (--timeout sets the limit)"
+                cause = (
+                    f"{self._where()}: not done after {task.limit:g} s, so a rank hangs or the "
+                    "storage is very slow (--timeout sets the limit)"
                 )
+                self._end(Ending(self._resumable, cause, task.reading))
 
     def _where(self) -> str:
         rank = "a rank" if self.rank is None else f"rank {self.rank}"
-        return f"{rank} on {socket.gethostname()}, {self._stage[0]} in the {self._phase} phase"
+        return f"{rank} on {socket.gethostname()}, {self._task.what} in the {self._phase} phase"
 
-    def _end(self, cause: str, resumable: bool = True, signalled: bool = False) -> NoReturn:
+    def _end(self, ending: Ending) -> NoReturn:
         self._ending.acquire()
         signal.alarm(20)  # Kills this rank even if the results disk or MPI hangs below.
-        stopped = resumable and self._elastic
-        if self._is_first_to_end():
-            with contextlib.suppress(OSError):
-                print(f"hpcckpt: {cause}", file=sys.stderr, flush=True)
+        if self.launch is None or self.launch.claim_ending(ending):
+            _tell(f"hpcckpt: {ending.error}")
             with contextlib.suppress(Failure, OSError):
                 if self.launch:
-                    unreadable = None if signalled else self._reading
-                    self.launch.close("stopped" if stopped else "failed", cause, unreadable)
-            time.sleep(0.3)  # Launchers drop output that is still on its way at an abort.
+                    self.launch.close(ending)
+            _tell(ABORT_NOTICE)
         else:
-            time.sleep(5)
-        # Not a normal exit: JAX's exit hook would wait minutes for the other ranks.
-        code = EXIT_STOPPED if stopped else EXIT_FAILED
-        self.abort_job(code)
-        os._exit(code)
+            time.sleep(5)  # The first rank to end is putting its cause on record.
+        # Not a normal exit: a runtime's exit hook may wait minutes for the other ranks.
+        self.abort_job(EXIT_CODES[ending.status])
+        os._exit(EXIT_CODES[ending.status])
 
-    def _is_first_to_end(self) -> bool:
-        try:
-            if self.launch:
-                (self.launch.path / "ending").touch(exist_ok=False)
-        except OSError as error:
-            return not isinstance(error, FileExistsError)
-        return True
+
+def _tell(line: str) -> None:
+    with contextlib.suppress(OSError):
+        print(line, file=sys.stderr, flush=True)
+    time.sleep(0.2)  # Launchers drop output that is still on its way at an abort.
 
 
 def _describe(error: BaseException) -> str:
-    """The innermost cause, which is where Orbax leaves the useful text."""
+    """The innermost cause, which is where libraries leave the useful text."""
     while error.__cause__ is not None:
         error = error.__cause__
     message = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]

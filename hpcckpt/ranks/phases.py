@@ -1,73 +1,89 @@
 """The write loop and the read loop."""
 
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 
 from hpcckpt.ranks.driver import Driver, release_memory
-from hpcckpt.ranks.engines import create_engine
-from hpcckpt.ranks.placement import History
+from hpcckpt.ranks.placement import Familiarity
+from hpcckpt.records.history import Series
+from hpcckpt.records.metadata import Checkpoint
 from hpcckpt.workload import state
 from hpcckpt.workload.layout import lay_out
 from hpcckpt.workload.models import Tensor
 
-Done = Set[tuple[str, int, int]]  # Kind, variant and checkpoint of the steps already on record.
-_DELETE_LIMIT = 3600.0
 _WARM_UP = 0  # The number of the checkpoint that is not timed.
 
 
-def write(driver: Driver, done: Done) -> None:
+def write(driver: Driver, series: Series) -> None:
+    """Does the steps that the series still lacks."""
     plan, settings = driver.plan, driver.plan.settings
     _warm_up(driver)
-    is_first = True
-    for variant, number in _interleaved(driver, range(1, settings.checkpoints + 1)):
-        must_save = ("save", variant, number) not in done
+    has_saved = False
+    for checkpoint in _interleaved(driver, range(1, settings.checkpoints + 1)):
+        must_save = checkpoint not in series.saved
         if must_save:
-            if settings.per_step_interval and not is_first:
-                driver.guard.doing("pausing", settings.per_step_interval + settings.timeout)
-                driver.world.from_first(lambda: time.sleep(settings.per_step_interval))
-            is_first = False
-            driver.save(variant, number)
+            if has_saved:
+                _pause(driver)
+            driver.save(checkpoint)
             release_memory()
+            has_saved = True
         # A launch that stopped between a save and its restore has left the restore to this one.
-        if settings.restore_in_loop and ("restore", variant, number) not in done:
-            driver.restore(variant, number, History(wrote=True, read_before=not must_save))
+        if settings.restore_in_loop and checkpoint not in series.restored_in_loop:
+            driver.restore(checkpoint, Familiarity(wrote=True, read_before=not must_save))
             release_memory()
-        if must_save and (old := number - len(plan.kept_checkpoints)) > 0:
-            _delete(driver, variant, old)
+        outdated = checkpoint.number - len(plan.kept_checkpoints)
+        if must_save and outdated > 0:
+            _delete(driver, Checkpoint(checkpoint.variant, outdated))
 
 
-def read(driver: Driver, history: History) -> None:
+def read(driver: Driver, familiarity: Familiarity) -> None:
     _rehearse_restores(driver)
-    for variant, number in _interleaved(driver, driver.plan.kept_checkpoints):
-        driver.restore(variant, number, history)
+    for checkpoint in _interleaved(driver, driver.plan.kept_checkpoints):
+        driver.restore(checkpoint, familiarity)
         release_memory()
 
 
-def _interleaved(driver: Driver, numbers: range) -> Iterator[tuple[int, int]]:
+def _interleaved(driver: Driver, numbers: range) -> Iterator[Checkpoint]:
     """The variants take turns at going first, so that drift in the storage favours none."""
     count = len(driver.engines)
-    return (((number - 1 + turn) % count, number) for number in numbers for turn in range(count))
+    for number in numbers:
+        for turn in range(count):
+            yield Checkpoint((number - 1 + turn) % count, number)
 
 
-def _delete(driver: Driver, variant: int, number: int) -> None:
-    driver.guard.doing(f"deleting checkpoint {number}", _DELETE_LIMIT)
-    driver.world.from_first(lambda: driver.folder.remove(driver.path(variant, number)))
+def _pause(driver: Driver) -> None:
+    settings = driver.plan.settings
+    if settings.per_step_interval:
+        driver.guard.doing("pausing", settings.per_step_interval + settings.timeout)
+        driver.world.from_first(lambda: time.sleep(settings.per_step_interval))
+
+
+def _delete(driver: Driver, checkpoint: Checkpoint) -> None:
+    driver.guard.doing(f"deleting checkpoint {checkpoint.number}", driver.plan.slow_task_timeout)
+    driver.world.from_first(lambda: driver.folder.remove(driver.path(checkpoint)))
 
 
 def _warm_up(driver: Driver) -> None:
-    """An untimed save pays each engine's one-time costs. A rehearsal stays, for the read job's."""
+    """An untimed save pays each engine's one-time costs.
+
+    It is tiny and is deleted, unless the engine needs a rehearsal. That has the full size, and
+    stays, so that restores can be rehearsed on it.
+    """
     plan, settings, world = driver.plan, driver.plan.settings, driver.world
     mesh = (settings.devices_per_rank, settings.replicas, settings.tensor_parallel)
     tiny = lay_out([Tensor("warm_up", (1024,))], settings.nodes, settings.ranks_per_node, *mesh)
     for index, variant in enumerate(plan.variants):
         driver.guard.doing(f"warming up {variant.name}", settings.timeout)
+        checkpoint = Checkpoint(index, _WARM_UP)
         layout = plan.write if plan.rehearses(variant) else tiny
-        engine = create_engine(variant, settings, world, layout, layout)
-        engine.save(driver.path(index, _WARM_UP), engine.stage(state.make(layout, world.rank, 0)))
+        engine = driver.new_engine(variant, layout, layout)
+        held = engine.prepare_save(state.make(layout, world.rank, seed=0))
+        engine.begin_save(driver.path(checkpoint), held).wait()
+        del held
         release_memory()
         world.wait_for_all()
         if layout is tiny:
-            _delete(driver, index, _WARM_UP)
+            _delete(driver, checkpoint)
     if settings.restore_in_loop:
         _rehearse_restores(driver)
 
@@ -77,7 +93,5 @@ def _rehearse_restores(driver: Driver) -> None:
         if driver.plan.rehearses(variant):
             driver.guard.doing(f"warming up {variant.name}", driver.plan.settings.timeout)
             engine = driver.engines[index]
-            engine.prepare_restore()
-            engine.restore(driver.path(index, _WARM_UP))
-            list(engine.restored())
+            engine.restore(driver.path(Checkpoint(index, _WARM_UP)), engine.prepare_restore())
             release_memory()

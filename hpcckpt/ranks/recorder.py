@@ -1,24 +1,56 @@
-"""Rank 0's pen: keeps the launch's metadata.json current, and prints progress."""
+"""Writes the launch's metadata.json, and prints progress. Only rank 0 has one."""
 
-from hpcckpt import text
+import contextlib
+import importlib.metadata
+import platform
+import threading
+from collections.abc import Sequence
+
+import msgspec
+import psutil
+from mpi4py import MPI
+
+from hpcckpt import __version__, text
+from hpcckpt.engines import ENGINES
 from hpcckpt.plan.plan import Plan
-from hpcckpt.ranks.guard import Guard
-from hpcckpt.records.metadata import Samples, Step, now
-from hpcckpt.records.rundir import Launch
+from hpcckpt.ranks.series import Opened
+from hpcckpt.records.launch import Ending, Launch
+from hpcckpt.records.metadata import Node, Step, now
+from hpcckpt.records.samples import NodeSample
+from hpcckpt.storage.filesystems.mounts import Mount, mount_of
 
 
 class Recorder:
-    def __init__(self, plan: Plan, launch: Launch, guard: Guard) -> None:
-        self.record = launch.load()
-        self._plan, self._launch, self._guard = plan, launch, guard
+    def __init__(self, plan: Plan, launch: Launch) -> None:
+        self._plan, self._launch, self._record = plan, launch, launch.load()
 
-    def save(self) -> None:
-        if not self._guard.job_is_ending:  # Else this would overwrite another rank's cause.
-            self._launch.save(self.record)
+    def begin(self, opened: Opened, nodes: list[Node], mount: Mount) -> None:
+        """Comes before the first byte moves, so that even a killed read counts as one."""
+        plan, record = self._plan, self._record
+        record.args = msgspec.structs.asdict(plan.settings) | plan.stamped_args(record.phase)
+        record.args["fsync"] = opened.fsynced
+        record.series, record.striping = opened.series.name, opened.striping
+        record.hosts, record.filesystem = nodes, mount
+        record.versions = _versions(plan)
+        record.results_on_same_filesystem = mount_of(self._launch.path) == mount
+        record.node_memory_bytes = psutil.virtual_memory().total
+        self._save()
 
-    def add(self, step: Step, samples: Samples) -> None:
-        self._launch.add_step(self.record, step, samples)
-        self.save()
+    def started(self, device: str, start_up_seconds: dict[str, float]) -> None:
+        record = self._record
+        total = (now() - record.invocation_start_time).total_seconds()
+        record.platform, record.start_up_seconds = device, start_up_seconds | {"total": total}
+        self._save()
+        ranks = text.count(sum(node.ranks for node in record.hosts), "rank")
+        where = f"{text.count(len(record.hosts), 'node')}, {record.filesystem.type}"
+        print(f"{record.phase}: {ranks} on {where}, up in {total:.1f} s", flush=True)
+
+    def add(self, step: Step, samples: Sequence[NodeSample]) -> None:
+        record = self._record
+        self._launch.add_step(record, step, samples)
+        if step.kind == "save":
+            record.args["fsync"] = all(s.fsynced for s in record.steps if s.kind == "save")
+        self._save()
         outcome = {None: "", True: ", verified", False: ", WRONG BYTES"}[step.verified]
         print(
             f"{step.kind} {step.checkpoint}/{self._plan.settings.checkpoints} "
@@ -28,5 +60,33 @@ class Recorder:
         )
 
     def finish(self) -> None:
-        self.record.status, self.record.invocation_end_time = "ok", now()
-        self.save()
+        self._record.status, self._record.invocation_end_time = "ok", now()
+        self._save()
+        self._launch.claim_ending(Ending("ok"))
+        self._launch.success_mark.touch()
+
+    def _save(self) -> None:
+        """Never returns once the launch is ending.
+
+        The loop would otherwise go on until the abort, and delete a checkpoint whose successor
+        is on no record.
+        """
+        if not self._launch.is_ending():
+            self._launch.save(self._record)
+        if self._launch.is_ending():
+            if ending := self._launch.ending():  # That save may have replaced it.
+                self._launch.close(ending)
+            threading.Event().wait()
+
+
+def _versions(plan: Plan) -> dict[str, str]:
+    versions = {
+        "hpcckpt": __version__,
+        "python": platform.python_version(),
+        "kernel": platform.release(),
+        "mpi": " ".join(MPI.Get_library_version().splitlines()[0].strip("\0").split())[:120],
+    }
+    for package in [*plan.packages, *(p for spec in ENGINES.values() for p in spec.packages)]:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package.distribution] = importlib.metadata.version(package.distribution)
+    return versions

@@ -6,107 +6,100 @@ file name is ever used twice and no node can hold a stale copy.
 
 import os
 import shutil
-import subprocess
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 from hpcckpt import text
-from hpcckpt.config.engines import ENGINES
 from hpcckpt.errors import Failure
 from hpcckpt.plan import estimates
 from hpcckpt.plan.plan import Plan
+from hpcckpt.plan.refusals import lock_problem
 from hpcckpt.records.folder import CheckpointFolder
-from hpcckpt.records.metadata import Checkpoint, Metadata
-from hpcckpt.records.rundir import Launch, RunDir
-from hpcckpt.storage.mounts import Mount, lock_problem, mount_of
+from hpcckpt.records.history import History, Series
+from hpcckpt.records.launch import Launch
+from hpcckpt.records.rundir import RunDir
+from hpcckpt.storage.filesystems import lustre
+from hpcckpt.storage.filesystems.kinds import kind_of
+from hpcckpt.storage.filesystems.mounts import Mount, mount_of
+
+# A network file system may show another node's changes late: NFS by up to a minute.
+LONGEST_LAG = 60.0
+_USUAL_LAG = 5.0
 
 
-class Series(NamedTuple):
-    name: str
-    done: frozenset[tuple[str, int, int]] = frozenset()
+class Opened(NamedTuple):
+    """The series that a launch will write or read."""
+
+    series: Series
+    fsynced: bool = False  # Of the saves so far.
     striping: str = ""
-    superseded: frozenset[str] = frozenset()
-
-    def kept(self, plan: Plan, variant: int) -> list[int]:
-        """The checkpoints that should be on disk so far."""
-        saved = sorted(number for kind, v, number in self.done if (kind, v) == ("save", variant))
-        return saved[-len(plan.kept_checkpoints) :]
+    superseded: frozenset[str] = frozenset()  # Earlier series, which the write removes.
 
 
-def open_for_writing(run: RunDir, launch: Launch, folder: CheckpointFolder) -> Series:
-    plan = run.plan
-    check_filesystem(plan, folder)
+def open_for_writing(history: History, launch: Launch, folder: CheckpointFolder) -> Opened:
+    plan = history.run.plan
+    mount = check_filesystem(plan, folder)
     folder.claim()
-    if any(ENGINES[v.engine].uses_jax for v in plan.variants) and (
-        problem := lock_problem(folder.path)
-    ):
+    if problem := lock_problem(plan, folder.path):
         raise Failure(problem)
 
-    writes = [r for _, r in run.readable_records() if r.phase == "write" and r.series]
-    resumed = _resumable(plan, folder, writes)
+    resumed = _resumable(history, folder)
     series = resumed or Series(launch.name)
-    superseded = set() if plan.settings.keep else {r.series for r in writes} - {series.name}
-    free, needed = shutil.disk_usage(folder.path).free, estimates.disk(plan)
-    if not resumed and free < needed:
-        free += sum(_bytes_below(folder.path / name) for name in superseded)
-        if free < needed:
-            raise Failure(
-                f"{folder.path.parent} has room for {text.size(free)}, and the checkpoints need "
-                f"{text.size(needed)}. Make room, or use --keep-last or a smaller --size."
-            )
-    return series._replace(striping=_stripe(plan, folder), superseded=frozenset(superseded))
+    superseded = set() if plan.settings.keep else history.series_names - {series.name}
+    if not resumed:
+        _check_room(plan, folder, superseded)
+    return Opened(
+        series,
+        fsynced=resumed is not None and history.was_fsynced,
+        striping=_stripe(plan, folder, mount),
+        superseded=frozenset(superseded),
+    )
 
 
-def clear_for_writing(plan: Plan, folder: CheckpointFolder, series: Series) -> None:
+def clear_for_writing(plan: Plan, folder: CheckpointFolder, opened: Opened) -> None:
     """Deletes, so it comes after every refusal, and after the series is on record."""
-    for name in series.superseded:
+    series = opened.series
+    for name in opened.superseded:
         folder.remove(folder.path / name)
+    kept = {folder.checkpoint(series.name, checkpoint) for checkpoint in series.kept(plan)}
     for variant in range(len(plan.variants)):
-        wanted = {folder.checkpoint(series.name, variant, n) for n in series.kept(plan, variant)}
         folder.variant(series.name, variant).mkdir(parents=True, exist_ok=True)
         # A checkpoint that was cut short, or that has no timing on record, is written again.
-        for leftover in set(folder.variant(series.name, variant).iterdir()) - wanted:
+        for leftover in set(folder.variant(series.name, variant).iterdir()) - kept:
             folder.remove(leftover)
 
 
-def first_lost(plan: Plan, folder: CheckpointFolder, series: Series) -> Checkpoint | None:
-    """A checkpoint that an earlier launch committed, and that is no longer there."""
-    for variant in range(len(plan.variants)):
-        for number in series.kept(plan, variant):
-            if folder.missing(series.name, variant, [number]):
-                return Checkpoint(variant, number)
-    return None
+def wait_for_the_write(run: RunDir) -> None:
+    """Gives the write's last record a bounded time to become visible on this node."""
+    started = time.monotonic()
+    while True:
+        history = History.of(run)
+        may_be_ending = history.damaged or any(r.record.phase == "write" for r in history.running)
+        patience = LONGEST_LAG if may_be_ending else _USUAL_LAG
+        if history.complete("write") or time.monotonic() - started > patience:
+            return
+        time.sleep(0.5)
 
 
-def _resumable(plan: Plan, folder: CheckpointFolder, writes: list[Metadata]) -> Series | None:
-    if not writes or writes[-1].status != "stopped":
-        return None
-    name = writes[-1].series
-    steps = (step for record in writes if record.series == name for step in record.steps)
-    series = Series(name, frozenset((step.kind, step.variant, step.checkpoint) for step in steps))
-    if not (folder.path / name).exists():  # `hpcckpt clean` has removed it.
-        return None
-    return series
-
-
-def _bytes_below(folder: Path) -> int:
-    return sum(path.lstat().st_size for path in folder.rglob("*"))
-
-
-def open_for_reading(run: RunDir, folder: CheckpointFolder) -> Series:
-    _, last = run.last_write() or (None, None)
-    if last is None or last.status != "ok":
-        state = "has left no readable record" if last is None else f"has status {last.status!r}"
+def open_for_reading(history: History, folder: CheckpointFolder) -> Opened:
+    write, series = history.write, history.series
+    if write is None and history.foreign:
+        other_run = history.foreign[-1].record.run_id
+        raise Failure(f"the write record belongs to run {other_run}, not to this one.")
+    if not (series and history.complete("write")):
+        state = f"has status {write.record.status!r}" if write else "has left no readable record"
         raise Failure(f"the write job did not finish (it {state}), so there is nothing to read.")
-    if last.run_id != run.plan.run_id:
-        raise Failure(f"the write record belongs to run {last.run_id}, not to this one.")
-    check_filesystem(run.plan, folder)
-    if problem := folder.read_problem(last.series):
+    check_filesystem(history.run.plan, folder)
+    deadline = time.monotonic() + _USUAL_LAG
+    while folder.is_ours() and folder.read_problem(series.name) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    if problem := folder.read_problem(series.name):
         raise Failure(
             f"{problem}. A good read removes them unless the run has --keep; otherwise, is the "
             "folder shared between nodes? Run write.sh again."
         )
-    return Series(last.series)
+    return Opened(series, history.was_fsynced)
 
 
 def check_filesystem(plan: Plan, folder: CheckpointFolder) -> Mount:
@@ -119,22 +112,34 @@ def check_filesystem(plan: Plan, folder: CheckpointFolder) -> Mount:
     return mount
 
 
-def _stripe(plan: Plan, folder: CheckpointFolder) -> str:
+def _resumable(history: History, folder: CheckpointFolder) -> Series | None:
+    write, series = history.write, history.series
+    if not (write and series and write.record.status == "stopped"):
+        return None
+    was_cleaned = not (folder.path / series.name).exists()
+    return None if was_cleaned else series
+
+
+def _check_room(plan: Plan, folder: CheckpointFolder, superseded: set[str]) -> None:
+    free, needed = shutil.disk_usage(folder.path).free, estimates.disk(plan)
+    if free < needed:  # Only then is it worth walking through what will be removed.
+        free += sum(_bytes_below(folder.path / name) for name in superseded)
+    if free < needed:
+        raise Failure(
+            f"{folder.path.parent} has room for {text.size(free)}, and the checkpoints need "
+            f"{text.size(needed)}. Make room, or use --keep-last or a smaller --size."
+        )
+
+
+def _bytes_below(folder: Path) -> int:
+    return sum(path.lstat().st_size for path in folder.rglob("*"))
+
+
+def _stripe(plan: Plan, folder: CheckpointFolder, mount: Mount) -> str:
     """Sets the Lustre layout if asked to, and returns the layout in force."""
     count, size = plan.settings.stripe_count, plan.settings.stripe_size
-    options = [*(["-c", str(count)] if count else []), *(["-S", str(size)] if size else [])]
-    if not options and not mount_of(folder.path).is_a("lustre"):
+    if count or size:
+        lustre.set_striping(folder.path, count, size)
+    elif not kind_of(mount).has_lfs:
         return ""
-    try:
-        if options:
-            _lfs("setstripe", *options, str(folder.path))
-        return " ".join(_lfs("getstripe", "-d", str(folder.path)).split())
-    except (OSError, subprocess.CalledProcessError) as error:
-        if not options:
-            return ""
-        reason = getattr(error, "stderr", None) or error
-        raise Failure(f"lfs cannot stripe {folder.path}: {reason}. Is it on Lustre?") from None
-
-
-def _lfs(*args: str) -> str:
-    return subprocess.run(["lfs", *args], capture_output=True, text=True, check=True).stdout
+    return lustre.striping_of(folder.path)

@@ -1,47 +1,49 @@
 """The ranks of this launch, grouped by node."""
 
 import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import numpy as np
 from mpi4py import MPI
 
 from hpcckpt.records.metadata import Node
 from hpcckpt.storage import page_cache
-from hpcckpt.storage.memory import Array
 
 T = TypeVar("T")
-_NAME = np.dtype("S128")
 
 
 class World:
+    """Every method is collective."""
+
+    # Set while this rank waits for others, when a hang is not its own fault.
+    waiting = threading.Event()
+
     def __init__(self, comm: MPI.Comm) -> None:
         self.comm = comm
         self.rank, self.size = comm.rank, comm.size
         self.on_node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
-        self.leads_node = self.on_node.rank == 0
+        self.local_rank, self.local_size = self.on_node.rank, self.on_node.size
+        self.leads_node = self.local_rank == 0
         self._leaders = comm.Split(0 if self.leads_node else MPI.UNDEFINED, self.rank)
-        host = socket.gethostname()
-        numeric = host.replace(".", "").isdigit()
-        # Sites give one node a short name and several long ones.
-        self.node = Node(
-            host if numeric else host.partition(".")[0], page_cache.boot_id(), self.on_node.size
-        )
+        self.node = Node(_short_host_name(), page_cache.boot_id(), self.local_size)
         self.node_index: int = self.on_node.bcast(self._leaders.rank if self.leads_node else None)
 
     def renumbered(self, first_rank_of_node: int) -> "World":
-        return World(self.comm.Split(0, first_rank_of_node + self.on_node.rank))
+        return World(self.comm.Split(0, first_rank_of_node + self.local_rank))
 
     def wait_for_all(self) -> None:
         """Sleeps where MPI would spin, which would take CPU from the ranks still at work."""
         request, pause = self.comm.Ibarrier(), 2e-5
+        self.waiting.set()
         while not request.Test():
             time.sleep(pause)
             pause = min(pause * 1.5, 1e-3)
+        self.waiting.clear()
 
     def start_together(self) -> None:
+        """A barrier that releases all ranks at nearly the same moment."""
         self.wait_for_all()
         self.comm.Barrier()
 
@@ -54,18 +56,18 @@ class World:
 
     def nodes(self) -> list[Node]:
         """On rank 0, every node; elsewhere, nothing."""
-        own = np.array([self.node.host, self.node.boot_id, str(self.node.ranks)], _NAME)
-        rows = self._gather(own.view(np.uint8)).view(_NAME)
-        return [Node(host.decode(), boot.decode(), int(ranks)) for host, boot, ranks in rows]
+        return self.by_node(self.node, lambda copies: copies[0])
 
-    def by_node(self, values: Sequence[float], op: MPI.Op) -> Array:
-        """On rank 0, a row for each node, reduced over its ranks; elsewhere, no rows."""
-        reduced = np.zeros(len(values))
-        self.on_node.Reduce(np.array(values, np.float64), reduced, op)
-        return self._gather(reduced)
+    def by_node(self, own: T, combine: Callable[[Sequence[T]], T]) -> list[T]:
+        """On rank 0, a record for each node, combined from those of its ranks; elsewhere, none."""
+        of_ranks = self.on_node.gather(own)
+        if of_ranks is None:
+            return []
+        return self._leaders.gather(combine(of_ranks)) or []
 
-    def _gather(self, row: Array) -> Array:
-        rows = np.empty((self._leaders.size if self.rank == 0 else 0, row.size), row.dtype)
-        if self.leads_node:
-            self._leaders.Gather(row, rows if self.rank == 0 else None)
-        return rows
+
+def _short_host_name() -> str:
+    """Sites give one node a short name and several long ones."""
+    host = socket.gethostname()
+    is_address = host.replace(".", "").isdigit()
+    return host if is_address else host.partition(".")[0]

@@ -3,13 +3,14 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hpcckpt import text
 from hpcckpt.errors import Failure
 from hpcckpt.plan.plan import Plan
+from hpcckpt.records.metadata import Checkpoint
 from hpcckpt.storage.durable import write_atomically
 
 MARK = "hpcckpt-run-id"
@@ -24,29 +25,38 @@ class CheckpointFolder:
     def variant(self, series: str, variant: int) -> Path:
         return self.path / series / f"{variant}-{self._plan.variants[variant].engine}"
 
-    def checkpoint(self, series: str, variant: int, number: int) -> Path:
-        return self.variant(series, variant) / f"step-{number}"
+    def checkpoint(self, series: str, checkpoint: Checkpoint) -> Path:
+        return self.variant(series, checkpoint.variant) / f"step-{checkpoint.number}"
 
     def read_problem(self, series: str) -> str | None:
         """Why the series cannot be read, if it cannot."""
         if not self.is_ours():
             return f"the checkpoints are not in {self.path}"
         for variant in range(len(self._plan.variants)):
-            wanted = self._plan.kept_checkpoints
-            if missing := self.missing(series, variant, wanted):
+            wanted = [Checkpoint(variant, number) for number in self._plan.kept_checkpoints]
+            if missing := self.missing(series, wanted):
+                names = [self.checkpoint(series, checkpoint).name for checkpoint in missing]
                 return (
                     f"only {len(wanted) - len(missing)} of {len(wanted)} checkpoints are in "
-                    f"{self.variant(series, variant)}; missing: {text.some(missing)}"
+                    f"{self.variant(series, variant)}; missing: {text.some(names)}"
                 )
         return None
 
-    def missing(self, series: str, variant: int, numbers: Iterable[int]) -> list[str]:
-        try:
-            present = set(os.listdir(self.variant(series, variant)))
-        except FileNotFoundError:
-            present = set()
-        names = (self.checkpoint(series, variant, number).name for number in numbers)
-        return [name for name in names if name not in present]
+    def missing(self, series: str, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        present: set[Path] = set()
+        for folder in {self.variant(series, each.variant) for each in checkpoints}:
+            with contextlib.suppress(FileNotFoundError):
+                present.update(folder.iterdir())
+        return [each for each in checkpoints if self.checkpoint(series, each) not in present]
+
+    def on_disk(self) -> list[Path]:
+        """Every checkpoint of every series, whole or not."""
+        return [
+            checkpoint
+            for series in _real_folders(self.path)
+            for variant in _real_folders(series)
+            for checkpoint in _real_folders(variant)
+        ]
 
     def is_ours(self) -> bool:
         try:
@@ -84,14 +94,8 @@ class CheckpointFolder:
             return False
         self._check_mark()
         # A parallel file system deletes one file slowly and many at once quickly.
-        checkpoints = [
-            checkpoint
-            for series in _real_folders(self.path)
-            for variant in _real_folders(series)
-            for checkpoint in _real_folders(variant)
-        ]
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(self.remove, checkpoints))
+            list(pool.map(self.remove, self.on_disk()))
         # The mark goes last, so that an interrupted removal can be repeated.
         for path in self.path.iterdir():
             if path != self.mark:

@@ -2,19 +2,17 @@
 
 import zlib
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
 from hpcckpt.plan.plan import FORMAT, Phase
-from hpcckpt.storage.mounts import Mount
+from hpcckpt.storage.filesystems.mounts import Mount
 
 Status = Literal["running", "ok", "failed", "stopped"]
 Kind = Literal["save", "restore"]
 Time = Annotated[datetime, msgspec.Meta(tz=True)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
-BLIND = -1
-EVICTIONS = ("none", "fadvise", "drop-caches")
 _KILL_DELAY = 300  # Schedulers enforce a walltime late.
 
 
@@ -29,26 +27,11 @@ class Node(msgspec.Struct, frozen=True, array_like=True):
         return self.host == other.host and not rebooted
 
 
-class Checkpoint(msgspec.Struct, frozen=True):
+class Checkpoint(NamedTuple):
     """Names one checkpoint of a series."""
 
     variant: int
     number: int
-
-
-class Samples(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One step, node by node. The columns from `probed` on are for restores."""
-
-    seconds: list[float]  # Until the node's own data had moved.
-    moved: list[int]  # Bytes that its ranks asked of the file system.
-    direct: list[int]  # Of those, with O_DIRECT.
-    probed: list[int] = []  # Size of the files that hold its shards.
-    resident: list[int] = []  # Of those, in its page cache just before; or BLIND.
-    needed: list[int] = []  # Uncompressed size of the distinct shards that it read.
-    fetched: list[int] = []  # From storage during the restore; or BLIND.
-    evicted: list[int] = []  # An index into EVICTIONS.
-    wrote: list[int] = []
-    read_before: list[int] = []
 
 
 class Step(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,15 +43,21 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     start_time: Time
     seconds: Seconds
     blocking_seconds: Seconds
+    stages: dict[str, float] = {}  # Mean seconds over the ranks. They sum to `seconds`.
     cpu_seconds: float
     peak_rank_memory: int
     logical_bytes: int
     moved_bytes: int
     direct_bytes: int
+    fsynced: bool | None = None  # Of a save.
     resident_bytes: int | None = None
     fetched_bytes: int | None = None
     verified: bool | None = None
     checksum: int = 0
+
+    @property
+    def subject(self) -> Checkpoint:
+        return Checkpoint(self.variant, self.checkpoint)
 
     @property
     def samples_file(self) -> str:
@@ -89,7 +78,9 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Metadata(msgspec.Struct, kw_only=True):
-    # The job script rewrites these three by line number: they stay first, one line each.
+    """A launch's metadata.json."""
+
+    # These three stay first: the scripts of runs that version 0.1 rendered look for them there.
     status: Status = "running"
     error: str | None = None
     invocation_end_time: Time | None = None
@@ -101,7 +92,7 @@ class Metadata(msgspec.Struct, kw_only=True):
     time_limit_seconds: int
     job_id: str = ""
     script_host: str = ""
-    args: dict[str, Any]
+    args: dict[str, object]
     series: str = ""  # The write launch that began the checkpoints; resumes and reads name it.
     versions: dict[str, str] = {}
     platform: str = ""

@@ -1,118 +1,21 @@
-"""The run directory's file names, and reading and writing its records."""
+"""The run directory, and the names of its files."""
 
-import contextlib
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from types import MappingProxyType
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import msgspec
-
-from hpcckpt.errors import Failure, InputError
-from hpcckpt.plan.plan import FORMAT, Phase, Plan
-from hpcckpt.records.metadata import Checkpoint, Metadata, Samples, Status, Step, now
-from hpcckpt.storage.durable import write_atomically
-
-T = TypeVar("T")
-
-
-class DamagedRecord(Failure):
-    pass
-
-
-class _Stamp(msgspec.Struct):
-    format: int
-
-
-def encode(record: object) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(record)) + b"\n"
-
-
-def decode(path: Path, kind: type[T]) -> T:
-    try:
-        content = path.read_bytes()
-        if (found := msgspec.json.decode(content, type=_Stamp).format) > FORMAT:
-            raise InputError(
-                f"{path} has format {found}, and this hpcckpt reads up to {FORMAT}. Upgrade it."
-            )
-        return msgspec.json.decode(content, type=kind)
-    except OSError as error:
-        raise DamagedRecord(f"{path} cannot be read ({error.strerror}).") from None
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise DamagedRecord(f"{path} is damaged ({error}).") from None
-
-
-class Launch(NamedTuple):
-    """One folder below invocations/."""
-
-    path: Path
-    abandoned: str = ""  # Why it is known to be over, whatever its record says.
-
-    @property
-    def name(self) -> str:
-        return self.path.name
-
-    @property
-    def number(self) -> int:
-        return int(self.name.partition("-")[0])
-
-    @property
-    def phase(self) -> str:
-        return self.name.partition("-")[2]
-
-    @property
-    def log(self) -> Path:
-        return self.path.parents[1] / "logs" / f"{self.name}.log"
-
-    def load(self) -> Metadata:
-        """A record still `running` past its deadline reads as failed."""
-        with contextlib.suppress(OSError):
-            os.listdir(self.path)  # Makes NFS forget a file that another node has replaced.
-        record = decode(self.path / "metadata.json", Metadata)
-        try:
-            overdue = record.status == "running" and now() > record.deadline
-        except OverflowError:
-            raise DamagedRecord(f"{self.path}/metadata.json has an impossible deadline.") from None
-        if overdue or (self.abandoned and record.status == "running"):
-            killed = "it was killed: its walltime has passed, and it recorded no end"
-            record.status, record.error = "failed", self.abandoned or killed
-        return record
-
-    def save(self, record: Metadata) -> None:
-        write_atomically(self.path / "metadata.json", encode(record))
-
-    def close(self, status: Status, error: str, unreadable: Checkpoint | None = None) -> None:
-        """Ends a record that is still running; the first cause to be recorded stays."""
-        record = decode(self.path / "metadata.json", Metadata)
-        if record.status == "running":
-            record.status, record.error, record.invocation_end_time = status, error, now()
-            record.unreadable = unreadable
-            self.save(record)
-
-    def add_step(self, record: Metadata, step: Step, samples: Samples) -> None:
-        content = msgspec.json.encode(samples)
-        (self.path / "nodes").mkdir(exist_ok=True)
-        write_atomically(self.path / step.samples_file, content)
-        checksum = step.checksum_with(content, record.filesystem)
-        record.steps.append(msgspec.structs.replace(step, checksum=checksum))
-
-    def load_samples(self, record: Metadata, step: Step) -> Samples:
-        path = self.path / step.samples_file
-        try:
-            content = path.read_bytes()
-        except OSError as error:
-            raise DamagedRecord(f"{path} cannot be read ({error.strerror}).") from None
-        if step.checksum_with(content, record.filesystem) != step.checksum:
-            raise DamagedRecord(f"{path} or its step in metadata.json fails its checksum.")
-        return msgspec.json.decode(content, type=Samples)
+from hpcckpt.errors import InputError
+from hpcckpt.plan.plan import Phase, Plan, Script
+from hpcckpt.records.launch import Launch
+from hpcckpt.records.metadata import Metadata, now
+from hpcckpt.records.stored import DamagedRecord, decode
+from hpcckpt.schedulers.base import Scheduler
 
 
 class RunDir(NamedTuple):
     path: Path
     plan: Plan
-    abandoned: Mapping[str, str] = MappingProxyType({})  # By launch name.
 
     @classmethod
     def open(cls, path: str | Path) -> "RunDir":
@@ -133,35 +36,27 @@ class RunDir(NamedTuple):
         return self.path.resolve() != Path(self.plan.settings.run_dir).resolve()
 
     @property
+    def scheduler(self) -> Scheduler:
+        settings = self.plan.settings
+        return self.plan.site.traits(self.path, settings.account, settings.walltime)
+
+    @property
     def launch_lock(self) -> Path:
         return self.path / ".launch.lock"
 
-    def script(self, job: str) -> Path:
-        return self.path / f"{job}.sh"
+    def script(self, script: Script) -> Path:
+        return self.path / f"{script}.sh"
 
-    def scheduler_log(self, job: str) -> Path:
-        return self.path / "logs" / f"{job}.out"
+    def scheduler_log(self, script: Script) -> Path:
+        return self.path / "logs" / f"{script}.out"
+
+    def job_name(self, script: Script) -> str:
+        return f"hpcckpt-{self.plan.run_id}-{script}"
 
     def launches(self) -> list[Launch]:
         found = (self.path / "invocations").glob("*")
-        named = (path for path in found if re.fullmatch(r"\d+-(write|read)", path.name))
-        launches = (Launch(path, self.abandoned.get(path.name, "")) for path in named)
+        launches = [Launch(path) for path in found if re.fullmatch(r"\d+-(write|read)", path.name)]
         return sorted(launches, key=lambda launch: (launch.number, launch.name))
-
-    def readable_records(self) -> list[tuple[Launch, Metadata]]:
-        records = []
-        for launch in self.launches():
-            try:
-                records.append((launch, launch.load()))
-            except DamagedRecord:
-                continue
-        return records
-
-    def last_write(self) -> tuple[Launch, Metadata] | None:
-        """A launch that was refused before it touched the folder leaves an earlier write good."""
-        writes = [pair for pair in self.readable_records() if pair[1].phase == "write"]
-        begun = [pair for pair in writes if pair[1].series] or writes
-        return begun[-1] if begun else None
 
     def new_launch(self, phase: Phase) -> Launch:
         """For ranks that no job script started."""
@@ -174,7 +69,7 @@ class RunDir(NamedTuple):
                 run_id=self.plan.run_id,
                 invocation_start_time=now(),
                 time_limit_seconds=self.plan.settings.walltime,
-                args=self.plan.stamped_args(phase),
+                args={**self.plan.stamped_args(phase)},
             )
         )
         return launch

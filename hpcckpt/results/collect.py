@@ -6,12 +6,13 @@ from pathlib import Path
 import msgspec
 
 from hpcckpt.plan.plan import Plan
-from hpcckpt.records.rundir import RunDir, encode
+from hpcckpt.records.history import History
+from hpcckpt.records.standing import Standings
+from hpcckpt.records.stored import encode
 from hpcckpt.results.advice import interval, tuning
 from hpcckpt.results.checks import cold
-from hpcckpt.results.checks.facts import Facts
 from hpcckpt.results.checks.rules import run_checks
-from hpcckpt.results.merge import Merged
+from hpcckpt.results.merge import facts_of
 from hpcckpt.results.report import Report, Result
 from hpcckpt.results.reports import exports
 from hpcckpt.storage.durable import write_atomically
@@ -19,15 +20,16 @@ from hpcckpt.storage.durable import write_atomically
 _OVERHEAD_SECONDS = 1.0  # Below this, a save is mostly fixed costs.
 
 
-def collect(run: RunDir, mtbf: int = 0) -> Report:
-    plan, merged = run.plan, Merged.of(run)
-    facts = merged.facts()
+def collect(history: History, standings: Standings | None = None, mtbf: int = 0) -> Report:
+    """`standings` adds what the scheduler says to what the records do."""
+    run, plan = history.run, history.run.plan
+    standings = standings or Standings.of(history)
+    facts = facts_of(history, standings)
     findings = run_checks(facts)
-    errors = {finding.check for finding in findings if finding.severity == "error"}
-    running = any(launch.status == "running" for launch in facts.launches)
-    finished = not running and errors != {"missing_phase"} and not _awaits_read(facts, errors)
+    is_spoiled = bool(facts.damaged or facts.foreign) and not history.running
+    finished = standings.finished or is_spoiled
 
-    records = [record for record in merged.records.values() if record.versions]
+    records = [each.record for each in history.launches if each.record.versions]
     latest = records[-1] if records else None
     filesystem = f"{latest.filesystem.type} at {plan.settings.checkpoint_folder}" if latest else ""
     report = facts.report(
@@ -60,14 +62,8 @@ def write_reports(report: Report, folder: Path) -> None:
     write_atomically(folder / "report.html", as_html(report).encode())
 
 
-def _awaits_read(facts: Facts, errors: set[str]) -> bool:
-    """The last launch is a good write, so whatever else is amiss, the read is still to come."""
-    unusable = errors & {"damaged_record", "mixed_runs"}
-    return facts.write is not None and facts.launches[-1] is facts.write and not unusable
-
-
 def _add_shares_of_raw(results: list[Result]) -> None:
-    for raw in [result for result in results if result.engine == "raw"][:1]:
+    for raw in [result for result in results if result.is_ceiling][:1]:
         for result in results:
             for own, ceiling in ((result.write, raw.write), (result.read, raw.read)):
                 if own.gib_per_s and ceiling.gib_per_s:
@@ -85,4 +81,4 @@ def _notes(report: Report, plan: Plan, mtbf: int) -> list[str]:
     caveats = [] if mtbf or plan.settings.mtbf else [interval.SOURCE]
     if plan.settings.platform == "cpu":
         caveats.append("A CPU run has no device-to-host copy, so its blocking time flatters.")
-    return notes + [" ".join(caveats)] * bool(caveats)
+    return [*notes, " ".join(caveats)] if caveats else notes

@@ -1,197 +1,159 @@
-"""Merges a run's launches: the last complete write, and the read that is bound to it."""
+"""Turns the steps of the write and the read that count into a result for each variant."""
 
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-from hpcckpt.plan.plan import Plan
-from hpcckpt.records.metadata import EVICTIONS, Checkpoint, Kind, Metadata
-from hpcckpt.records.rundir import DamagedRecord, Launch, RunDir
+from hpcckpt.records.history import History, Mishap, Recorded
+from hpcckpt.records.metadata import Kind
+from hpcckpt.records.samples import Eviction
+from hpcckpt.records.standing import Standings
+from hpcckpt.records.stored import DamagedRecord
 from hpcckpt.results.checks import cold
 from hpcckpt.results.checks.facts import Facts
-from hpcckpt.results.rates import Timed, measure
+from hpcckpt.results.rates import TimedStep, measure
 from hpcckpt.results.report import LaunchSummary, Rates, ReadRates, Result
 
 
+def facts_of(history: History, standings: Standings) -> Facts:
+    plan, merger = history.run.plan, _Merger(history)
+    results = [merger.result(index) for index in range(len(plan.variants))]
+    summaries = {each.launch: _summary(each) for each in history.launches}
+    write, read = history.complete("write"), history.complete("read")
+    return Facts(
+        launches=list(summaries.values()),
+        write=summaries[write.launch] if write else None,
+        read=summaries[read.launch] if read else None,
+        standings=standings,
+        results=results,
+        entry=plan.division_entry(),
+        hpc=any(each.record.args.get("hpc") is True for each in history.launches),
+        fsync=history.was_fsynced,
+        require_cold=plan.settings.require_cold,
+        same_filesystem=write is not None and write.record.results_on_same_filesystem,
+        node_memory_bytes=write.record.node_memory_bytes if write else 0,
+        damaged=list(dict.fromkeys(history.damaged + merger.damaged)),
+        foreign=[
+            f"{launch.name} belongs to run {record.run_id}, and plan.json to run {plan.run_id}."
+            for launch, record in history.foreign
+        ],
+        refused={each.launch.name for each in history.launches if not each.began},
+        wrong_bytes=list(map(_describe, history.wrong_bytes)),
+        unreadable=list(map(_describe, history.unreadable)),
+        drop_caches_refused=merger.drop_caches_refused,
+    )
+
+
 @dataclass
-class Merged:
-    plan: Plan
-    records: dict[Launch, Metadata] = field(default_factory=dict)
+class _Merger:
+    """Loads the steps' samples, and notes what is wrong with them on the way."""
+
+    history: History
     damaged: list[str] = field(default_factory=list)
-    foreign: list[str] = field(default_factory=list)
     drop_caches_refused: bool = False
 
-    @classmethod
-    def of(cls, run: RunDir) -> "Merged":
-        merged = cls(run.plan)
-        for launch in run.launches():
-            try:
-                record = launch.load()
-            except DamagedRecord as error:
-                merged.damaged.append(str(error))
-                continue
-            if record.run_id == run.plan.run_id:
-                merged.records[launch] = record
-            else:
-                other = f"{launch.name} belongs to run {record.run_id}"
-                merged.foreign.append(f"{other}, and plan.json to run {run.plan.run_id}.")
-        return merged
+    def result(self, index: int) -> Result:
+        history, plan = self.history, self.history.run.plan
+        variant, write, writes = (
+            plan.variants[index],
+            history.complete("write"),
+            history.series_writes,
+        )
+        every_checkpoint = range(1, plan.settings.checkpoints + 1)
 
-    def last(self, phase: str, series: str | None = None, complete: bool = True) -> Launch | None:
-        found = [
-            launch
-            for launch, record in self.records.items()
-            if record.phase == phase
-            and record.series
-            and series in (None, record.series)
-            and (record.status == "ok" or not complete)
-        ]
-        return found[-1] if found else None
+        saves = self._steps(writes, "save", index)
+        stored = {each.step.checkpoint: each.step.moved_bytes for each in saves}
+        write_rates = measure(Rates(), saves, self._is_whole(write, saves, every_checkpoint))
 
-    def facts(self) -> Facts:
-        write = self.last("write")
-        shown = write or self.last("write", complete=False)
-        series = self.records[shown].series if shown else ""
-        read = self.last("read", series) if write else None
-        in_series = {key: r for key, r in self.records.items() if series and r.series == series}
-        results = self._results(in_series, write, read)
+        reads = [history.read] if history.read else []
+        restores = self._steps(reads, "restore", index)
+        is_whole = self._is_whole(history.complete("read"), restores, plan.kept_checkpoints)
+        read_rates = self._read_rates(reads, restores, stored, is_whole)
 
-        summaries = {launch: _summary(launch, record) for launch, record in self.records.items()}
-        written = self.records[write] if write else None
-        return Facts(
-            launches=list(summaries.values()),
-            write=summaries[write] if write else None,
-            read=summaries[read] if read else None,
-            results=results,
-            entry=self.plan.division_entry(),
-            hpc=any(record.args.get("hpc") is True for record in self.records.values()),
-            fsync=bool(written and written.args.get("fsync")),
-            require_cold=self.plan.settings.require_cold,
-            same_filesystem=bool(written and written.results_on_same_filesystem),
-            node_memory_bytes=written.node_memory_bytes if written else 0,
-            damaged=list(dict.fromkeys(self.damaged)),
-            foreign=self.foreign,
-            wrong_bytes=_wrong_bytes(self.records),
-            unreadable=_unreadable(self.records),
-            drop_caches_refused=self.drop_caches_refused,
+        loop_rates = None
+        if plan.settings.restore_in_loop:
+            in_loop = self._steps(writes, "restore", index)
+            is_whole = self._is_whole(write, in_loop, every_checkpoint)
+            loop_rates = self._read_rates(writes, in_loop, stored, is_whole)
+        return Result(
+            engine=variant.engine,
+            name=variant.name,
+            options=variant.options,
+            bytes_per_checkpoint=plan.bytes_per_checkpoint,
+            padding_bytes=plan.write.padded_bytes - plan.bytes_per_checkpoint,
+            stored_bytes=sum(stored.values()) // len(stored) if stored else None,
+            write=write_rates,
+            read=read_rates,
+            restore_in_loop=loop_rates,
         )
 
-    def _results(
-        self, in_series: dict[Launch, Metadata], write: Launch | None, read: Launch | None
-    ) -> list[Result]:
-        plan = self.plan
-        writes = [launch for launch, record in in_series.items() if record.phase == "write"]
-        reads = [launch for launch, record in in_series.items() if record.phase == "read"]
-        reads = [read] if read else reads[-1:]
-        everything = range(1, plan.settings.checkpoints + 1)
-        trusted = not _wrong_bytes(in_series)
-        results = []
-        for index, variant in enumerate(plan.variants):
-            saves = self._timed(writes, "save", index)
-            stored = {each.step.checkpoint: each.step.moved_bytes for each in saves}
-            restores = self._timed(reads, "restore", index)
-            was_read = trusted and self._is_whole(read, restores, plan.kept_checkpoints)
-            loop = None
-            if plan.settings.restore_in_loop:
-                timed = self._timed(writes, "restore", index)
-                complete = trusted and self._is_whole(write, timed, everything)
-                loop = self._read_rates(writes, timed, stored, complete)
-            results.append(
-                Result(
-                    engine=variant.engine,
-                    name=variant.name,
-                    options=variant.options,
-                    bytes_per_checkpoint=plan.bytes_per_checkpoint,
-                    padding_bytes=plan.write.padded_bytes - plan.bytes_per_checkpoint,
-                    stored_bytes=sum(stored.values()) // len(stored) if stored else None,
-                    write=measure(Rates(), saves, self._is_whole(write, saves, everything)),
-                    read=self._read_rates(reads, restores, stored, was_read),
-                    restore_in_loop=loop,
-                )
-            )
-        return results
-
-    def _timed(self, launches: list[Launch], kind: Kind, variant: int) -> list[Timed]:
-        timed = []
-        for launch in launches:
-            record = self.records[launch]
+    def _steps(self, launches: list[Recorded], kind: Kind, variant: int) -> list[TimedStep]:
+        found = []
+        for launch, record in launches:
             for step in record.steps:
-                if (step.kind, step.variant) != (kind, variant):
+                if step.kind != kind or step.variant != variant:
                     continue
                 try:
                     samples = launch.load_samples(record, step)
                 except DamagedRecord as error:
                     self.damaged.append(str(error))
                     continue
-                if len(samples.seconds) != len(record.hosts):
+                if len(samples) != len(record.hosts):
                     self.damaged.append(f"the hosts of {launch.name} do not match its steps.")
-                elif step.logical_bytes != self.plan.bytes_per_checkpoint:
+                elif step.logical_bytes != self.history.run.plan.bytes_per_checkpoint:
                     self.damaged.append(f"plan.json and {launch.name} disagree on the size.")
                 else:
-                    timed.append(Timed(step, samples, record.hosts))
-        return timed
+                    found.append(TimedStep(step, samples, record.hosts))
+        return found
 
-    def _is_whole(self, launch: Launch | None, timed: list[Timed], numbers: range) -> bool:
-        whole = len(timed) == len(numbers) and {t.step.checkpoint for t in timed} == set(numbers)
-        if launch and not whole and not self.damaged:
-            self.damaged.append(f"{launch.name} holds {len(timed)} of {len(numbers)} timings.")
-        return whole and launch is not None
+    def _is_whole(self, complete: Recorded | None, steps: list[TimedStep], numbers: range) -> bool:
+        """Whether the phase is complete, with one step for each of these checkpoints."""
+        if complete is None:
+            return False
+        is_whole = sorted(each.step.checkpoint for each in steps) == list(numbers)
+        if not (is_whole or self.damaged or self.history.damaged):
+            name = complete.launch.name
+            self.damaged.append(f"{name} holds {len(steps)} of {len(numbers)} timings.")
+        return is_whole
 
     def _read_rates(
-        self, launches: list[Launch], timed: list[Timed], stored: dict[int, int], complete: bool
+        self, launches: list[Recorded], steps: list[TimedStep], stored: dict[int, int], whole: bool
     ) -> ReadRates:
-        verified = complete and bool(timed) and all(each.step.verified for each in timed)
-        rates = measure(ReadRates(verified=verified), timed, verified)
-        if not timed:
+        plan = self.history.run.plan
+        verified = whole and not self.history.wrong_bytes and all(s.step.verified for s in steps)
+        rates = measure(ReadRates(verified=verified), steps, verified)
+        if not steps:
             return rates
-        state = max(self.plan.write.padded_bytes, 1)
+        state = max(plan.write.padded_bytes, 1)
         restores = [
-            cold.Restore(samples, hosts, stored.get(step.checkpoint, state) / state)
-            for step, samples, hosts in timed
+            cold.Restore(each.samples, each.hosts, stored.get(each.step.checkpoint, state) / state)
+            for each in steps
         ]
-        mount = self.records[launches[-1]].filesystem
-        rates.cache, rates.evidence, rates.reread_bytes = cold.judge(
-            restores, mount, self._shared_kernels()
-        )
-        if on_disk := sum(stored.get(each.step.checkpoint, 0) for each in timed):
-            rates.amplification = sum(each.step.moved_bytes for each in timed) / on_disk
-        if self.plan.settings.evict == "drop-caches":
-            fadvise = EVICTIONS.index("fadvise")
-            self.drop_caches_refused |= any(fadvise in each.samples.evicted for each in timed)
+        verdict = cold.judge(restores, launches[-1].record.filesystem, self._shared_kernels())
+        rates.cache, rates.evidence, rates.reread_bytes = verdict
+        if on_disk := sum(stored.get(each.step.checkpoint, 0) for each in steps):
+            rates.amplification = sum(each.step.moved_bytes for each in steps) / on_disk
+        if plan.settings.evict == Eviction.DROP_CACHES:
+            caches = (sample.cache for each in steps for sample in each.samples if sample.cache)
+            if any(cache.eviction is Eviction.FADVISE for cache in caches):
+                self.drop_caches_refused = True
         return rates
 
     def _shared_kernels(self) -> set[str]:
         """Boot ids seen under two host names: containers, which may share their caches."""
-        first_host: dict[str, str] = {}
-        return {
-            node.boot_id
-            for record in self.records.values()
-            for node in record.hosts
-            if first_host.setdefault(node.boot_id, node.host) != node.host
-        }
+        hosts: dict[str, set[str]] = {}
+        for each in self.history.launches:
+            for node in each.record.hosts:
+                hosts.setdefault(node.boot_id, set()).add(node.host)
+        return {boot_id for boot_id, names in hosts.items() if len(names) > 1}
 
 
-def _wrong_bytes(records: dict[Launch, Metadata]) -> list[str]:
-    return [
-        f"checkpoint {step.checkpoint} in {launch.name}"
-        for launch, record in records.items()
-        for step in record.steps
-        if step.verified is False
-    ]
+def _describe(mishap: Mishap) -> str:
+    return f"checkpoint {mishap.checkpoint.number} in {mishap.launch.name}"
 
 
-def _unreadable(records: dict[Launch, Metadata]) -> list[str]:
-    """Checkpoints whose restore failed, and that no later launch has read back."""
-    pending: dict[tuple[str, Checkpoint], str] = {}
-    for launch, record in records.items():
-        for step in record.steps:
-            if step.verified:
-                pending.pop((record.series, Checkpoint(step.variant, step.checkpoint)), None)
-        if lost := record.unreadable:
-            pending[record.series, lost] = f"checkpoint {lost.number} in {launch.name}"
-    return list(pending.values())
+def _summary(recorded: Recorded) -> LaunchSummary:
+    launch, record = recorded
 
-
-def _summary(launch: Launch, record: Metadata) -> LaunchSummary:
     def count(phase: str) -> int:
         stamped = record.args.get(f"num_checkpoints_{phase}")
         return stamped if isinstance(stamped, int) else 0

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from hpcckpt import text
 from hpcckpt.errors import InputError
-from hpcckpt.plan.division import Entry
+from hpcckpt.plan.division import DivisionEntry, JobSize
 from hpcckpt.results.checks.facts import Facts
 from hpcckpt.results.checks.rules import run_checks
 from hpcckpt.results.rates import with_rates
@@ -30,7 +30,7 @@ _NOTE = "Rates are the submitter's own: MLPerf's mean of rates, timed on rank 0,
 
 class _Invocation(NamedTuple):
     launch: LaunchSummary
-    entry: Entry
+    entry: DivisionEntry
     result: Result
     hpc: bool
     fsync: bool
@@ -53,7 +53,7 @@ def validate(folder: Path, require_cold: bool = False) -> Report:
     pair = [each for each in (write, read) if each]
 
     results, foreign = [], []
-    entry = Entry("", "", (), 0, 0, "", "")
+    entry = DivisionEntry("", "", (), 0, 0, "", "")
     if write:
         results = [write.result]
         write.result.read = read.result.read if read else ReadRates(verified=None)
@@ -152,10 +152,10 @@ def _read(path: Path) -> _Invocation:
             nodes=hosts,
             ranks=processes,
         ),
-        entry=Entry(
+        entry=DivisionEntry(
             division if division in ("closed", "open") else "",
             f"llama3-{size[0]}" if size else str(args.get("model")),
-            ((processes, hosts),),
+            (JobSize(processes, hosts),),
             writes,
             reads,
             str(args.get("results_dir") or ""),

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from hpcckpt.records.metadata import Node, Samples, Step
-from hpcckpt.results.report import Rates
+from hpcckpt.records.metadata import Node, Step
+from hpcckpt.records.samples import NodeSample
+from hpcckpt.results.report import NodeSeconds, Rates
 from hpcckpt.text import GIB
 
 SLOW_NODE = 1.25  # Times the median node's seconds.
@@ -14,9 +15,9 @@ _NODES_LISTED = 100
 R = TypeVar("R", bound=Rates)
 
 
-class Timed(NamedTuple):
+class TimedStep(NamedTuple):
     step: Step
-    samples: Samples
+    samples: Sequence[NodeSample]
     hosts: Sequence[Node]
 
 
@@ -29,7 +30,7 @@ def with_rates(rates: R, nbytes: int, seconds: Sequence[float]) -> R:
     return rates
 
 
-def measure(rates: R, timed: Sequence[Timed], complete: bool) -> R:
+def measure(rates: R, timed: Sequence[TimedStep], complete: bool) -> R:
     steps = [each.step for each in timed]
     rates.seconds = [step.seconds for step in steps]
     rates.blocking_seconds = [step.blocking_seconds for step in steps]
@@ -43,19 +44,20 @@ def measure(rates: R, timed: Sequence[Timed], complete: bool) -> R:
 
     totals: dict[str, float] = {}
     counts: Counter[str] = Counter()
-    for _, samples, hosts in timed:
-        for node, seconds, moved in zip(hosts, samples.seconds, samples.moved, strict=True):
-            if moved:
-                totals[node.host] = totals.get(node.host, 0) + seconds
+    for each in timed:
+        for node, sample in zip(each.hosts, each.samples, strict=True):
+            if sample.moved_bytes:
+                totals[node.host] = totals.get(node.host, 0) + sample.seconds
                 counts[node.host] += 1
-    means = sorted(((host, totals[host] / counts[host]) for host in totals), key=lambda n: -n[1])
-    typical = means[len(means) // 2][1] if means else 0
+    means = [NodeSeconds(host, totals[host] / counts[host]) for host in totals]
+    means.sort(key=lambda node: node.seconds, reverse=True)
+    typical = means[len(means) // 2].seconds if means else 0
     rates.slow_nodes = [host for host, seconds in means if seconds > SLOW_NODE * typical]
     rates.node_seconds = _sample(means)
     return rates
 
 
-def _sample(nodes: list[tuple[str, float]]) -> list[tuple[str, float]]:
+def _sample(nodes: list[NodeSeconds]) -> list[NodeSeconds]:
     """Evenly spaced ranks, from the slowest node to the fastest."""
     if len(nodes) <= _NODES_LISTED:
         return nodes

@@ -1,10 +1,11 @@
 """The one result record. JSON, text, Markdown, CSV and HTML are all made from it."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from hpcckpt.engines import ENGINES
 from hpcckpt.plan.plan import FORMAT
 
 Cache = Literal["cold", "warm", "unproven"]
@@ -14,6 +15,11 @@ class Finding(msgspec.Struct, frozen=True):
     check: str
     severity: Literal["error", "warning"]
     message: str
+
+
+class NodeSeconds(NamedTuple):
+    host: str
+    seconds: float  # The mean over the checkpoints, until its own data had moved.
 
 
 class Rates(msgspec.Struct, kw_only=True):
@@ -30,7 +36,7 @@ class Rates(msgspec.Struct, kw_only=True):
     blocking_seconds: list[float] = []
     cpu_seconds_per_gib: float | None = None
     o_direct: bool = False
-    node_seconds: list[tuple[str, float]] = []  # Slowest first; a sample, if there are many.
+    node_seconds: list[NodeSeconds] = []  # Slowest first; a sample, if there are many.
     slow_nodes: list[str] = []
 
 
@@ -60,8 +66,12 @@ class Result(msgspec.Struct, kw_only=True):
     restore_in_loop: ReadRates | None = None
     intervals: list[Interval] = []
 
+    @property
+    def is_ceiling(self) -> bool:
+        return self.engine in ENGINES and ENGINES[self.engine].is_ceiling
 
-class Rank(msgspec.Struct, frozen=True):
+
+class Placing(msgspec.Struct, frozen=True):
     name: str
     seconds: float  # Of a save and a restore: the median, then the range.
     fastest: float
@@ -70,7 +80,7 @@ class Rank(msgspec.Struct, frozen=True):
 
 
 class Tuning(msgspec.Struct, frozen=True):
-    ranking: list[Rank]
+    ranking: list[Placing]
     winner: str
     conclusion: str
     orbax_code: str
@@ -114,6 +124,10 @@ class Report(msgspec.Struct, kw_only=True):
     versions: dict[str, str] = {}
 
     @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
     def exit_code(self) -> int:
         return 0 if self.valid else 1 if self.finished else 3
 
@@ -125,4 +139,4 @@ class Report(msgspec.Struct, kw_only=True):
     def featured(self) -> Result | None:
         """The result shown in detail: a sweep's winner, or the first that training could use."""
         winner = self.tuning.winner if self.tuning else None
-        return min(self.results, key=lambda r: (r.name != winner, r.engine == "raw"), default=None)
+        return min(self.results, key=lambda r: (r.name != winner, r.is_ceiling), default=None)

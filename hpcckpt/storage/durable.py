@@ -6,14 +6,17 @@ import secrets
 from pathlib import Path
 
 
-def fsync(path: Path) -> None:
+def fsync(path: Path) -> int:
+    """Returns the number of bytes that are now durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        return os.fstat(descriptor).st_size
     except OSError as error:
         # Some file systems have no fsync for folders; their folder changes are synchronous.
         if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
             raise
+        return 0
     finally:
         os.close(descriptor)
 

@@ -8,8 +8,9 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import psutil
 
-from hpcckpt.storage.mounts import Mount
+from hpcckpt.storage.filesystems.mounts import Mount
 
 _WINDOW = 2**30
 _DROP_CACHES = "/proc/sys/vm/drop_caches"
@@ -71,8 +72,10 @@ def _resident_pages(descriptor: int, offset: int, length: int) -> int | None:
 
 def process_fetched_bytes() -> int | None:
     """What this process, with all its threads, has made the kernel fetch from storage."""
-    match = re.search(r"^read_bytes: (\d+)", _proc("/proc/self/io"), re.MULTILINE)
-    return int(match[1]) if match else None
+    try:
+        return psutil.Process().io_counters().read_bytes
+    except (psutil.Error, AttributeError, OSError, RuntimeError):  # Not every kernel counts.
+        return None
 
 
 def nfs_fetched_bytes(mount: Mount, statistics: str | None = None) -> int | None:

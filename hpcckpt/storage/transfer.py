@@ -16,6 +16,7 @@ import numpy as np
 from hpcckpt.storage import durable
 from hpcckpt.storage.boxes import Box, extent, overlap, within
 from hpcckpt.storage.memory import PAGE, Array, allocate, as_bytes, round_up
+from hpcckpt.storage.stages import BeginStage, Stage
 
 BLOCK = 16 * 2**20
 THREADS = 8
@@ -26,7 +27,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Stored(NamedTuple):
+class StoredBox(NamedTuple):
     """A C-ordered box of an array, at an offset of a file that must have the given size."""
 
     path: Path
@@ -36,7 +37,7 @@ class Stored(NamedTuple):
 
 
 class _Read(NamedTuple):
-    source: Stored
+    source: StoredBox
     offset: int
     length: int
     strides: tuple[int, ...]
@@ -47,9 +48,13 @@ class Transfer:
     """One save or restore. It is buffered where the file system refuses O_DIRECT, unless told
     to insist, and counts the bytes that went each way."""
 
-    def __init__(self, insist_on_direct: bool = False) -> None:
+    def __init__(
+        self, insist_on_direct: bool = False, begin_stage: BeginStage = lambda _: None
+    ) -> None:
+        self.begin_stage = begin_stage
         self.bytes = 0
         self.direct_bytes = 0
+        self.synced_bytes = 0
         self._insist = insist_on_direct
         self._direct = bool(_O_DIRECT)
         self._lock = threading.Lock()
@@ -65,11 +70,14 @@ class Transfer:
             for offset, data in zip(offsets, map(as_bytes, arrays), strict=True):
                 starts = range(0, data.size, BLOCK)
                 blocks += [(path, offset + start, data[start : start + BLOCK]) for start in starts]
+        self.begin_stage(Stage.CREATE)
         in_parallel(lambda path: _create(path, sizes[path]), files)
+        self.begin_stage(Stage.TRANSFER)
         in_parallel(lambda block: self._write_block(*block), blocks)
-        in_parallel(lambda path: _finish(path, sizes[path]), files)
+        self.begin_stage(Stage.FSYNC)
+        self.synced_bytes += sum(in_parallel(lambda path: _finish(path, sizes[path]), files))
 
-    def read(self, wanted: Iterable[tuple[Stored, Box, Array]]) -> None:
+    def read(self, wanted: Iterable[tuple[StoredBox, Box, Array]]) -> None:
         """Copies what each stored box shares with the box that an array holds."""
         reads = [
             read
@@ -145,7 +153,7 @@ class Transfer:
         else:
             with self._lock:
                 self.bytes += moved
-                self.direct_bytes += moved * direct
+                self.direct_bytes += moved if direct else 0
 
 
 def packed(lengths: Sequence[int]) -> tuple[list[int], int]:
@@ -166,7 +174,7 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         pool.shutdown(cancel_futures=True)
 
 
-def _plan_reads(source: Stored, part: Box, box: Box, array: Array) -> Iterator[_Read]:
+def _plan_reads(source: StoredBox, part: Box, box: Box, array: Array) -> Iterator[_Read]:
     """Cuts the part until the stretch of file under each piece fits one block."""
     shape = extent(source.box)
     strides = tuple(math.prod(shape[axis + 1 :]) * array.itemsize for axis in range(len(shape)))
@@ -216,7 +224,7 @@ def _create(path: Path, size: int) -> None:
             _libc.fallocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(round_up(size)))
 
 
-def _finish(path: Path, size: int) -> None:
+def _finish(path: Path, size: int) -> int:
     if size % PAGE:
         os.truncate(path, size)
-    durable.fsync(path)
+    return durable.fsync(path)

@@ -3,14 +3,15 @@
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from hpcckpt.errors import InputError, unknown
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.files import read_text
 from hpcckpt.parsing.keys import located, plain_key
-from hpcckpt.workload.models import ITEM_SIZES, MODELS, Llama, Stored, Tensor
+from hpcckpt.workload.models import ITEM_SIZES, MODELS, Llama, StoredModel, Tensor
 
+T = TypeVar("T")
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _LLAMA_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _SAFETENSORS_DTYPES = {
@@ -25,7 +26,7 @@ _SAFETENSORS_DTYPES = {
 }
 
 
-def find_model(name: str) -> tuple[str, Llama | Stored]:
+def find_model(name: str) -> tuple[str, Llama | StoredModel]:
     """The model, under the name or absolute path to record."""
     known = plain_key(name).replace("_", "-")
     if known in MODELS:
@@ -46,12 +47,12 @@ def find_model(name: str) -> tuple[str, Llama | Stored]:
         ) from None
 
 
-def _read(path: Path) -> Llama | Stored:
+def _read(path: Path) -> Llama | StoredModel:
     if path.is_file():
         return _safetensors([path]) if path.suffix.lower() == ".safetensors" else _config(path)
     if trees := sorted([*path.glob("_METADATA"), *path.glob("*/_METADATA")]):
         tensors = [tensor for tree in trees for tensor in _orbax_tensors(tree.parent)]
-        return Stored(_checked(path, tensors), whole_state=True)
+        return StoredModel(_checked(path, tensors), whole_state=True)
     for index in sorted(path.glob("*.safetensors.index.json"))[:1]:
         # The index tells the model's shards from other copies beside them, and names missing ones.
         parts = set(json.loads(index.read_bytes())["weight_map"].values())
@@ -69,7 +70,7 @@ def _read(path: Path) -> Llama | Stored:
 def _config(path: Path) -> Llama:
     config = {plain_key(key): value for key, value in json.loads(read_text(path)).items()}
 
-    def get(key: str, parse: parsers.Parser, default: Any = None) -> Any:
+    def get(key: str, parse: parsers.Parser[T], default: T | None = None) -> T:
         with located(f"{path}: {key}"):
             if config.get(key) is not None:
                 return parse(config[key])
@@ -107,7 +108,7 @@ def _config(path: Path) -> Llama:
     )
 
 
-def _safetensors(files: list[Path]) -> Stored:
+def _safetensors(files: list[Path]) -> StoredModel:
     tensors = []
     for path in files:
         with path.open("rb") as file:
@@ -120,7 +121,9 @@ def _safetensors(files: list[Path]) -> Stored:
             Tensor(name, tuple(t["shape"]), _SAFETENSORS_DTYPES.get(t["dtype"], t["dtype"]))
             for name, t in header.items()
         ]
-    return Stored(_checked(files[0].parent if files[1:] else files[0], tensors), whole_state=False)
+    return StoredModel(
+        _checked(files[0].parent if files[1:] else files[0], tensors), whole_state=False
+    )
 
 
 def _orbax_tensors(tree: Path) -> list[Tensor]:
@@ -128,7 +131,7 @@ def _orbax_tensors(tree: Path) -> list[Tensor]:
     import tensorstore
 
     metadata = json.loads((tree / "_METADATA").read_bytes())
-    spec: dict[str, Any] = {"driver": "file", "path": f"{tree}/"}
+    spec: dict[str, object] = {"driver": "file", "path": f"{tree}/"}
     if (tree / "manifest.ocdbt").exists():
         spec = {"driver": "ocdbt", "base": spec}
     few_threads = {"file_io_concurrency": {"limit": 2}, "data_copy_concurrency": {"limit": 2}}

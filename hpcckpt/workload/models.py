@@ -125,7 +125,7 @@ MODELS = {
 }
 
 
-class Stored(NamedTuple):
+class StoredModel(NamedTuple):
     """Tensors read from a user's files."""
 
     tensors: list[Tensor]
@@ -137,10 +137,10 @@ def count_parameters(tensors: list[Tensor]) -> int:
 
 
 def state_of(
-    model: Llama | Stored, size: int, stacked: bool, weights_only: bool
+    model: Llama | StoredModel, size: int, stacked: bool, weights_only: bool
 ) -> tuple[int, list[Tensor]]:
     """The parameter count, and the leaves of a checkpoint."""
-    if isinstance(model, Stored):
+    if isinstance(model, StoredModel):
         if size:
             raise InputError("--size scales a built-in model or a config.json. Leave it out.")
         weights, weights_only = model.tensors, weights_only or model.whole_state

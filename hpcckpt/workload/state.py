@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,14 @@ from hpcckpt.workload import values
 from hpcckpt.workload.layout import Layout
 from hpcckpt.workload.models import ITEM_SIZES
 
-Place = tuple[int, Box]  # A leaf's index, and a shard of it.
+
+class Place(NamedTuple):
+    """A shard: which leaf it is of, and which part."""
+
+    leaf: int
+    box: Box
+
+
 State = dict[Place, Array]
 
 
@@ -25,18 +32,18 @@ def carrier(dtype: str) -> np.dtype[Any]:
 
 def places(layout: Layout, rank: int) -> list[Place]:
     leaves = enumerate(layout.leaves)
-    return [(index, box) for index, leaf in leaves for box in layout.boxes(leaf, rank)]
+    return [Place(index, box) for index, leaf in leaves for box in layout.boxes(leaf, rank)]
 
 
 def allocate(layout: Layout, rank: int) -> State:
     """Fresh zeroed memory, so that nothing can verify with what it held before."""
     wanted = places(layout, rank)
     dtypes = [carrier(layout.leaves[index].dtype) for index, _ in wanted]
-    lengths = [math.prod(extent(p[1])) * d.itemsize for p, d in zip(wanted, dtypes, strict=True)]
+    lengths = [math.prod(extent(p.box)) * d.itemsize for p, d in zip(wanted, dtypes, strict=True)]
     offsets, total = packed(lengths)
     arena = memory.allocate(total)
     return {
-        place: arena[offset : offset + length].view(dtype).reshape(extent(place[1]))
+        place: arena[offset : offset + length].view(dtype).reshape(extent(place.box))
         for place, dtype, offset, length in zip(wanted, dtypes, offsets, lengths, strict=True)
     }
 
@@ -56,7 +63,7 @@ def wrong_leaves(
     missing, wrong = set(places(reading, rank)), set()
     for (index, box), data in shards:
         leaf = written.leaves[index]
-        missing.discard((index, box))
+        missing.discard(Place(index, box))
         if not values.matches(data, values.seed_of(seed, leaf.name), leaf.dtype, leaf.shape, box):
             wrong.add(index)
     return [written.leaves[index].name for index in sorted(wrong | {i for i, _ in missing})]

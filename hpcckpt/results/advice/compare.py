@@ -3,7 +3,6 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
@@ -29,7 +28,7 @@ class Comparison(msgspec.Struct, kw_only=True):
     runs: list[str]
     verdicts: list[str]
     rows: list[Row]
-    differences: dict[str, list[Any]]
+    differences: dict[str, list[object]]
     problems: list[str]
 
 
@@ -48,7 +47,8 @@ def compare(reports: Sequence[Report], threshold: float | None = None) -> Compar
                 fell = threshold is not None and ratio is not None and ratio < 1 - threshold
                 rate = rates.gib_per_s if report.valid else None
                 rows.append(Row(number, result.name, phase, rate, ratio, uncertainty, fell))
-                problems += [f"run {number} regressed: {result.name}, {phase}"] * fell
+                if fell:
+                    problems.append(f"run {number} regressed: {result.name}, {phase}")
         matched = any(_counterpart(baseline, report, result) for result in report.results)
         if threshold is not None and not matched:
             problems.append(f"run {number} shares no engine with the baseline")
@@ -80,7 +80,7 @@ def _ratio(rates: Rates, base: Rates) -> tuple[float | None, float | None]:
     return ratio, 2 * ratio * math.hypot(*errors)
 
 
-def _differences(reports: Sequence[Report]) -> dict[str, list[Any]]:
+def _differences(reports: Sequence[Report]) -> dict[str, list[object]]:
     tables = [
         report.settings
         | report.versions
@@ -109,7 +109,8 @@ def as_text(comparison: Comparison) -> str:
         ratio, remark = "" if row.ratio is None else f"{row.ratio:.2f}", ""
         if row.ratio is not None and row.uncertainty is not None:
             ratio += f" +/- {row.uncertainty:.2f}"
-            remark = "no real difference" * (abs(row.ratio - 1) <= row.uncertainty)
+            if abs(row.ratio - 1) <= row.uncertainty:
+                remark = "no real difference"
         remark = "REGRESSION" if row.regression else remark
         rates.append([row.phase, row.name, str(row.run), text.figure(row.gib_per_s), ratio, remark])
     differing = [["differs", *(f"run {row[0]}" for row in runs)]] + [

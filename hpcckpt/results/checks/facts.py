@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from hpcckpt.plan.division import Entry
+from hpcckpt.plan.division import DivisionEntry
+from hpcckpt.records.standing import Standings
 from hpcckpt.results.report import Finding, LaunchSummary, Report, Result
 
 
@@ -12,8 +13,9 @@ class Facts:
     launches: list[LaunchSummary]
     write: LaunchSummary | None  # The last complete write, and the read that is bound to it.
     read: LaunchSummary | None
+    standings: Standings | None = None  # Of a run of hpcckpt.
     results: list[Result]
-    entry: Entry
+    entry: DivisionEntry
     hpc: bool = False
     fsync: bool = True
     require_cold: bool = False
@@ -21,6 +23,7 @@ class Facts:
     node_memory_bytes: int = 0
     damaged: list[str] = field(default_factory=list)
     foreign: list[str] = field(default_factory=list)
+    refused: set[str] = field(default_factory=set)  # Launches that never reached a checkpoint.
     wrong_bytes: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     drop_caches_refused: bool = False

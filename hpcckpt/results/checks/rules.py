@@ -6,29 +6,30 @@ from typing import Literal
 
 from hpcckpt import text
 from hpcckpt.plan.division import breaches
+from hpcckpt.records.standing import Progress, Standing
 from hpcckpt.results.checks.facts import Facts
 from hpcckpt.results.report import Finding, LaunchSummary, Result
 
 MAX_GAP = 30.0
 MEMORY_MULTIPLE = 3
 MOST_PADDING = 0.05
-Seen = Iterator[tuple[Literal["error", "warning"], str]]
-CHECKS: list[Callable[[Facts], Seen]] = []
+Complaints = Iterator[tuple[Literal["error", "warning"], str]]
+CHECKS: list[Callable[[Facts], Complaints]] = []
 
 
 def run_checks(facts: Facts) -> list[Finding]:
     """Errors come first, and among them causes before their consequences."""
-    findings = [Finding(check.__name__, *seen) for check in CHECKS for seen in check(facts)]
+    findings = [Finding(check.__name__, *each) for check in CHECKS for each in check(facts)]
     findings += [Finding(name, "error", message) for name, message in breaches(facts.entry)]
     return sorted(findings, key=lambda finding: finding.severity != "error")
 
 
-def check(function: Callable[[Facts], Seen]) -> Callable[[Facts], Seen]:
+def check(function: Callable[[Facts], Complaints]) -> Callable[[Facts], Complaints]:
     CHECKS.append(function)
     return function
 
 
-def _relaxed_by_hpc(facts: Facts, message: str, cure: str) -> Seen:
+def _relaxed_by_hpc(facts: Facts, message: str, cure: str) -> Complaints:
     if facts.hpc:
         yield "warning", f"{message}. The HPC exemption (--hpc) makes this a warning{cure}"
     else:
@@ -48,19 +49,19 @@ def _duration(launch: LaunchSummary) -> float:
 
 
 @check
-def damaged_record(facts: Facts) -> Seen:
+def damaged_record(facts: Facts) -> Complaints:
     for problem in facts.damaged:
         yield "error", f"{problem} Restore it from a copy, or repeat the run."
 
 
 @check
-def mixed_runs(facts: Facts) -> Seen:
+def mixed_runs(facts: Facts) -> Complaints:
     for problem in facts.foreign:
         yield "error", f"{problem} Move that launch's folder out, and collect again."
 
 
 @check
-def wrong_bytes(facts: Facts) -> Seen:
+def wrong_bytes(facts: Facts) -> Complaints:
     if facts.wrong_bytes:
         yield (
             "error",
@@ -69,44 +70,68 @@ def wrong_bytes(facts: Facts) -> Seen:
 
 
 @check
-def unreadable_checkpoint(facts: Facts) -> Seen:
+def unreadable_checkpoint(facts: Facts) -> Complaints:
     if facts.unreadable:
         yield (
             "error",
-            f"a checkpoint was committed and could not be read back: {text.some(facts.unreadable)}. "
-            "Only a good read of that same checkpoint clears this; otherwise start a new run.",
+            f"a committed checkpoint could not be read back: {text.some(facts.unreadable)}. Only "
+            "a good read of that same checkpoint clears this; otherwise start a new run.",
         )
 
 
 @check
-def failed_phase(facts: Facts) -> Seen:
+def failed_phase(facts: Facts) -> Complaints:
+    """A launch that failed is an error until its phase has been repeated."""
+    write, read = facts.standings or (None, None)
     for index, launch in enumerate(facts.launches):
-        if launch.status in ("failed", "stopped"):
+        if launch.status not in ("failed", "stopped"):
+            continue
+        standing = write if launch.writes else read
+        if standing:
+            mended = not standing.failed
+        else:
             later = facts.launches[index + 1 :]
-            good = facts.write if launch.writes else facts.read
-            retried = any(
-                other.status == "running" and bool(other.writes) >= bool(launch.writes)
-                for other in later
-            )
-            mended = retried or (good is not None and (good in later or facts.read in later))
-            what = f"{launch.name} {launch.status}: {(launch.error or 'no cause').rstrip('.')}."
-            yield ("warning" if mended else "error"), f"{what} Log: {launch.log}"
+            mended = (facts.write if launch.writes else facts.read) in later or facts.read in later
+        how = launch.status
+        if standing and standing.progress is Progress.CANCELLED and str(standing.log) == launch.log:
+            how = "was cancelled"
+        what = f"{launch.name} {how}: {(launch.error or 'no cause').rstrip('.')}."
+        yield ("warning" if mended else "error"), f"{what} Log: {launch.log}"
+    for standing in facts.standings or ():
+        if standing.failed and not standing.has_started:
+            job = f"{standing.phase} job {standing.job_id}"
+            yield "error", f"{job}: {standing.progress}, {standing.detail}."
+        if standing.failed:
+            break  # A read that follows a failed write has nothing to add.
 
 
 @check
-def missing_phase(facts: Facts) -> Seen:
-    if running := [launch.name for launch in facts.launches if launch.status == "running"]:
-        yield "error", f"{text.some(running)} is still running. Collect again when it has ended."
-    elif facts.launches and facts.launches[-1].status != "ok":
+def missing_phase(facts: Facts) -> Complaints:
+    standings = facts.standings or ()
+    live = [standing for standing in standings if standing.live]
+    if standings:
+        has_failed = any(standing.failed for standing in standings)
+    else:
+        has_failed = bool(facts.launches) and facts.launches[-1].status != "ok"
+    if has_failed:
         return  # failed_phase says why.
+    if live:
+        states = " and ".join(map(_describe_live, live))
+        yield "error", f"{states}. Collect again when the jobs have ended."
     elif not facts.write:
         yield "error", "there is no complete write. Run the write job, and then the read job."
     elif not facts.read:
         yield "error", f"no complete read follows {facts.write.name}. Run the read job."
 
 
+def _describe_live(standing: Standing) -> str:
+    state = "still running" if standing.progress is Progress.RUNNING else standing.progress
+    detail = f" ({standing.detail})" if standing.detail else ""
+    return f"the {standing.phase} job is {state}{detail}"
+
+
 @check
-def phase_overlap(facts: Facts) -> Seen:
+def phase_overlap(facts: Facts) -> Complaints:
     for before, after in pairwise(launch for launch in facts.launches if launch.io_start_time):
         if before.io_end_time and after.io_start_time and after.io_start_time < before.io_end_time:
             early = (before.io_end_time - after.io_start_time).total_seconds()
@@ -124,7 +149,7 @@ def phase_overlap(facts: Facts) -> Seen:
 
 
 @check
-def clock_skew(facts: Facts) -> Seen:
+def clock_skew(facts: Facts) -> Complaints:
     if (gap := facts.gap_seconds) is not None and -MAX_GAP <= gap < 0:
         yield (
             "warning",
@@ -134,14 +159,14 @@ def clock_skew(facts: Facts) -> Seen:
 
 
 @check
-def total_duration(facts: Facts) -> Seen:
+def total_duration(facts: Facts) -> Complaints:
     for launch in {launch.name: launch for launch in (facts.write, facts.read) if launch}.values():
         if _duration(launch) <= 0:
             yield "error", f"{launch.name} has no usable start and end time. Repeat that phase."
 
 
 @check
-def cold_read(facts: Facts) -> Seen:
+def cold_read(facts: Facts) -> Complaints:
     for result in _reads(facts, "warm")[:1]:
         names = text.some([result.name for result in _reads(facts, "warm")])
         yield (
@@ -158,7 +183,7 @@ def cold_read(facts: Facts) -> Seen:
 
 
 @check
-def cache_flush_validation(facts: Facts) -> Seen:
+def cache_flush_validation(facts: Facts) -> Complaints:
     if (gap := facts.gap_seconds) is not None and gap > MAX_GAP:
         worst = next(r for cache in ("warm", "unproven", "cold") for r in _reads(facts, cache)).read
         yield from _relaxed_by_hpc(
@@ -169,11 +194,12 @@ def cache_flush_validation(facts: Facts) -> Seen:
 
 
 @check
-def checkpoint_invocation_structure(facts: Facts) -> Seen:
-    shape = [(bool(launch.writes), bool(launch.reads)) for launch in facts.launches]
+def checkpoint_invocation_structure(facts: Facts) -> Complaints:
+    launches = [launch for launch in facts.launches if launch.name not in facts.refused]
+    shape = [(bool(launch.writes), bool(launch.reads)) for launch in launches]
     allowed = ([(True, True)], [(True, False)], [(True, False), (False, True)])
     if shape and shape not in allowed:  # A write with no read is missing_phase's to report.
-        seen = text.some([f"{launch.writes}/{launch.reads}" for launch in facts.launches], 6)
+        seen = text.some([f"{launch.writes}/{launch.reads}" for launch in launches], 6)
         yield from _relaxed_by_hpc(
             facts,
             f"MLPerf allows 1 or 2 invocations, the write before the read, and this run has "
@@ -183,7 +209,7 @@ def checkpoint_invocation_structure(facts: Facts) -> Seen:
 
 
 @check
-def checkpoint_timestamp_gap(facts: Facts) -> Seen:
+def checkpoint_timestamp_gap(facts: Facts) -> Complaints:
     if facts.write and facts.read and (gap := facts.gap_seconds) is not None:
         longer = max(_duration(facts.write), _duration(facts.read))
         if gap > MAX_GAP and gap >= longer:
@@ -196,7 +222,7 @@ def checkpoint_timestamp_gap(facts: Facts) -> Seen:
 
 
 @check
-def checkpoint_data_size_ratio(facts: Facts) -> Seen:
+def checkpoint_data_size_ratio(facts: Facts) -> Complaints:
     if facts.write and facts.write.nodes and (unproven := _reads(facts, "unproven")):
         per_node = unproven[0].bytes_per_checkpoint / facts.write.nodes
         if per_node < MEMORY_MULTIPLE * facts.node_memory_bytes:
@@ -208,19 +234,19 @@ def checkpoint_data_size_ratio(facts: Facts) -> Seen:
 
 
 @check
-def fsync(facts: Facts) -> Seen:
+def fsync(facts: Facts) -> Complaints:
     if facts.write and not facts.fsync:
         yield "error", "the writes were not fsynced, so they timed a cache. Repeat them with fsync."
 
 
 @check
-def separate_filesystems(facts: Facts) -> Seen:
+def separate_filesystems(facts: Facts) -> Complaints:
     if facts.entry.division and facts.same_filesystem:
         yield "warning", "results and checkpoints share a file system; MLPerf wants them apart."
 
 
 @check
-def node_count(facts: Facts) -> Seen:
+def node_count(facts: Facts) -> Complaints:
     for launch, (_, planned) in zip((facts.write, facts.read), facts.entry.jobs, strict=False):
         if launch and launch.nodes != planned:
             yield (
@@ -231,7 +257,7 @@ def node_count(facts: Facts) -> Seen:
 
 
 @check
-def eviction_fallback(facts: Facts) -> Seen:
+def eviction_fallback(facts: Facts) -> Complaints:
     if facts.drop_caches_refused:
         yield (
             "warning",
@@ -240,7 +266,7 @@ def eviction_fallback(facts: Facts) -> Seen:
 
 
 @check
-def padding(facts: Facts) -> Seen:
+def padding(facts: Facts) -> Complaints:
     for result in facts.results[:1]:
         if result.padding_bytes > MOST_PADDING * result.bytes_per_checkpoint:
             yield (
@@ -251,7 +277,7 @@ def padding(facts: Facts) -> Seen:
 
 
 @check
-def restore_in_loop_cache(facts: Facts) -> Seen:
+def restore_in_loop_cache(facts: Facts) -> Complaints:
     loops = [result.restore_in_loop for result in facts.results if result.restore_in_loop]
     for loop in [loop for loop in loops if loop.seconds and loop.cache != "cold"][:1]:
         yield "warning", f"the restores inside the write job were {loop.cache}: {loop.evidence}."

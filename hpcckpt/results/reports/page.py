@@ -19,6 +19,6 @@ def as_html(report: Report) -> str:
         exports=exports,
         text=text,
         figures=plots.figures(report),
-        errors=[finding for finding in report.findings if finding.severity == "error"],
+        errors=report.errors,
         settings={k: typed_form(k, v) for k, v in report.settings.items() if k in KEYS and v != ""},
     )

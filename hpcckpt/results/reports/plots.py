@@ -103,14 +103,14 @@ def _engines(report: Report) -> str:
         for row, result in enumerate(report.results):
             rates: Rates = getattr(result, phase)
             if rates.gib_per_s and rates.min_gib_per_s and rates.max_gib_per_s:
-                axes.barh(row, rates.gib_per_s, color=_GREY if result.engine == "raw" else _BLUE)
+                axes.barh(row, rates.gib_per_s, color=_GREY if result.is_ceiling else _BLUE)
                 axes.plot([rates.min_gib_per_s, rates.max_gib_per_s], [row, row], color="black")
                 share = f", {rates.share_of_raw:.0%}" if rates.share_of_raw else ""
                 label, end = f"{text.figure(rates.gib_per_s)}{share}", (rates.max_gib_per_s, row)
                 axes.annotate(
                     label, end, (5, 0), textcoords="offset points", va="center", bbox=_CLEAR
                 )
-                if result.engine == "raw":
+                if result.is_ceiling:
                     axes.axvline(rates.gib_per_s, color="black", linestyle=":", linewidth=0.8)
         axes.set(xlabel="GiB/s (line: range)", xlim=(0, axes.get_xlim()[1] * 1.25))
     panels["write"].set_yticks(range(len(report.results)), [r.name for r in report.results])

@@ -7,10 +7,15 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-import psutil
+from hpcckpt.commands import Reply, show_command, show_reply
+from hpcckpt.schedulers.base import JobState, Scheduler
 
-from hpcckpt.jobs.schedulers import JobState, Scheduler
+if TYPE_CHECKING:
+    import psutil
 
 _PR_SET_PDEATHSIG = 1
 _GRACE = 30
@@ -18,36 +23,40 @@ _libc = ctypes.CDLL(None)
 
 
 class Local(Scheduler):
+    title = "this machine"
+    is_local = True
     commands = ("bash",)
     job_id_in_shell = "$$@$HOSTNAME"
 
     def by_hand(self, first: str, then: str | None) -> list[str]:
         return [f"bash {first} &&", f"bash {then}"] if then else [f"bash {first}"]
 
-    def submit(self, job: str, after: str | None) -> str:
-        script = subprocess.Popen(
-            ["bash", str(self.run.script(job))],
+    def submit(self, script: Path, after: str | None = None, avoid: Sequence[str] = ()) -> str:
+        command = ["bash", str(script)]
+        show_command(command)
+        job = subprocess.Popen(
+            command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
             preexec_fn=_end_with_parent,
         )
-        relay = subprocess.Popen(["cat"], stdin=script.stdout, stdout=2, start_new_session=True)
+        relay = subprocess.Popen(["cat"], stdin=job.stdout, stdout=2, start_new_session=True)
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                script.wait(self.run.plan.settings.walltime)
+                job.wait(self.walltime)
         finally:  # Also on Ctrl-C.
-            script.terminate()
+            job.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                script.wait(_GRACE)
+                job.wait(_GRACE)
                 relay.wait(2)
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(script.pid, signal.SIGKILL)
+                os.killpg(job.pid, signal.SIGKILL)
             relay.kill()
             relay.wait()
-            script.wait()
-        return f"{script.pid}@{socket.gethostname()}"
+            show_reply(Reply(job.wait(), "", ""))
+        return f"{job.pid}@{socket.gethostname()}"
 
     def query(self, job_id: str) -> JobState:
         if job_id.partition("@")[2] != socket.gethostname():
@@ -58,11 +67,13 @@ class Local(Scheduler):
         if process := self._process(job_id):
             process.terminate()
 
-    def _process(self, job_id: str) -> psutil.Process | None:
+    def _process(self, job_id: str) -> "psutil.Process | None":
         """Process ids are reused; the script is the one that works in the run directory."""
+        import psutil  # Slow to import, and most commands need only the traits.
+
         try:
             process = psutil.Process(int(job_id.partition("@")[0]))
-            return process if self.run.path.samefile(process.cwd()) else None
+            return process if self.run_dir.samefile(process.cwd()) else None
         except psutil.AccessDenied:
             return process
         except (psutil.Error, OSError, ValueError):

@@ -3,19 +3,24 @@
 import getpass
 import os
 import re
+from collections.abc import Sequence
+from pathlib import Path
 
 from hpcckpt.commands import call
 from hpcckpt.errors import Failure, InputError
-from hpcckpt.jobs.schedulers import JobState, Refused, Scheduler, job_name
+from hpcckpt.schedulers.base import JobState, Refused, Scheduler
 
 _JOB_ID = re.compile(r"^(\d+(?:\.[\w.-]+)?)\s*$", re.MULTILINE)
 _FINISHED, _UNKNOWN_ID = 35, 153
+_DELETED = "91"  # The substate after qdel.
 _ENDINGS = {-29: "walltime exceeded", -27: "out of memory", 271: "deleted", 265: "killed"}
 
 
 class Pbs(Scheduler):
+    title = "PBS"
     commands = ("qsub", "qstat")
     job_id_in_shell = "${PBS_JOBID-}"
+    host_file_in_shell = '"$PBS_NODEFILE"'
     unsafe_in_paths = "\"'\\:"  # In -o, a colon ends a host name.
 
     def by_hand(self, first: str, then: str | None) -> list[str]:
@@ -25,16 +30,16 @@ class Pbs(Scheduler):
 
     def check_paths(self) -> None:
         super().check_paths()
-        if not str(self.run.path).isascii():
-            raise InputError(f"PBS takes only ASCII in a log's path, not {self.run.path}.")
+        if not str(self.run_dir).isascii():
+            raise InputError(f"PBS takes only ASCII in a log's path, not {self.run_dir}.")
 
-    def submit(self, job: str, after: str | None) -> str:
+    def submit(self, script: Path, after: str | None = None, avoid: Sequence[str] = ()) -> str:
         options = ["-W", f"depend=afterok:{after}"] if after else []
         # With PBS_DPREFIX set, qsub would not see the directives.
         env = {name: value for name, value in os.environ.items() if name != "PBS_DPREFIX"}
-        reply = call("qsub", *options, str(self.run.script(job)), env=env)
+        reply = call("qsub", *options, str(script), env=env)
         ids = _JOB_ID.findall(reply.out)
-        if reply.code or not ids:
+        if not reply.ok or not ids:
             raise Refused(reply.complaint)
         return str(ids[-1])
 
@@ -44,7 +49,8 @@ class Pbs(Scheduler):
             reply = call("qstat", "-f", "-F", "json", job_id)
         state, comment = _field("job_state", reply.out), _field("comment", reply.out)
         if state in ("F", "X"):
-            return JobState("ended", _ending(_field("Exit_status", reply.out)))
+            was_deleted = _field("substate", reply.out) == _DELETED
+            return JobState("ended", _ending(_field("Exit_status", reply.out)), was_deleted)
         if state == "H":
             return JobState("held", comment or "waits for the write job")
         if state in ("Q", "W", "T", "M"):
@@ -59,8 +65,8 @@ class Pbs(Scheduler):
         if (reply := call("qdel", job_id)).code not in (0, _FINISHED, _UNKNOWN_ID):
             raise Failure(f"qdel {job_id} failed: {reply.complaint}")
 
-    def find(self, job: str) -> list[str]:
-        reply = call("qselect", "-u", getpass.getuser(), "-N", job_name(self.run, job))
+    def find(self, job_name: str) -> list[str]:
+        reply = call("qselect", "-u", getpass.getuser(), "-N", job_name)
         return _JOB_ID.findall(reply.out)
 
 

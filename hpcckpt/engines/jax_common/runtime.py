@@ -1,56 +1,56 @@
-"""Starts jax.distributed from MPI, and describes a layout in JAX's terms."""
+"""Starts jax.distributed from the ranks, and describes a layout in JAX's terms."""
 
 import os
 import socket
 import sys
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from hpcckpt.engines.engine import Hardware, Ranks
 from hpcckpt.errors import Failure
-from hpcckpt.plan.plan import Plan
-from hpcckpt.ranks.world import World
 from hpcckpt.workload.layout import Layout
 
+NAME = "jax"
 
-def start(plan: Plan, layout: Layout, world: World) -> str:
+
+def start(ranks: Ranks, hardware: Hardware) -> str:
     """Returns the kind of device that holds the state."""
     # gRPC would send node-to-node traffic to the proxy, and hang.
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
-    on_gpus, devices = plan.settings.platform == "gpu", layout.devices_per_rank
+    on_gpus, devices = hardware.on_gpus, hardware.devices_per_rank
     # A named platform makes JAX fail where it would otherwise fall back to the CPU.
-    jax.config.update("jax_platforms", f"{plan.site.gpu_backend},cpu" if on_gpus else "cpu")
+    jax.config.update("jax_platforms", f"{hardware.gpu_backend},cpu" if on_gpus else "cpu")
     jax.config.update("jax_num_cpu_devices", 1 if on_gpus else devices)
     jax.config.update("jax_enable_x64", True)  # Else 64-bit leaves are narrowed in silence.
     jax.config.update("jax_enable_preemption_service", False)  # It swallows SIGTERM.
 
-    first = world.on_node.rank * devices
-    gpus = list(plan.site.gpu_order[first : first + devices] or range(first, first + devices))
-    one_node = world.on_node.size == world.size
-    address = world.from_first(lambda: _free_address(one_node, plan.site.host_suffix))
+    first = ranks.local_rank * devices
+    gpus = list(hardware.gpu_order[first : first + devices] or range(first, first + devices))
+    one_node = ranks.local_size == ranks.size
+    address = ranks.from_first(lambda: _free_address(one_node, hardware.host_suffix))
     jax.distributed.initialize(
         address,
-        world.size,
-        world.rank,
+        ranks.size,
+        ranks.rank,
         local_device_ids=gpus if on_gpus else None,
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
     )
     _silence_native_stdout()
-    found = _local_devices(plan, on_gpus)
-    if len(found) != devices or jax.process_index() != world.rank:
+    found = _local_devices(hardware)
+    if len(found) != devices or jax.process_index() != ranks.rank:
         raise Failure(
-            f"rank {world.rank} became JAX process {jax.process_index()} with {len(found)} "
+            f"rank {ranks.rank} became JAX process {jax.process_index()} with {len(found)} "
             f"device(s), not {devices}. Check --devices-per-rank and the site's gpu_order."
         )
     multihost_utils.sync_global_devices("hpcckpt")  # Connects and compiles before any clock.
     return f"{found[0].platform}: {found[0].device_kind}" if on_gpus else "cpu"
 
 
-def shardings(layout: Layout) -> list[Any]:
+def shardings(layout: Layout) -> list[jax.sharding.NamedSharding]:
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     names = layout.axis_names
     mesh = jax.sharding.Mesh(np.array(devices).reshape(layout.mesh), names)
@@ -60,7 +60,8 @@ def shardings(layout: Layout) -> list[Any]:
     return [jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec)) for spec in specs]
 
 
-def _local_devices(plan: Plan, on_gpus: bool) -> list[Any]:
+def _local_devices(hardware: Hardware) -> list[jax.Device]:
+    on_gpus = hardware.on_gpus
     try:
         found = list(jax.local_devices())
     except RuntimeError as error:
@@ -71,7 +72,7 @@ def _local_devices(plan: Plan, on_gpus: bool) -> list[Any]:
         reason = "it offers only the CPU"
     if on_gpus and not any(device.platform == "gpu" for device in found):
         raise Failure(
-            f"--platform gpu, but JAX has no {plan.site.gpu_backend} device on "
+            f"--platform gpu, but JAX has no {hardware.gpu_backend} device on "
             f"{socket.gethostname()} ({reason}). Install JAX's GPU plugin, or use --platform cpu."
         )
     return found

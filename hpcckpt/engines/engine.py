@@ -1,0 +1,115 @@
+"""The seam between the driver and an engine. An engine moves bytes, and reads no clock."""
+
+import abc
+import importlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from hpcckpt.engines.spec import EngineSpec
+from hpcckpt.storage.memory import Array
+from hpcckpt.storage.stages import BeginStage
+from hpcckpt.workload.layout import Layout
+from hpcckpt.workload.state import Place, State
+
+T = TypeVar("T")
+Spec = TypeVar("Spec", bound=EngineSpec)
+Held = TypeVar("Held")  # The state, in the form that the engine's users hold it.
+
+
+class Ranks(Protocol):
+    """What an engine may know of the other ranks, and do with them."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+    def wait_for_all(self) -> None: ...
+
+    def from_first(self, work: Callable[[], T]) -> T: ...
+
+
+class Hardware(NamedTuple):
+    """What a runtime needs to know of the node."""
+
+    on_gpus: bool
+    devices_per_rank: int
+    gpu_backend: str
+    gpu_order: tuple[int, ...]
+    host_suffix: str
+
+
+class Moved(NamedTuple):
+    """What one rank did in a save or a restore."""
+
+    bytes: int
+    direct_bytes: int = 0  # Of those, with O_DIRECT.
+    synced_bytes: int = 0  # Of those, fsynced before the commit.
+
+
+class PendingSave(NamedTuple):
+    """A save that has begun. `wait` returns once it is fsynced and committed."""
+
+    wait: Callable[[], Moved]
+    in_background: bool
+
+    @classmethod
+    def finished(cls, moved: Moved) -> "PendingSave":
+        return cls(lambda: moved, in_background=False)
+
+
+class Restored(NamedTuple):
+    moved: Moved
+    shards: Iterable[tuple[Place, Array]]  # Taken outside the clock, so it may copy lazily.
+
+
+@dataclass
+class Engine(abc.ABC, Generic[Spec, Held]):
+    """One variant's saves and restores, on one rank. Every rank makes the same calls."""
+
+    spec: Spec
+    ranks: Ranks
+    written: Layout
+    reading: Layout
+    begin_stage: BeginStage  # Tells the driver's clock. Any thread may call it.
+    timeout_seconds: int  # For the engine's own waits. The driver's limit is shorter.
+    insist_on_direct: bool
+
+    @abc.abstractmethod
+    def prepare_save(self, state: State) -> Held:
+        """Outside the clock: turns this rank's shards into what training would hold."""
+
+    @abc.abstractmethod
+    def begin_save(self, path: Path, held: Held) -> PendingSave:
+        """Returns as soon as training could go on."""
+
+    @abc.abstractmethod
+    def prepare_restore(self) -> Held:
+        """Outside the clock: the target of one restore."""
+
+    @abc.abstractmethod
+    def restore(self, path: Path, target: Held) -> Restored:
+        """Returns once this rank's shards are in real memory."""
+
+    def files_to_read(self, path: Path) -> list[Path]:
+        """Every file of array data that this rank's restore may read.
+
+        These are evicted and probed, so an engine that cannot list them gets no cold read.
+        """
+        return []
+
+    @property
+    def reads_files(self) -> bool:
+        """False on a rank that gets its shards from another rank."""
+        return True
+
+
+AnyEngine = Engine[Any, Any]
+
+
+def engine_class(spec: EngineSpec) -> type[AnyEngine]:
+    folder = type(spec).__module__.rpartition(".")[0]
+    found: type[AnyEngine] = importlib.import_module(f"{folder}.run").ENGINE
+    return found

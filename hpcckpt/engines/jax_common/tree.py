@@ -1,0 +1,75 @@
+"""For engines that hold the state as a tree of sharded jax.Array."""
+
+import functools
+import logging
+import operator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from hpcckpt.direct.handler import assemble
+from hpcckpt.engines.engine import Engine, Spec
+from hpcckpt.engines.jax_common.runtime import shardings
+from hpcckpt.storage.boxes import Box, from_slices
+from hpcckpt.storage.memory import Array
+from hpcckpt.storage.zarr import ZarrArray
+from hpcckpt.workload.state import Place, State
+
+Tree = dict[str, Any]  # Nested, with an array or its shape at each leaf.
+
+# Orbax warns on every save without OCDBT, and about each small chunk.
+logging.getLogger("absl").setLevel(logging.ERROR)
+
+
+class JaxTree(Engine[Spec, Tree]):
+    def prepare_save(self, state: State) -> Tree:
+        shards: list[dict[Box, Array]] = [{} for _ in self.written.leaves]
+        for place, data in state.items():
+            shards[place.leaf][place.box] = data.view(self.written.leaves[place.leaf].dtype)
+        shapes = (leaf.shape for leaf in self.written.leaves)
+        tree = self._nested(map(assemble, shapes, shardings(self.written), shards))
+        jax.block_until_ready(tree)
+        return tree
+
+    def prepare_restore(self) -> Tree:
+        return self._nested(
+            jax.ShapeDtypeStruct(leaf.shape, np.dtype(leaf.dtype), sharding=sharding)
+            for leaf, sharding in zip(self.reading.leaves, shardings(self.reading), strict=True)
+        )
+
+    def shards_of(self, tree: Tree) -> Iterator[tuple[Place, Array]]:
+        """A leaf of the wrong type is left out, and so fails to verify."""
+        for index, leaf in enumerate(self.reading.leaves):
+            array: Any = functools.reduce(operator.getitem, leaf.name.split("/"), tree)
+            if array.dtype.name == leaf.dtype:
+                for shard in array.addressable_shards:
+                    box = from_slices(shard.index, array.shape)
+                    yield Place(index, box), np.asarray(shard.data)
+
+    @property
+    def pads(self) -> bool:
+        """Whether the read job's leaves are larger than the stored ones."""
+        pairs = zip(self.written.leaves, self.reading.leaves, strict=True)
+        return any(stored.shape != wanted.shape for stored, wanted in pairs)
+
+    def chunk_files(self, folder: Path) -> list[Path]:
+        """This rank's files, where each leaf is a folder of chunks."""
+        files = []
+        for leaf in self.reading.leaves:
+            array = ZarrArray.open(folder / leaf.name.replace("/", "."))
+            for box in self.reading.boxes(leaf, self.ranks.rank):
+                files += [path for path, _ in array.chunks(box)]
+        return files
+
+    def _nested(self, values: Iterable[object]) -> Tree:
+        tree: Tree = {}
+        for leaf, value in zip(self.written.leaves, values, strict=True):
+            *parents, name = leaf.name.split("/")
+            node = tree
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            node[name] = value
+        return tree

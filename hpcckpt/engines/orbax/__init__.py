@@ -1,0 +1,1 @@
+"""Stock Orbax, through its v1 API."""

@@ -1,0 +1,104 @@
+"""The saves and restores of `orbax`."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import jax
+import tensorstore
+from orbax.checkpoint import type_handlers, v1
+
+from hpcckpt.direct.checkpointer import sync_metadata
+from hpcckpt.engines.engine import Moved, PendingSave, Restored
+from hpcckpt.engines.jax_common.tree import JaxTree, Tree
+from hpcckpt.engines.orbax.spec import OrbaxSpec
+from hpcckpt.storage.stages import Stage
+from hpcckpt.workload.layout import source_ranks
+
+_TREE_FOLDER = "state"
+
+
+class Orbax(JaxTree[OrbaxSpec]):
+    def begin_save(self, path: Path, held: Tree) -> PendingSave:
+        before = _file_bytes("written")
+        watching = contextlib.ExitStack()
+        watching.enter_context(self._watching_own_io())
+        with self._context():
+            response = v1.save_async(path, held)  # v1.save is this, and then result().
+        self.begin_stage(Stage.TRANSFER)
+
+        def wait() -> Moved:
+            with watching:
+                response.result()
+            self.begin_stage(Stage.COMMIT)
+            sync_metadata(path, path / _TREE_FOLDER)
+            moved = _file_bytes("written") - before
+            return Moved(moved, synced_bytes=moved if self._tensorstore_fsyncs else 0)
+
+        return PendingSave(wait, True) if self.spec.async_save else PendingSave.finished(wait())
+
+    def restore(self, path: Path, target: Tree) -> Restored:
+        before = _file_bytes("read")
+        with self._watching_own_io(), self._context():
+            tree = jax.block_until_ready(v1.load(path, target))
+        return Restored(Moved(_file_bytes("read") - before), self.shards_of(tree))
+
+    @property
+    def reads_files(self) -> bool:
+        in_first_replica = self.reading.devices(self.ranks.rank)[0] < self.reading.shards
+        return in_first_replica or not self.spec.single_replica_restore
+
+    def files_to_read(self, path: Path) -> list[Path]:
+        tree = path / _TREE_FOLDER
+        if not self.reads_files:
+            return []
+        if not self.spec.ocdbt:
+            return self.chunk_files(tree)
+        shared = self.spec.replicas_share_writing
+        writers = source_ranks(self.written, self.reading, self.ranks.rank, shared)
+        folders = [tree / f"ocdbt.process_{rank}/d" for rank in sorted(writers)]
+        folders.append(tree / "d")  # The merged index holds the smallest chunks itself.
+        return [file for folder in folders if folder.is_dir() for file in folder.iterdir()]
+
+    @functools.cached_property
+    def _tensorstore_fsyncs(self) -> bool:
+        context = type_handlers.get_ts_context(use_ocdbt=self.spec.ocdbt)
+        return bool(context["file_io_sync"].to_json())
+
+    @contextlib.contextmanager
+    def _watching_own_io(self) -> Iterator[None]:
+        """Orbax ends on a barrier, which hides a slow node; it reports this event before that."""
+
+        def listen(event: str, duration_secs: float, **_: str | int) -> None:
+            if event.endswith("/worker/total_duration_secs"):
+                self.begin_stage(Stage.WAIT)
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    def _context(self) -> contextlib.AbstractContextManager[object]:
+        context: contextlib.AbstractContextManager[object] = v1.Context()
+        settings = self.spec.context_settings() | {
+            "array.loading.enable_padding_and_truncation": self.pads,
+            "asynchronous.timeout_secs": self.timeout_seconds,
+        }
+        for name, value in settings.items():
+            *parents, attribute = name.split(".")
+            owner = functools.reduce(getattr, parents, context)
+            getattr(owner, attribute)  # Orbax would accept a name that it does not know.
+            setattr(owner, attribute, value)
+        return context
+
+
+def _file_bytes(direction: Literal["read", "written"]) -> int:
+    name = f"/tensorstore/kvstore/file/bytes_{direction}"
+    metrics = tensorstore.experimental_collect_matching_metrics(name)
+    return sum(int(entry["value"]) for metric in metrics for entry in metric["values"])
+
+
+ENGINE = Orbax

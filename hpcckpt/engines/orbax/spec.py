@@ -1,0 +1,199 @@
+"""What the login node knows of `orbax`. The options default to MaxText's values."""
+
+import math
+from typing import Annotated
+
+from hpcckpt import text
+from hpcckpt.engines.jax_common import JAX_RUNTIME, ORBAX_PACKAGES
+from hpcckpt.engines.options import AsyncSave, ReplicaAwareSpec
+from hpcckpt.engines.spec import Options
+from hpcckpt.errors import InputError
+from hpcckpt.parsing import parsers
+from hpcckpt.parsing.keys import Key, keys_of, switch
+from hpcckpt.text import MIB
+from hpcckpt.workload.layout import Layout, Leaf
+from hpcckpt.workload.models import ITEM_SIZES
+
+_BROADCAST_LIMIT = 1000 * MIB  # MaxText's. Orbax would size it from the whole node's memory.
+_CONCURRENT_GB = "checkpoint_storage_concurrent_gb"
+_UNLIMITED_GB = 10**6
+_METADATA_FILES = 12
+
+
+class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
+    name = "orbax"
+    packages = ORBAX_PACKAGES
+    runtime = JAX_RUNTIME
+    needs_file_locks = True
+    can_use_gpus = True
+
+    async_save: AsyncSave = True
+    ocdbt: Annotated[
+        bool, switch("Pack chunks into large files.", "checkpoint_storage_use_ocdbt")
+    ] = True
+    zarr3: Annotated[bool, switch("Write zarr 3, not 2.", "checkpoint_storage_use_zarr3")] = True
+    compression: Annotated[bool, switch("Compress with zstd.", "use_compression")] = True
+    target_file_size: Annotated[
+        int,
+        Key(
+            parsers.size,
+            "Size of OCDBT data files; 0 is unlimited.",
+            "SIZE",
+            ("checkpoint_storage_target_data_file_size_bytes",),
+        ),
+    ] = 2**31
+    chunk_size: Annotated[
+        int,
+        Key(
+            parsers.size,
+            "Largest chunk; else the target file size.",
+            "SIZE",
+            ("checkpoint_storage_pytree_chunk_size_bytes",),
+        ),
+    ] = 0
+    bytes_in_flight: Annotated[
+        int,
+        Key(
+            parsers.size,
+            "Most bytes that a rank moves at once; 0 is unlimited.",
+            "SIZE",
+            alias_in_gb=_CONCURRENT_GB,
+        ),
+    ] = 96 * 10**9
+    single_replica_restore: Annotated[
+        bool, switch("One replica reads and broadcasts.", "enable_single_replica_ckpt_restoring")
+    ] = False
+
+    @property
+    def file_size(self) -> int:
+        """The target to give Orbax, which would otherwise cap a larger chunk at it."""
+        return max(self.target_file_size, self.chunk_size) if self.target_file_size else 0
+
+    @property
+    def largest_chunk(self) -> int | None:
+        return self.chunk_size or self.target_file_size or None
+
+    def context_settings(self) -> dict[str, bool | int | None]:
+        """Attributes of an orbax.checkpoint.v1.Context. The engine and the advice both use them."""
+        settings: dict[str, bool | int | None] = {
+            "array.saving.use_ocdbt": self.ocdbt,
+            "array.saving.use_zarr3": self.zarr3,
+            "array.saving.use_compression": self.compression,
+            "array.saving.use_replica_parallel": self.replica_parallel,
+            "array.saving.ocdbt_target_data_file_size": self.file_size,
+            "array.saving.storage_options.chunk_byte_size": self.largest_chunk,
+            "memory.write_concurrent_bytes": self.bytes_in_flight or None,
+            "memory.read_concurrent_bytes": self.bytes_in_flight or None,
+        }
+        if self.single_replica_restore:
+            settings["array.loading.use_load_and_broadcast"] = True
+            limit = "array.loading.load_and_broadcast_options.broadcast_memory_limit_bytes"
+            settings[limit] = _BROADCAST_LIMIT
+        return settings
+
+    def rank_memory(self, written: Layout, held: Layout) -> int:
+        # OCDBT holds the compressed copy of everything in flight until it commits.
+        copies = 1.8 if self.ocdbt and self.compression else 0.8
+        in_flight = int(held.rank_bytes * copies)
+        if self.bytes_in_flight:
+            in_flight = min(in_flight, 2 * self.bytes_in_flight)  # As stored, and decoded.
+        return held.rank_bytes + in_flight + 280 * MIB
+
+    def files_per_checkpoint(self, written: Layout) -> int:
+        of_arrays = self._ocdbt_files(written) if self.ocdbt else self._chunk_files(written)
+        return _METADATA_FILES + written.ranks + of_arrays
+
+    def _ocdbt_files(self, written: Layout) -> int:
+        folders_and_index = 5
+        full_files = written.rank_bytes // self.file_size if self.file_size else 0
+        # Under a limit on bytes in flight, each shard may be committed in a file of its own.
+        commits = len(written.leaves) * written.devices_per_rank if self.bytes_in_flight else 1
+        return self.writing_ranks(written) * (folders_and_index + commits + full_files)
+
+    def _chunk_files(self, written: Layout) -> int:
+        files = 0
+        for leaf in written.leaves:
+            shard_bytes = written.shard_bytes(leaf)
+            chunks = math.ceil(shard_bytes / (self.largest_chunk or shard_bytes))
+            # Zarr 3 nests a folder for each dimension but the last.
+            files_per_chunk = max(1, len(leaf.shape)) if self.zarr3 else 1
+            files += 3 + chunks * self.writing_devices(written) * files_per_chunk
+        return files
+
+    def check(self, written: Layout, reading: Layout) -> None:
+        if self.single_replica_restore and reading.replicas == 1:
+            raise InputError("a single-replica restore needs replicas. Add --replicas 2 or more.")
+        for stored, wanted in zip(written.leaves, reading.leaves, strict=True):
+            # Orbax fails on a shard that reaches the limit.
+            nbytes = _bytes_touched(written, stored, reading, wanted)
+            if self.bytes_in_flight and nbytes >= self.bytes_in_flight:
+                raise InputError(
+                    f"--bytes-in-flight {text.size(self.bytes_in_flight)} must exceed the "
+                    f"{text.size(nbytes)} that one shard of {stored.name} takes. Raise it, or use "
+                    "more ranks."
+                )
+
+    def sweep(self, written: Layout) -> list[Options]:
+        # Sizes are taken from the largest shard, so that each has an effect.
+        power_of_two = 1 << max(map(written.shard_bytes, written.leaves)).bit_length()
+        return [
+            {"compression": not self.compression},
+            {"ocdbt": not self.ocdbt},
+            {"chunk_size": min(max(power_of_two // 8, MIB), 64 * MIB)},
+            {"target_file_size": min(max(power_of_two // 2, MIB), 256 * MIB)},
+            {"bytes_in_flight": 0},
+            *super().sweep(written),
+        ]
+
+    def needs_rehearsal(self, written: Layout) -> bool:
+        # Orbax compiles its slicing and its broadcasts for each shape.
+        return written.replicas > 1 and (self.replica_parallel or self.single_replica_restore)
+
+    def code_to_paste(self) -> str:
+        save = "save_async(path, state).result()" if self.async_save else "save(path, state)"
+        lines = [
+            "from orbax.checkpoint import v1 as ocp",
+            "",
+            "context = ocp.Context()",
+            *(f"context.{name} = {value}" for name, value in self.context_settings().items()),
+            "with context:",
+            f"    ocp.{save}",
+            "    restored = ocp.load(path, abstract_state)",
+        ]
+        return "\n".join(lines)
+
+    def maxtext_settings(self) -> str:
+        def line(option: str, value: object) -> str:
+            return f"{keys_of(OrbaxSpec)[option].aliases[0]}={value}"
+
+        lines = [
+            line("async_save", self.async_save),
+            line("ocdbt", self.ocdbt),
+            line("zarr3", self.zarr3),
+            line("target_file_size", self.file_size),
+            f"{_CONCURRENT_GB}={math.ceil(self.bytes_in_flight / 10**9) or _UNLIMITED_GB}",
+            line("single_replica_restore", self.single_replica_restore),
+        ]
+        needs_flags = "  # Needs a MaxText that has its checkpoint benchmark flags."
+        if self.chunk_size:
+            lines.append(line("chunk_size", self.chunk_size) + needs_flags)
+        if self.replica_parallel:
+            lines.append(line("replica_parallel", True) + needs_flags)
+        if not self.compression:
+            lines.append("# Compression was off, which MaxText has no setting for.")
+        return "\n".join(lines)
+
+
+def _bytes_touched(written: Layout, stored: Leaf, reading: Layout, wanted: Leaf) -> int:
+    """The most bytes of stored shards that one reader's shard of this leaf overlaps."""
+    lengths = []
+    for whole, written_part, read_part in zip(
+        stored.shape, written.shard_shape(stored), reading.shard_shape(wanted), strict=True
+    ):
+        aligned = read_part % written_part == 0
+        rounded_out = read_part if aligned else (read_part // written_part + 2) * written_part
+        lengths.append(min(whole, rounded_out))
+    return math.prod(lengths) * ITEM_SIZES[stored.dtype]
+
+
+SPEC = OrbaxSpec

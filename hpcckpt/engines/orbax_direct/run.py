@@ -1,0 +1,48 @@
+"""The saves and restores of `orbax-direct`."""
+
+import functools
+from pathlib import Path
+
+import jax
+
+from hpcckpt.direct import DirectCheckpointer
+from hpcckpt.engines.engine import Moved, PendingSave, Restored
+from hpcckpt.engines.jax_common.tree import JaxTree, Tree
+from hpcckpt.engines.orbax_direct.spec import OrbaxDirectSpec
+from hpcckpt.storage.stages import Stage
+from hpcckpt.storage.transfer import Transfer
+
+
+class OrbaxDirect(JaxTree[OrbaxDirectSpec]):
+    def begin_save(self, path: Path, held: Tree) -> PendingSave:
+        self._checkpointer.save(path, held)
+
+        def wait() -> Moved:
+            self._checkpointer.wait()
+            return self._moved
+
+        return PendingSave(wait, True) if self.spec.async_save else PendingSave.finished(wait())
+
+    def restore(self, path: Path, target: Tree) -> Restored:
+        tree = jax.block_until_ready(self._checkpointer.restore(path, target, pad=self.pads))
+        return Restored(self._moved, self.shards_of(tree))
+
+    def files_to_read(self, path: Path) -> list[Path]:
+        return self.chunk_files(path)
+
+    @functools.cached_property
+    def _checkpointer(self) -> DirectCheckpointer:
+        return DirectCheckpointer(
+            timeout_seconds=self.timeout_seconds,
+            replica_parallel=self.spec.replica_parallel,
+            insist_on_direct=self.insist_on_direct,
+            on_stage=self.begin_stage,
+            on_transfer=self._note_own_io,
+        )
+
+    def _note_own_io(self, transfer: Transfer) -> None:
+        self._moved = Moved(transfer.bytes, transfer.direct_bytes, transfer.synced_bytes)
+        self.begin_stage(Stage.WAIT)
+
+
+ENGINE = OrbaxDirect

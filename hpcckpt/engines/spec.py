@@ -1,0 +1,71 @@
+"""What the login node knows of an engine. Specs import nothing heavy: no NumPy, JAX or MPI."""
+
+from typing import ClassVar, NamedTuple
+
+import msgspec
+
+from hpcckpt.workload.layout import Layout
+
+Options = dict[str, bool | int]
+
+
+class Package(NamedTuple):
+    module: str  # As it is imported.
+    distribution: str  # As it is installed.
+
+
+class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """An engine with its options set.
+
+    The fields of a subclass are the engine's options. Each is annotated with a `Key`, and so
+    becomes a flag, a config key and an axis of `tune`.
+    """
+
+    name: ClassVar[str]
+    packages: ClassVar[tuple[Package, ...]] = ()
+    # A module with a NAME, whose `start(ranks, hardware)` runs once before any engine is made.
+    runtime: ClassVar[str | None] = None
+    needs_file_locks: ClassVar[bool] = False
+    can_use_gpus: ClassVar[bool] = False
+    can_insist_on_direct: ClassVar[bool] = False  # It honours --o-direct.
+    is_ceiling: ClassVar[bool] = False  # The other engines' rates are given as shares of its own.
+    joins_default_sweep: ClassVar[bool] = False  # `tune` tries it unasked.
+
+    def rank_memory(self, written: Layout, held: Layout) -> int:
+        """A rank's peak memory in a job that holds the state as `held`."""
+        raise NotImplementedError
+
+    def files_per_checkpoint(self, written: Layout) -> int:
+        """Folders count as files, as they do in a quota. An estimate errs high."""
+        raise NotImplementedError
+
+    def check(self, written: Layout, reading: Layout) -> None:
+        """Raises InputError if the options cannot work with these layouts."""
+
+    def notes(self, written: Layout, reading: Layout) -> list[str]:
+        """What the user should know before the jobs are queued."""
+        return []
+
+    def sweep(self, written: Layout) -> list[Options]:
+        """The changes that `tune` tries by default, one at a time."""
+        return []
+
+    def needs_rehearsal(self, written: Layout) -> bool:
+        """Whether only a warm-up at full size keeps one-time costs out of the first timing."""
+        return False
+
+    @property
+    def replicas_share_writing(self) -> bool:
+        """Whether a shard's bytes may come from any of its replicas, and not the first alone."""
+        return False
+
+    def code_to_paste(self) -> str | None:
+        """Python that saves `state` at `path`, and loads `abstract_state` into `restored`.
+
+        None if a training script could not use this engine; `tune` then leaves it unranked.
+        """
+        return None
+
+    def maxtext_settings(self) -> str | None:
+        """The same choice as MaxText's settings, or None if MaxText cannot use this engine."""
+        return None

@@ -1,0 +1,29 @@
+"""--avoid-writers: keeps the read job off the nodes that wrote, if enough others remain."""
+
+from hpcckpt.errors import Failure
+from hpcckpt.records.history import History
+from hpcckpt.records.rundir import RunDir
+
+
+def avoidable_writers(run: RunDir) -> list[str]:
+    """The writers' hosts, if the read job can certainly run without them."""
+    writes = History.of(run).series_writes
+    hosts = sorted({node.host for each in writes for node in each.record.hosts})
+    if hosts and run.scheduler.can_run_without(hosts, run.script("read"), run.plan.read.nodes):
+        return hosts
+    return []
+
+
+def move_queued_read(run: RunDir) -> str:
+    """For the end of the write job. Says what it did."""
+    jobs = run.scheduler.find(run.job_name("read"))
+    if not jobs:
+        return "no read job is queued yet; hpcckpt submit RUN will keep it off these nodes."
+    hosts = avoidable_writers(run)
+    if not hosts:
+        return "too few other nodes are up, so the read job may use the writers' nodes."
+    try:
+        run.scheduler.exclude(jobs[-1], hosts)
+    except Failure as error:
+        return f"the read job may use the writers' nodes: {error}"
+    return f"read job {jobs[-1]} will stay off the writers' nodes."

@@ -1,0 +1,108 @@
+"""Brings the ranks' figures for one step together on rank 0, node by node."""
+
+import resource
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from hpcckpt.engines.engine import Moved
+from hpcckpt.ranks.clock import Timing
+from hpcckpt.records.metadata import Checkpoint, Kind, Step
+from hpcckpt.records.samples import CacheEvidence, NodeSample, sum_if_known
+from hpcckpt.storage.stages import Stage
+
+
+class Figures(NamedTuple):
+    """One step as a rank saw it, or a group of ranks: times are the slowest's, counts are sums."""
+
+    seconds: float
+    blocking_seconds: float
+    own_seconds: float
+    peak_memory: int
+    ranks: int
+    cpu_seconds: float
+    stage_seconds: dict[Stage, float]  # Summed over the ranks.
+    moved: Moved
+    cache: CacheEvidence | None  # It describes the whole node.
+
+    @classmethod
+    def of_rank(cls, timing: Timing, moved: Moved, cache: CacheEvidence | None) -> "Figures":
+        return cls(
+            seconds=timing.seconds,
+            blocking_seconds=timing.blocking_seconds,
+            own_seconds=timing.own_seconds,
+            peak_memory=_peak_memory(),
+            ranks=1,
+            cpu_seconds=timing.cpu_seconds,
+            stage_seconds=timing.stages,
+            moved=moved,
+            cache=cache,
+        )
+
+    @classmethod
+    def combine(cls, parts: Sequence["Figures"]) -> "Figures":
+        stage_seconds: dict[Stage, float] = defaultdict(float)
+        for part in parts:
+            for stage, seconds in part.stage_seconds.items():
+                stage_seconds[stage] += seconds
+        return cls(
+            seconds=max(part.seconds for part in parts),
+            blocking_seconds=max(part.blocking_seconds for part in parts),
+            own_seconds=max(part.own_seconds for part in parts),
+            peak_memory=max(part.peak_memory for part in parts),
+            ranks=sum(part.ranks for part in parts),
+            cpu_seconds=sum(part.cpu_seconds for part in parts),
+            stage_seconds=dict(stage_seconds),
+            moved=Moved(
+                sum(part.moved.bytes for part in parts),
+                sum(part.moved.direct_bytes for part in parts),
+                sum(part.moved.synced_bytes for part in parts),
+            ),
+            cache=parts[0].cache,
+        )
+
+    def as_sample(self) -> NodeSample:
+        return NodeSample(self.own_seconds, self.moved.bytes, self.moved.direct_bytes, self.cache)
+
+    def mean_stages(self) -> dict[str, float]:
+        """They sum to the step, since a rank that is done early waits for the slowest."""
+        means = {stage: total / self.ranks for stage, total in self.stage_seconds.items()}
+        means[Stage.WAIT] = means.get(Stage.WAIT, 0) + max(0, self.seconds - sum(means.values()))
+        return {stage.value: round(means[stage], 6) for stage in Stage if stage in means}
+
+
+def step_of(
+    kind: Kind,
+    checkpoint: Checkpoint,
+    start_time: datetime,
+    logical_bytes: int,
+    nodes: Sequence[Figures],
+    verified: bool | None,
+) -> Step:
+    job = Figures.combine(nodes)
+    caches = [node.cache for node in nodes if node.cache]
+    return Step(
+        kind=kind,
+        variant=checkpoint.variant,
+        checkpoint=checkpoint.number,
+        start_time=start_time,
+        seconds=job.seconds,
+        blocking_seconds=job.blocking_seconds,
+        stages=job.mean_stages(),
+        cpu_seconds=round(job.cpu_seconds, 4),
+        peak_rank_memory=job.peak_memory,
+        logical_bytes=logical_bytes,
+        moved_bytes=job.moved.bytes,
+        direct_bytes=job.moved.direct_bytes,
+        fsynced=job.moved.synced_bytes >= job.moved.bytes > 0 if kind == "save" else None,
+        resident_bytes=sum_if_known(c.resident_bytes for c in caches) if caches else None,
+        fetched_bytes=sum_if_known(c.fetched_bytes for c in caches) if caches else None,
+        verified=verified,
+    )
+
+
+def _peak_memory() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

@@ -1,0 +1,50 @@
+"""What a job script calls when its launcher has ended and the ranks have not recorded success.
+
+python -m hpcckpt.records.close LAUNCH STATUS CAUSE JOB_SIGNAL
+
+It closes the launch's record, prints the cause if no rank has, and exits as EXIT_CODES says.
+"""
+
+import sys
+from pathlib import Path
+
+import msgspec
+
+from hpcckpt.records.launch import Ending, Launch
+from hpcckpt.records.metadata import Status
+from hpcckpt.schedulers.launchers import killed_task
+
+EXIT_CODES: dict[Status, int] = {"ok": 0, "stopped": 75, "failed": 1}
+ABORT_NOTICE = "hpcckpt: ending the other ranks"
+_USUAL_CAUSE = "Too little memory is the usual cause; hpcckpt datasize tells what a node needs"
+
+
+def close(launch: Launch, of_script: Ending, job_was_signalled: bool) -> Ending:
+    if launch.load().status == "ok":
+        return Ending("ok")
+    first = of_script if launch.claim_ending(of_script) else launch.ending() or of_script
+    ending = first if job_was_signalled else _blame_a_killed_rank(launch, first)
+    launch.close(ending)
+    if ending.error and (ending is of_script or ending is not first):
+        print(f"hpcckpt: {ending.error}", flush=True)
+    return ending
+
+
+def _blame_a_killed_rank(launch: Launch, ending: Ending) -> Ending:
+    """A killed rank records nothing. The others record only that the launcher ended them."""
+    log = launch.log.read_text(errors="replace") if launch.log.exists() else ""
+    # What follows the notice is the work of our own abort.
+    if killed := killed_task(log.partition(ABORT_NOTICE)[0]):
+        phase = launch.name.partition("-")[2]
+        cause = f"a rank was killed in the {phase} phase: {killed}. {_USUAL_CAUSE}"
+        return Ending(ending.status, cause)
+    if ending.signalled:
+        guess = "The job was not cancelled, so perhaps another rank was killed first"
+        return msgspec.structs.replace(ending, error=f"{ending.error}. {guess}. {_USUAL_CAUSE}")
+    return ending
+
+
+if __name__ == "__main__":
+    folder, status, cause, job_signal = sys.argv[1:]
+    of_script = Ending("stopped" if status == "stopped" else "failed", cause)
+    sys.exit(EXIT_CODES[close(Launch(Path(folder)), of_script, bool(job_signal)).status])

@@ -1,0 +1,159 @@
+"""The one account of a run: which write and which read count, and what they have done.
+
+`status`, `submit`, `clean`, `collect` and the ranks all ask here. The write that counts is the
+newest that began. The read that counts is the newest that began on that write's checkpoints.
+A launch that was refused before it began leaves an earlier one good.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hpcckpt.plan.plan import Phase, Plan
+from hpcckpt.records.launch import Ending, Launch
+from hpcckpt.records.metadata import Checkpoint, Kind, Metadata
+from hpcckpt.records.rundir import RunDir
+from hpcckpt.records.stored import DamagedRecord
+
+
+class Recorded(NamedTuple):
+    """A launch, with its record."""
+
+    launch: Launch
+    record: Metadata
+
+    @property
+    def began(self) -> bool:
+        """Its ranks got as far as the checkpoints."""
+        return bool(self.record.series)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.record.status == "ok"
+
+
+class Series(NamedTuple):
+    """The checkpoints that one write launch began, and that its relaunches went on with."""
+
+    name: str
+    saved: frozenset[Checkpoint] = frozenset()
+    restored_in_loop: frozenset[Checkpoint] = frozenset()
+
+    def kept(self, plan: Plan) -> list[Checkpoint]:
+        """Those that should be on disk: each variant's newest."""
+        kept: list[Checkpoint] = []
+        for variant in range(len(plan.variants)):
+            own = sorted(each for each in self.saved if each.variant == variant)
+            kept += own[-len(plan.kept_checkpoints) :]
+        return kept
+
+
+class Mishap(NamedTuple):
+    launch: Launch
+    checkpoint: Checkpoint
+
+
+@dataclass
+class History:
+    run: RunDir
+    launches: list[Recorded] = field(default_factory=list)  # Oldest first.
+    damaged: list[str] = field(default_factory=list)  # Why a launch's record is left out.
+    foreign: list[Recorded] = field(default_factory=list)  # Launches of another run.
+
+    @classmethod
+    def of(cls, run: RunDir, known_endings: Mapping[Launch, Ending] | None = None) -> "History":
+        """`known_endings` holds those that could not be written, as on a full disk."""
+        history = cls(run)
+        for launch in run.launches():
+            try:
+                record = launch.load((known_endings or {}).get(launch))
+            except DamagedRecord as error:
+                history.damaged.append(str(error))
+                continue
+            is_ours = record.run_id == run.plan.run_id
+            (history.launches if is_ours else history.foreign).append(Recorded(launch, record))
+        return history
+
+    @property
+    def write(self) -> Recorded | None:
+        return _newest([each for each in self.launches if each.record.phase == "write"])
+
+    @property
+    def read(self) -> Recorded | None:
+        write = self.write
+        later = self.launches[self.launches.index(write) + 1 :] if write else self.launches
+        series = write.record.series if write else ""
+        reads = [each for each in later if each.record.phase == "read"]
+        return _newest([each for each in reads if each.record.series in ("", series)])
+
+    def counting(self, phase: Phase) -> Recorded | None:
+        return self.write if phase == "write" else self.read
+
+    def complete(self, phase: Phase) -> Recorded | None:
+        """The launch that counts, if it is complete. A read is so only after a complete write."""
+        write, counting = self.write, self.counting(phase)
+        is_complete = write and counting and write.is_complete and counting.is_complete
+        return counting if is_complete else None
+
+    @property
+    def running(self) -> list[Recorded]:
+        return [each for each in self.launches if each.record.status == "running"]
+
+    @property
+    def in_series(self) -> list[Recorded]:
+        """The launches that have handled the checkpoints of the write that counts."""
+        name = self.write.record.series if self.write else ""
+        return [each for each in self.launches if each.began and each.record.series == name]
+
+    @property
+    def series_writes(self) -> list[Recorded]:
+        return [each for each in self.in_series if each.record.phase == "write"]
+
+    @property
+    def series(self) -> Series | None:
+        writes = self.series_writes
+        steps = [step for each in writes for step in each.record.steps]
+
+        def done(kind: Kind) -> frozenset[Checkpoint]:
+            return frozenset(step.subject for step in steps if step.kind == kind)
+
+        return Series(writes[0].record.series, done("save"), done("restore")) if writes else None
+
+    @property
+    def series_names(self) -> set[str]:
+        return {each.record.series for each in self.launches if each.began}
+
+    @property
+    def was_fsynced(self) -> bool:
+        """Whether every save of the series was."""
+        records = [each.record for each in self.series_writes]
+        saving = [r for r in records if any(step.kind == "save" for step in r.steps)]
+        return all(record.args.get("fsync") is True for record in saving)
+
+    @property
+    def wrong_bytes(self) -> list[Mishap]:
+        """Restores that gave other bytes than were saved. Nothing clears one."""
+        return [
+            Mishap(each.launch, step.subject)
+            for each in self.launches
+            for step in each.record.steps
+            if step.verified is False
+        ]
+
+    @property
+    def unreadable(self) -> list[Mishap]:
+        """Checkpoints that could not be restored, and that no later launch has read back."""
+        pending: dict[tuple[str, Checkpoint], Mishap] = {}
+        for launch, record in self.launches:
+            for step in record.steps:
+                if step.verified:
+                    pending.pop((record.series, step.subject), None)
+            if record.unreadable:
+                pending[record.series, record.unreadable] = Mishap(launch, record.unreadable)
+        return list(pending.values())
+
+
+def _newest(launches: list[Recorded]) -> Recorded | None:
+    """The newest that began; failing that, the newest at all, which tells why none did."""
+    candidates = [each for each in launches if each.began] or launches
+    return candidates[-1] if candidates else None

@@ -1,0 +1,122 @@
+"""A launch's folder below invocations/: its record, its samples, and how it ended."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from hpcckpt.records.metadata import Checkpoint, Metadata, Status, Step, now
+from hpcckpt.records.samples import NodeSample, decode_samples, encode_samples
+from hpcckpt.records.stored import DamagedRecord, decode, encode
+from hpcckpt.storage.durable import write_atomically
+
+_OVERDUE = "it was killed: its walltime has passed, and it recorded no end"
+
+
+class Ending(msgspec.Struct, frozen=True):
+    """How a launch ended."""
+
+    status: Status
+    error: str | None = None
+    unreadable: Checkpoint | None = None
+    signalled: bool = False  # The rank that tells it was itself ended from outside.
+
+    def apply_to(self, record: Metadata) -> None:
+        record.status, record.error, record.unreadable = self.status, self.error, self.unreadable
+
+
+class Launch(NamedTuple):
+    """One start of the ranks.
+
+    Any rank, the job script or the login node may be the first to learn that it is over. The
+    first to make the file `ending` decides, so that no later cause replaces the first one.
+    """
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def number(self) -> int:
+        return int(self.name.partition("-")[0])
+
+    @property
+    def log(self) -> Path:
+        return self.path.parents[1] / "logs" / f"{self.name}.log"
+
+    @property
+    def success_mark(self) -> Path:
+        """An empty file that tells the job script of success, since bash reads no JSON."""
+        return self.path / "ok"
+
+    def load(self, known_ending: Ending | None = None) -> Metadata:
+        """A record that says `running` reads as ended where the launch is known to be over."""
+        record = self._read_record()
+        if record.status != "running":
+            return record
+        try:
+            overdue = Ending("failed", _OVERDUE) if now() > record.deadline else None
+        except OverflowError:
+            raise DamagedRecord(f"{self.path}/metadata.json has an impossible deadline.") from None
+        ending = self.ending() or known_ending
+        if ending and ending.status == "ok":  # This node still sees an older metadata.json.
+            ending = None
+        if ending := ending or overdue:
+            ending.apply_to(record)
+        return record
+
+    def save(self, record: Metadata) -> None:
+        write_atomically(self.path / "metadata.json", encode(record))
+
+    def is_ending(self) -> bool:
+        return "ending" in os.listdir(self.path)  # Listing makes NFS forget what it has cached.
+
+    def ending(self) -> Ending | None:
+        try:
+            return msgspec.json.decode((self.path / "ending").read_bytes(), type=Ending)
+        except (OSError, ValueError, msgspec.DecodeError):  # Empty, if the disk was full.
+            return None
+
+    def claim_ending(self, ending: Ending) -> bool:
+        """False if another came first."""
+        try:
+            with (self.path / "ending").open("xb") as file:
+                file.write(msgspec.json.encode(ending))
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+    def close(self, ending: Ending) -> None:
+        """Puts an ending other than success into metadata.json, unless that says `ok`."""
+        record = self._read_record()
+        if record.status != "ok" and ending.status != "ok":
+            ending.apply_to(record)
+            record.invocation_end_time = record.invocation_end_time or now()
+            self.save(record)
+
+    def add_step(self, record: Metadata, step: Step, samples: Sequence[NodeSample]) -> None:
+        content = encode_samples(samples)
+        (self.path / "nodes").mkdir(exist_ok=True)
+        write_atomically(self.path / step.samples_file, content)
+        checksum = step.checksum_with(content, record.filesystem)
+        record.steps.append(msgspec.structs.replace(step, checksum=checksum))
+
+    def load_samples(self, record: Metadata, step: Step) -> list[NodeSample]:
+        path = self.path / step.samples_file
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise DamagedRecord(f"{path} cannot be read ({error.strerror}).") from None
+        if step.checksum_with(content, record.filesystem) != step.checksum:
+            raise DamagedRecord(f"{path} or its step in metadata.json fails its checksum.")
+        return decode_samples(content)
+
+    def _read_record(self) -> Metadata:
+        with contextlib.suppress(OSError):
+            os.listdir(self.path)  # Makes NFS forget a file that another node has replaced.
+        return decode(self.path / "metadata.json", Metadata)

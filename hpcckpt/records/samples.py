@@ -1,0 +1,106 @@
+"""One step, node by node: the files below a launch's nodes/."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+
+class Eviction(enum.StrEnum):
+    """How a node tried to empty its page cache. Files store the position in this list."""
+
+    NONE = "none"
+    FADVISE = "fadvise"
+    DROP_CACHES = "drop-caches"
+
+
+class CacheEvidence(NamedTuple):
+    """What one node saw of its cache around one restore. A probe that cannot tell gives None."""
+
+    probed_bytes: int  # The size of the files that hold its shards.
+    resident_bytes: int | None  # Of those, in its page cache just before.
+    needed_bytes: int  # The uncompressed size of the distinct shards that it read.
+    fetched_bytes: int | None  # From storage, during the restore.
+    eviction: Eviction
+    wrote: bool  # It wrote some of those bytes itself.
+    read_before: bool
+
+
+class NodeSample(NamedTuple):
+    """One node's part in one step."""
+
+    seconds: float  # Until its own data had moved.
+    moved_bytes: int  # What its ranks asked of the file system.
+    direct_bytes: int  # Of those, with O_DIRECT.
+    cache: CacheEvidence | None = None  # Of a restore.
+
+
+_EVICTIONS = list(Eviction)
+_STORED_NONE = -1
+
+
+class _Columns(msgspec.Struct, omit_defaults=True):
+    """The stored form: a list for each figure, which stays small with thousands of nodes."""
+
+    seconds: list[float]
+    moved: list[int]
+    direct: list[int]
+    probed: list[int] = []
+    resident: list[int] = []
+    needed: list[int] = []
+    fetched: list[int] = []
+    evicted: list[int] = []
+    wrote: list[int] = []
+    read_before: list[int] = []
+
+
+def encode_samples(samples: Sequence[NodeSample]) -> bytes:
+    def stored(count: int | None) -> int:
+        return _STORED_NONE if count is None else count
+
+    caches = [sample.cache for sample in samples if sample.cache]
+    columns = _Columns(
+        seconds=[round(sample.seconds, 6) for sample in samples],
+        moved=[sample.moved_bytes for sample in samples],
+        direct=[sample.direct_bytes for sample in samples],
+        probed=[cache.probed_bytes for cache in caches],
+        resident=[stored(cache.resident_bytes) for cache in caches],
+        needed=[cache.needed_bytes for cache in caches],
+        fetched=[stored(cache.fetched_bytes) for cache in caches],
+        evicted=[_EVICTIONS.index(cache.eviction) for cache in caches],
+        wrote=[int(cache.wrote) for cache in caches],
+        read_before=[int(cache.read_before) for cache in caches],
+    )
+    return msgspec.json.encode(columns)
+
+
+def decode_samples(content: bytes) -> list[NodeSample]:
+    def loaded(counts: list[int]) -> list[int | None]:
+        return [None if count == _STORED_NONE else count for count in counts]
+
+    columns = msgspec.json.decode(content, type=_Columns)
+    figures = (columns.seconds, columns.moved, columns.direct)
+    if not columns.probed:
+        return list(map(NodeSample, *figures))
+    caches = map(
+        CacheEvidence,
+        columns.probed,
+        loaded(columns.resident),
+        columns.needed,
+        loaded(columns.fetched),
+        [_EVICTIONS[index] for index in columns.evicted],
+        map(bool, columns.wrote),
+        map(bool, columns.read_before),
+    )
+    return list(map(NodeSample, *figures, caches))
+
+
+def sum_if_known(counts: Iterable[int | None]) -> int | None:
+    """None if any probe could not tell."""
+    total = 0
+    for count in counts:
+        if count is None:
+            return None
+        total += count
+    return total

@@ -1,0 +1,92 @@
+"""What hpcckpt asks of a scheduler."""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
+
+from hpcckpt.errors import Failure, InputError
+
+
+class JobState(NamedTuple):
+    """A query that fails gives `unknown`, never `ended`. No state means success: records do."""
+
+    state: Literal["queued", "held", "running", "ended", "unknown"]
+    detail: str = ""
+    cancelled: bool = False
+
+
+class Demand(NamedTuple):
+    """What the larger job of a run asks for."""
+
+    queue: str
+    nodes: int
+    walltime: int
+    node_memory: int
+
+
+class Refused(Failure):
+    """The scheduler gave no job id."""
+
+    def __init__(self, complaint: str) -> None:
+        super().__init__(complaint)
+        self.may_have_queued = "timed out" in complaint.lower()
+
+
+@dataclass
+class Scheduler(abc.ABC):
+    """The scheduler of one run. Its class variables are its traits."""
+
+    run_dir: Path
+    account: str
+    walltime: int
+
+    title: ClassVar[str]
+    # There is no queue: a job runs on this machine, and `submit` returns when it has ended.
+    is_local: ClassVar[bool] = False
+    can_exclude_nodes: ClassVar[bool] = False
+    commands: ClassVar[tuple[str, ...]] = ()  # Those that a login node must have.
+    job_id_in_shell: ClassVar[str]
+    host_file_in_shell: ClassVar[str] = ""  # For a launcher that cannot find the job's nodes.
+    unset_in_job: ClassVar[tuple[str, ...]] = ()
+    unsafe_in_paths: ClassVar[str] = ""
+
+    @abc.abstractmethod
+    def by_hand(self, first: str, then: str | None) -> list[str]:
+        """The lines to type, given the quoted paths of the scripts."""
+
+    @abc.abstractmethod
+    def submit(self, script: Path, after: str | None = None, avoid: Sequence[str] = ()) -> str:
+        """The job's id. With `after`, it starts only if that job succeeds.
+
+        `avoid` names hosts, and is empty unless the scheduler can exclude nodes.
+        """
+
+    @abc.abstractmethod
+    def query(self, job_id: str) -> JobState: ...
+
+    @abc.abstractmethod
+    def cancel(self, job_id: str) -> None: ...
+
+    def find(self, job_name: str) -> list[str]:
+        """The ids of this user's live jobs with that name, however they were submitted."""
+        return []
+
+    def check_limits(self, demand: Demand) -> None:  # noqa: B027  (not every one can be asked)
+        """Refuses a request that the scheduler would accept and never run."""
+
+    def can_run_without(self, hosts: Sequence[str], script: Path, nodes: int) -> bool:
+        """Whether enough other nodes are certain to remain for that script's job."""
+        return False
+
+    def exclude(self, job_id: str, hosts: Sequence[str]) -> None:
+        """Keeps a queued job off these hosts."""
+        raise Failure(f"{self.title} cannot exclude nodes.")
+
+    def check_paths(self) -> None:
+        if found := sorted(set(str(self.run_dir)) & set(self.unsafe_in_paths)):
+            raise InputError(
+                f"{self.title} cannot write a log below {self.run_dir}, which holds "
+                f"{' and '.join(found)} Give another --run-dir."
+            )

@@ -1,0 +1,96 @@
+"""The table of MPI launchers. Three families share the name mpiexec and take different flags.
+
+Binding is always stated: a rank that is pinned to one thread would throttle its I/O threads.
+"""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hpcckpt.schedulers.base import Scheduler
+
+
+class Start(NamedTuple):
+    """The ranks to start, and where."""
+
+    scheduler: type[Scheduler]
+    nodes: int
+    ranks_per_node: int
+    cpus_per_rank: int  # Zero if the site does not say.
+    variables: Sequence[str]  # Those that the job script exports.
+    needs_pmi2: bool  # The ranks load a stock MPICH, and the profile names no plugin.
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+class Launcher(NamedTuple):
+    command: str
+    flags: Callable[[Start], list[str]]
+    version_marks: tuple[str, ...] = ()  # One of these is in what `mpiexec --version` prints.
+    needs_its_own_mpi: bool = False  # It may not start an MPI that pip has installed.
+    killed_rank: str = ""  # Its line about a rank that died of SIGKILL, as a regular expression.
+
+
+def _srun(start: Start) -> list[str]:
+    flags = [
+        f"--nodes={start.nodes}",
+        f"--ntasks={start.ranks}",
+        f"--ntasks-per-node={start.ranks_per_node}",
+    ]
+    if start.cpus_per_rank:
+        flags += [f"--cpus-per-task={start.cpus_per_rank}", "--cpu-bind=cores"]
+    else:
+        flags.append("--cpu-bind=none")
+    flags += ["--kill-on-bad-exit=1", "--export=ALL"]
+    if start.needs_pmi2:  # Else each task is rank 0 of 1.
+        flags.append("--mpi=pmi2")
+    return flags
+
+
+def _pals(start: Start) -> list[str]:
+    cpus = start.cpus_per_rank
+    binding = f"--depth {cpus} --cpu-bind depth" if cpus else "--cpu-bind none"
+    # PALS would copy the interpreter to the nodes, away from its environment.
+    return [f"-n {start.ranks}", f"--ppn {start.ranks_per_node}", binding, "--no-transfer"]
+
+
+def _hydra(start: Start) -> list[str]:
+    binding = f"core:{start.cpus_per_rank}" if start.cpus_per_rank else "none"
+    flags = [f"-n {start.ranks}", f"-ppn {start.ranks_per_node}", f"-bind-to {binding}"]
+    if start.scheduler.is_local:
+        flags += ["-launcher fork", "-hosts 127.0.0.1"]
+    return flags
+
+
+def _open_mpi(start: Start) -> list[str]:
+    cpus = start.cpus_per_rank
+    binding = f":pe={cpus} --bind-to core" if cpus else " --bind-to none"
+    flags = [f"-n {start.ranks}", f"--map-by ppr:{start.ranks_per_node}:node{binding}"]
+    if start.scheduler.is_local:
+        flags.append("--oversubscribe")
+        if os.geteuid() == 0:
+            flags.append("--allow-run-as-root")
+    else:
+        flags += [f"-x {name}" for name in ("PATH", "LD_LIBRARY_PATH", *start.variables)]
+    if start.scheduler.host_file_in_shell:
+        flags.append(f"--hostfile {start.scheduler.host_file_in_shell}")
+    return flags
+
+
+LAUNCHERS = {
+    "srun": Launcher("srun", _srun, killed_rank=r"\S+: tasks? [\d,-]+: (?:Killed|Out Of Memory)"),
+    "hydra": Launcher("mpiexec", _hydra, ("HYDRA",)),
+    "openmpi": Launcher("mpiexec", _open_mpi, ("Open MPI", "OpenRTE"), needs_its_own_mpi=True),
+    "pals": Launcher("mpiexec", _pals, ("revision",), needs_its_own_mpi=True),
+}
+
+
+def killed_task(log: str) -> str | None:
+    """What a launcher has said in this log about a rank that was killed."""
+    for launcher in LAUNCHERS.values():
+        if launcher.killed_rank and (found := re.search(launcher.killed_rank, log)):
+            return found[0]
+    return None

@@ -1,0 +1,87 @@
+"""The one table of file systems. The login node, the ranks and the collector all read it."""
+
+import enum
+from dataclasses import dataclass
+
+from hpcckpt.storage.filesystems.mounts import LOOP_DEVICES, RAM_DISKS, Mount
+
+
+class FetchCounter(enum.Enum):
+    """Where a node can read exactly how many bytes storage has delivered to it."""
+
+    PROCESS = "/proc/self/io"
+    NFS_MOUNT = "/proc/self/mountstats"
+
+
+@dataclass(frozen=True)
+class FileSystem:
+    """What is known to hold on a kind of file system. What is not known is false."""
+
+    name: str
+    mount_types: tuple[str, ...] = ()
+    in_memory: bool = False
+    page_cache_only: bool = False  # Its only client cache is the page cache, which mincore sees.
+    own_cache: bool = False  # It has a client cache that eviction does not reach.
+    fetch_counter: FetchCounter | None = None
+    direct_bypasses_cache: bool = False  # O_DIRECT bypasses every client cache.
+    remote: bool = False  # A node caches only what it has itself written or read.
+    has_lfs: bool = False  # Lustre's tool sets its striping and tells its quotas.
+
+    @property
+    def can_prove_cold(self) -> bool:
+        return any(
+            (self.page_cache_only, self.fetch_counter, self.direct_bypasses_cache, self.remote)
+        )
+
+
+_MEMORY = FileSystem("memory", ("tmpfs", "ramfs", "devtmpfs", "rootfs"), in_memory=True)
+
+# Not overlayfs or bindfs: what lies below them may be cached on this node, unseen by the probes.
+FILE_SYSTEMS = (
+    FileSystem(
+        "ext2/3/4, XFS",
+        ("ext2", "ext3", "ext4", "xfs"),
+        page_cache_only=True,
+        fetch_counter=FetchCounter.PROCESS,
+    ),
+    # They may compress, so fewer bytes are fetched than are read.
+    FileSystem("Btrfs, F2FS", ("btrfs", "f2fs"), page_cache_only=True),
+    FileSystem(
+        "NFS",
+        ("nfs", "nfs4"),
+        page_cache_only=True,
+        fetch_counter=FetchCounter.NFS_MOUNT,
+        remote=True,
+    ),
+    FileSystem(
+        "Lustre",
+        ("lustre",),
+        page_cache_only=True,
+        direct_bypasses_cache=True,
+        remote=True,
+        has_lfs=True,
+    ),
+    FileSystem("DAOS (dfuse)", ("fuse.daos",), page_cache_only=True, remote=True),
+    FileSystem("GPFS", ("gpfs",), own_cache=True, remote=True),
+    FileSystem(
+        "BeeGFS, Ceph, DVS, PanFS, WekaFS",
+        ("beegfs", "ceph", "dvs", "panfs", "wekafs"),
+        remote=True,
+    ),
+    FileSystem("ZFS", ("zfs",), own_cache=True),
+    _MEMORY,
+)
+
+
+def kind_of(mount: Mount) -> FileSystem:
+    if mount.source.startswith(RAM_DISKS):
+        return _MEMORY
+    if mount.source.startswith(LOOP_DEVICES):  # The backing file has a page cache of its own.
+        return FileSystem(f"{mount.type} on a loop device")
+    known = (kind for kind in FILE_SYSTEMS if mount.type in kind.mount_types)
+    return next(known, FileSystem(mount.type))
+
+
+def kinds_named(word: str) -> list[FileSystem]:
+    """The kinds that `--expect-filesystem WORD` would accept."""
+    return [k for k in FILE_SYSTEMS if any(Mount(each).is_a(word) for each in k.mount_types)]
