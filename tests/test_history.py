@@ -1,0 +1,118 @@
+"""Every command gives one account of a run, whatever has happened to it."""
+
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.support import (
+    QUICK,
+    checkpoint_folder,
+    collected,
+    executable,
+    hpcckpt,
+    in_second_step,
+    launch,
+    python_with,
+    records,
+    rendered,
+    severities,
+    start,
+    steps_done,
+    until,
+)
+from tests.synthetic import make_run
+
+
+def exit_codes(run):
+    return [hpcckpt(command, run).code for command in ("status", "submit", "collect")]
+
+
+def test_a_launch_that_is_refused_before_it_begins_leaves_a_good_run_good():
+    run = rendered(f"{QUICK} --keep")
+    hpcckpt("submit", run).expect(0)
+    (checkpoint_folder(run) / "hpcckpt-run-id").write_text("another run")
+    for phase in ("write", "read"):
+        launch(run, phase).expect(1)
+        assert exit_codes(run) == [0, 0, 0]
+    assert severities(collected(run)) == {"failed_phase": "warning"}
+    assert len(records(run)) == 4
+
+
+def test_a_write_that_begins_and_fails_supersedes_a_good_run():
+    run = rendered(f"{QUICK} --hpc --python", in_second_step("write", "raise OSError(5, 'EIO')"))
+    (run / "mended").touch()
+    hpcckpt("submit", run).expect(0)
+    (run / "mended").unlink()
+    launch(run, "write").expect(1)
+    hpcckpt("status", run).expect(1, "EIO")
+    assert hpcckpt("collect --json", run).expect(1).json["results"][0]["read"]["gib_per_s"] is None
+
+
+def test_a_warm_read_is_invalid_to_every_command():
+    run = make_run("run", filesystem="tmpfs")
+    for command in ("status", "submit", "submit --wait", "collect"):
+        outcome = hpcckpt(command, run).expect(1, "INVALID", "the read was warm")
+        assert "Nothing is missing" not in outcome.text
+
+
+def test_a_damaged_record_is_invalid_to_every_command():
+    run = make_run("run")
+    next(run.glob("invocations/002-read/nodes/*")).write_text("{}")
+    assert exit_codes(run) == [1, 1, 1]
+
+
+def test_a_cancelled_run_says_so_and_what_is_left_on_disk():
+    run = rendered(f"{QUICK} --python", in_second_step("write", "time.sleep(600)"))
+    script = start("bash", run / "write.sh")
+    until(lambda: steps_done(run, 0) and list(checkpoint_folder(run).glob("*/*/step-2*")))
+    hpcckpt("cancel", run).expect(0)
+    script.wait(60)
+    outcome = hpcckpt("status", run).expect(1, "cancelled", "Left on disk: 2 checkpoints")
+    assert "failed" not in outcome.text and str(checkpoint_folder(run)) in outcome.text
+    hpcckpt("collect", run).expect(1, "001-write was cancelled")
+
+
+@pytest.mark.parametrize(
+    ("printed", "recorded"),
+    [
+        (r"\033[1;31mno such image\033[0m", "no such image"),
+        (r"bad \xff byte,\a bell\tand \"\\é", 'bad  byte,  bell and "\\é'),
+    ],
+)
+def test_whatever_a_broken_interpreter_prints_is_recorded(printed, recorded):
+    run = rendered(f"{QUICK} --python", executable("broken", f"printf '{printed}'; exit 1"))
+    assert start("bash", run / "write.sh").wait(60) == 1
+    [record] = records(run)
+    assert record["status"] == "failed" and record["error"].endswith(f"failed: {recorded}")
+    assert hpcckpt("status --json", run).expect(1).json["jobs"][0]["state"] == "failed"
+
+
+def test_the_read_waits_for_a_last_record_that_shows_late():
+    run = rendered(QUICK)
+    launch(run, "write").expect(0)
+    path = run / "invocations/001-write/metadata.json"
+    shutil.copy(path, "final")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"status": "running"}))
+    hpcckpt("status", run).expect(3)  # It must not close a record that it sees late.
+    assert records(run)[0]["status"] == "running"
+    late = threading.Timer(3, Path("final").absolute().replace, [path])
+    late.start()
+    launch(run, "read").expect(0, "verified")
+    late.join()
+
+
+def test_a_mount_that_hangs_at_start_up_ends_the_job_and_is_named():
+    hang = """
+import pathlib, time
+real = pathlib.Path.read_bytes
+def read_bytes(path):
+    if path.name == "hpcckpt-run-id":
+        time.sleep(3600)
+    return real(path)
+pathlib.Path.read_bytes = read_bytes
+"""
+    run = rendered(f"{QUICK} --timeout 1 --python", python_with(hang))
+    launch(run, "write").expect(1, "rank 0 on", "checking the checkpoint folder", "not done after")
