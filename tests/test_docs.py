@@ -10,7 +10,9 @@ import pytest
 from hpcckpt.config.settings import KEYS, flag
 from hpcckpt.config.sites import Queue, Site, shipped_sites
 from hpcckpt.parsing.keys import keys_of
+from hpcckpt.results.checks.cold_rules import RULES
 from hpcckpt.results.checks.rules import CHECKS
+from hpcckpt.storage.filesystems.kinds import FILE_SYSTEMS
 from tests.support import ROOT, hpcckpt, shell
 from tests.synthetic import make_run
 
@@ -56,7 +58,7 @@ def test_every_option_site_key_and_check_is_documented():
     )
     for name, key in KEYS.items():
         row = re.search(rf"^\| `{flag(name)}[ `].*", options, re.MULTILINE)[0]
-        assert all(words in row for words in (key.help, *key.aliases))
+        assert all(words in row for words in (key.help, *key.aliases, key.alias_in_gb))
     names = [*shipped_sites(), *keys_of(Site), *keys_of(Queue)]
     assert [name for name in names if f"`{name}`" not in sites] == []
     assert [check for check in CHECKS if f"| `{check.__name__}` |" not in checks] == []
@@ -69,3 +71,19 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_manual_has_the_cold_rules_in_order_and_every_file_system():
+    manual = (ROOT / "docs/measuring.md").read_text()
+    listed = re.findall(r"^\| `([\w-]+)` \| (cold|warm|unproven) \|", manual, re.MULTILINE)
+    assert listed == [(rule.name, rule.verdict) for rule in RULES]
+    for kind in FILE_SYSTEMS:
+        if kind.can_prove_cold:
+            traits = (
+                kind.page_cache_only,
+                kind.fetch_counter,
+                kind.direct_bypasses_cache,
+                kind.remote,
+            )
+            cells = "".join(" yes |" if holds else " |" for holds in traits)
+            assert f"| {kind.name} |{cells}\n" in manual
