@@ -43,6 +43,7 @@ class Rates(msgspec.Struct, kw_only=True):
 class ReadRates(Rates, kw_only=True):
     cache: Cache = "unproven"
     evidence: str = "nothing was read"
+    cure: str = ""  # What would make this read cold, if it was not and anything is known to.
     verified: bool | None = False
     amplification: float | None = None
     reread_bytes: int = 0

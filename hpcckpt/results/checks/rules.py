@@ -7,6 +7,7 @@ from typing import Literal
 from hpcckpt import text
 from hpcckpt.plan.division import breaches
 from hpcckpt.records.standing import Progress, Standing
+from hpcckpt.results.checks.cold_finding import cold_read
 from hpcckpt.results.checks.facts import Facts
 from hpcckpt.results.report import Finding, LaunchSummary, Result
 
@@ -165,21 +166,7 @@ def total_duration(facts: Facts) -> Complaints:
             yield "error", f"{launch.name} has no usable start and end time. Repeat that phase."
 
 
-@check
-def cold_read(facts: Facts) -> Complaints:
-    for result in _reads(facts, "warm")[:1]:
-        names = text.some([result.name for result in _reads(facts, "warm")])
-        yield (
-            "error",
-            f"the read was warm ({names}): {result.read.evidence}. Use real storage, eviction, or "
-            "two or more nodes. The checkpoints are kept, so read.sh can be run again.",
-        )
-    for result in _reads(facts, "unproven")[:1]:
-        yield (
-            "error" if facts.require_cold else "warning",
-            f"the read is not proven cold: {result.read.evidence}. Under hpcckpt, a first read "
-            "on other nodes than the writers proves it on the usual shared file systems.",
-        )
+check(cold_read)
 
 
 @check
