@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from hpcckpt.records.rundir import RunDir
 from tests.support import (
     QUICK,
     checkpoint_folder,
@@ -19,6 +20,7 @@ from tests.support import (
     records,
     rendered,
     severities,
+    stand_ins,
     start,
     steps_done,
     until,
@@ -116,3 +118,16 @@ pathlib.Path.read_bytes = read_bytes
 """
     run = rendered(f"{QUICK} --timeout 1 --python", python_with(hang))
     launch(run, "write").expect(1, "rank 0 on", "checking the checkpoint folder", "not done after")
+
+
+def test_a_cause_that_lands_while_the_scheduler_is_asked_is_kept(monkeypatch):
+    run = rendered(f"{QUICK} --site slurm")
+    opened = RunDir.open(run).new_launch("write")
+    record = opened.load()
+    record.job_id = "7"
+    opened.save(record)
+    path = opened.path / "metadata.json"
+    ends = f"""sed -i 's/"running"/"failed"/; s/"error": null/"error": "no module"/' {path}"""
+    gone = "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1"
+    stand_ins(monkeypatch, squeue=f"{ends}; {gone}", sacct="true")
+    hpcckpt("status", run).expect(1, "no module")

@@ -83,13 +83,13 @@ class Launch(NamedTuple):
             return None
 
     def claim_ending(self, ending: Ending) -> bool:
-        """False if another came first."""
+        """False if another came first, or if the record has been closed already."""
         try:
             with (self.path / "ending").open("xb") as file:
                 file.write(msgspec.json.encode(ending))
-        except OSError as error:
+            return self._read_record().status == "running"
+        except (OSError, DamagedRecord) as error:
             return not isinstance(error, FileExistsError)
-        return True
 
     def close(self, ending: Ending) -> None:
         """Puts an ending other than success into metadata.json, unless that says `ok`."""
