@@ -10,8 +10,9 @@ from mpi4py import MPI
 from orbax.checkpoint import v1 as ocp
 
 from hpcckpt.direct.handler import assemble
-from hpcckpt.engines.engine import Hardware
+from hpcckpt.engines.engine import RuntimeSetup
 from hpcckpt.engines.jax_common import runtime as jax_runtime
+from hpcckpt.ranks.meeting import find_meeting_point
 from hpcckpt.ranks.world import World
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.storage import page_cache
@@ -19,7 +20,7 @@ from hpcckpt.workload import state
 
 run, phase, world = RunDir.open(sys.argv[1]), sys.argv[2], World(MPI.COMM_WORLD)
 plan, layout = run.plan, run.plan.write
-jax_runtime.start(world, Hardware(False, 1, "none", (), ""))
+jax_runtime.start(world, RuntimeSetup(find_meeting_point(world, ""), True, False, 1, "none", ()))
 like = [
     jax.ShapeDtypeStruct(leaf.shape, np.dtype(leaf.dtype), sharding=sharding)
     for leaf, sharding in zip(layout.leaves, jax_runtime.shardings(layout), strict=True)

@@ -12,6 +12,11 @@ from hpcckpt.direct.handler import DirectArrayHandler
 from hpcckpt.storage import durable
 
 
+def all_processes() -> ocp.options.MultiprocessingOptions:
+    """Naming the processes makes Orbax meet at JAX's coordinator, and not in a collective."""
+    return ocp.options.MultiprocessingOptions(active_processes=set(range(jax.process_count())))
+
+
 def pytree_handler(**options: Any) -> Any:
     """For an Orbax Checkpointer or CheckpointManager. Options are DirectArrayHandler's."""
     handlers = ocp.type_handlers
@@ -21,7 +26,10 @@ def pytree_handler(**options: Any) -> Any:
         (jax.Array, DirectArrayHandler(**options)),
     )
     return ocp.PyTreeCheckpointHandler(
-        use_ocdbt=False, use_zarr3=True, type_handler_registry=registry
+        use_ocdbt=False,
+        use_zarr3=True,
+        type_handler_registry=registry,
+        multiprocessing_options=all_processes(),
     )
 
 
@@ -30,7 +38,11 @@ class DirectCheckpointer:
 
     def __init__(self, *, timeout_seconds: int = 1200, **options: Any) -> None:
         self._saving: Path | None = None
-        self._orbax = ocp.AsyncCheckpointer(pytree_handler(**options), timeout_secs=timeout_seconds)
+        self._orbax = ocp.AsyncCheckpointer(
+            pytree_handler(**options),
+            timeout_secs=timeout_seconds,
+            multiprocessing_options=all_processes(),
+        )
 
     def save(self, path: str | os.PathLike[str], tree: Any) -> None:
         """Returns once the arrays are on the host. Every process must call it."""

@@ -31,14 +31,23 @@ class Ranks(Protocol):
     def from_first(self, work: Callable[[], T]) -> T: ...
 
 
-class Hardware(NamedTuple):
-    """What a runtime needs to know of the node."""
+class MeetingPoint(NamedTuple):
+    """A free port on rank 0's node, at an address that every node has been seen to reach."""
 
+    host: str
+    port: int
+    own_host: str  # This node's address on the same network.
+
+
+class RuntimeSetup(NamedTuple):
+    """What a runtime needs to know to start."""
+
+    meeting_point: MeetingPoint
+    needs_collectives: bool  # Without them, no rank need connect to any but rank 0.
     on_gpus: bool
     devices_per_rank: int
     gpu_backend: str
     gpu_order: tuple[int, ...]
-    host_suffix: str
 
 
 class Moved(NamedTuple):
@@ -76,6 +85,9 @@ class Engine(abc.ABC, Generic[Spec, Held]):
     begin_stage: BeginStage  # Tells the driver's clock. Any thread may call it.
     timeout_seconds: int  # For the engine's own waits. The driver's limit is shorter.
     insist_on_direct: bool
+
+    def __post_init__(self) -> None:
+        """Outside the clock: whatever a training script does once."""
 
     @abc.abstractmethod
     def prepare_save(self, state: State) -> Held:

@@ -23,7 +23,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     name: ClassVar[str]
     packages: ClassVar[tuple[Package, ...]] = ()
-    # A module with a NAME, whose `start(ranks, hardware)` runs once before any engine is made.
+    # A module with a NAME, whose `start(ranks, setup)` runs once before any engine is made.
     runtime: ClassVar[str | None] = None
     needs_file_locks: ClassVar[bool] = False
     can_use_gpus: ClassVar[bool] = False
@@ -57,6 +57,11 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def replicas_share_writing(self) -> bool:
         """Whether a shard's bytes may come from any of its replicas, and not the first alone."""
+        return False
+
+    @property
+    def restores_by_broadcast(self) -> bool:
+        """Whether a restore needs its runtime's collectives, which connect every pair of ranks."""
         return False
 
     def code_to_paste(self) -> str | None:

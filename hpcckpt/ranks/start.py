@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from mpi4py import MPI
 
 from hpcckpt import text
-from hpcckpt.engines.engine import Hardware, engine_class
+from hpcckpt.engines.engine import RuntimeSetup, engine_class
 from hpcckpt.errors import Failure
 from hpcckpt.plan.plan import Phase, Plan
 from hpcckpt.ranks import phases, placement, series
 from hpcckpt.ranks.cache import NodeCache
 from hpcckpt.ranks.driver import Driver
 from hpcckpt.ranks.guard import Guard
+from hpcckpt.ranks.meeting import find_meeting_point
 from hpcckpt.ranks.recorder import Recorder
 from hpcckpt.ranks.world import World
 from hpcckpt.records.folder import CheckpointFolder
@@ -66,7 +67,7 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
             _prepare_folder(plan, world, guard, folder, opened)
 
         guard.doing("starting the engines", plan.start_up_timeout)
-        device = _start_engines(plan, world, start_up)
+        device = _start_engines(plan, phase, world, start_up)
         guard.take_signals()
         guard.doing(f"trying the cache probes in {folder.path.parent}", check_limit)
         cache = NodeCache(world, mount, Eviction(plan.settings.evict), folder.mark)
@@ -132,24 +133,26 @@ def _prepare_folder(
     world.from_first(lambda: series.clear_for_writing(plan, folder, opened))
 
 
-def _start_engines(plan: Plan, world: World, start_up: Seconds) -> str:
+def _start_engines(plan: Plan, phase: Phase, world: World, start_up: Seconds) -> str:
     """Returns the kind of device that holds the state."""
     with _timed(start_up, "imports"):
         for spec in plan.specs:
             engine_class(spec)
     world.wait_for_all()
-    hardware = Hardware(
-        on_gpus=plan.settings.platform == "gpu",
-        devices_per_rank=plan.settings.devices_per_rank,
-        gpu_backend=plan.site.gpu_backend,
-        gpu_order=plan.site.gpu_order,
-        host_suffix=plan.site.host_suffix,
-    )
+    runtimes = dict.fromkeys(spec.runtime for spec in plan.specs if spec.runtime)
+    restores = phase == "read" or plan.settings.restore_in_loop
     devices = set()
-    for module in dict.fromkeys(spec.runtime for spec in plan.specs if spec.runtime):
-        runtime = importlib.import_module(module)
+    for runtime in map(importlib.import_module, runtimes):
         with _timed(start_up, runtime.NAME):
-            devices.add(runtime.start(world, hardware))
+            setup = RuntimeSetup(
+                meeting_point=find_meeting_point(world, plan.site.host_suffix),
+                needs_collectives=restores and any(s.restores_by_broadcast for s in plan.specs),
+                on_gpus=plan.settings.platform == "gpu",
+                devices_per_rank=plan.settings.devices_per_rank,
+                gpu_backend=plan.site.gpu_backend,
+                gpu_order=plan.site.gpu_order,
+            )
+            devices.add(runtime.start(world, setup))
     return ", ".join(sorted(devices - {"cpu"})) or "cpu"
 
 

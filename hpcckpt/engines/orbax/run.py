@@ -1,4 +1,8 @@
-"""The saves and restores of `orbax`."""
+"""The saves and restores of `orbax`.
+
+Restores use Orbax's v1 API. Saves use the AsyncCheckpointer that v1 wraps, as MaxText does, since
+v1 begins each save with a collective, and on CPUs that connects every pair of ranks.
+"""
 
 import contextlib
 import functools
@@ -7,10 +11,11 @@ from pathlib import Path
 from typing import Literal
 
 import jax
+import orbax.checkpoint as ocp
 import tensorstore
 from orbax.checkpoint import type_handlers, v1
 
-from hpcckpt.direct.checkpointer import sync_metadata
+from hpcckpt.direct.checkpointer import all_processes, sync_metadata
 from hpcckpt.engines.engine import Moved, PendingSave, Restored
 from hpcckpt.engines.jax_common.tree import JaxTree, Tree
 from hpcckpt.engines.orbax.spec import OrbaxSpec
@@ -21,17 +26,25 @@ _TREE_FOLDER = "state"
 
 
 class Orbax(JaxTree[OrbaxSpec]):
+    def __post_init__(self) -> None:
+        _ = self._checkpointer, self._tensorstore_fsyncs  # Made before any clock starts.
+
     def begin_save(self, path: Path, held: Tree) -> PendingSave:
         before = _file_bytes("written")
         watching = contextlib.ExitStack()
         watching.enter_context(self._watching_own_io())
-        with self._context():
-            response = v1.save_async(path, held)  # v1.save is this, and then result().
+        chunking = ocp.SaveArgs(chunk_byte_size=self.spec.largest_chunk)
+        tree = ocp.args.PyTreeSave(
+            held,
+            save_args=jax.tree.map(lambda _: chunking, held),
+            ocdbt_target_data_file_size=self.spec.file_size,
+        )
+        self._checkpointer.save(path, args=ocp.args.Composite(**{_TREE_FOLDER: tree}))
         self.begin_stage(Stage.TRANSFER)
 
         def wait() -> Moved:
             with watching:
-                response.result()
+                self._checkpointer.wait_until_finished()
             self.begin_stage(Stage.COMMIT)
             sync_metadata(path, path / _TREE_FOLDER)
             moved = _file_bytes("written") - before
@@ -63,6 +76,40 @@ class Orbax(JaxTree[OrbaxSpec]):
         return [file for folder in folders if folder.is_dir() for file in folder.iterdir()]
 
     @functools.cached_property
+    def _checkpointer(self) -> ocp.AsyncCheckpointer:
+        spec, processes = self.spec, all_processes()
+        arrays = type_handlers.ArrayHandler(
+            use_replica_parallel=spec.replica_parallel,
+            array_metadata_store=v1.Context().array.saving.array_metadata_store,
+        )
+        options = {
+            "use_ocdbt": spec.ocdbt,
+            "use_zarr3": spec.zarr3,
+            "use_compression": spec.compression,
+            "multiprocessing_options": processes,
+            "type_handler_registry": type_handlers.create_type_handler_registry(
+                (jax.Array, arrays)
+            ),
+        }
+        # The outer handler takes its limit only in whole GB, and cannot do without one.
+        inner = ocp.BasePyTreeCheckpointHandler(
+            save_concurrent_bytes=spec.bytes_in_flight or None, **options
+        )
+        handlers = ocp.DefaultCheckpointHandlerRegistry()
+        handlers.add(
+            _TREE_FOLDER,
+            ocp.args.PyTreeSave,
+            ocp.PyTreeCheckpointHandler(handler_impl=inner, **options),
+        )
+        composite = ocp.CompositeCheckpointHandler(
+            composite_options=ocp.CompositeOptions(multiprocessing_options=processes),
+            handler_registry=handlers,
+        )
+        return ocp.AsyncCheckpointer(
+            composite, timeout_secs=self.timeout_seconds, multiprocessing_options=processes
+        )
+
+    @functools.cached_property
     def _tensorstore_fsyncs(self) -> bool:
         context = type_handlers.get_ts_context(use_ocdbt=self.spec.ocdbt)
         return bool(context["file_io_sync"].to_json())
@@ -85,7 +132,7 @@ class Orbax(JaxTree[OrbaxSpec]):
         context: contextlib.AbstractContextManager[object] = v1.Context()
         settings = self.spec.context_settings() | {
             "array.loading.enable_padding_and_truncation": self.pads,
-            "asynchronous.timeout_secs": self.timeout_seconds,
+            "multiprocessing.active_processes": set(range(self.ranks.size)),
         }
         for name, value in settings.items():
             *parents, attribute = name.split(".")

@@ -12,12 +12,15 @@ from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import Key, keys_of, switch
 from hpcckpt.text import MIB
 from hpcckpt.workload.layout import Layout, Leaf
-from hpcckpt.workload.models import ITEM_SIZES
+from hpcckpt.workload.models import ITEM_SIZES, Shape
 
 _BROADCAST_LIMIT = 1000 * MIB  # MaxText's. Orbax would size it from the whole node's memory.
 _CONCURRENT_GB = "checkpoint_storage_concurrent_gb"
 _UNLIMITED_GB = 10**6
 _METADATA_FILES = 12
+_SMALLEST_CHUNK = 4096
+_MEMORY_PER_CHUNK = 16 * 2**10  # TensorStore's bookkeeping, as measured with tiny chunks.
+_MOST_RANKS_BROADCAST_ON = 8  # The largest job that it has been run in.
 
 
 class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
@@ -94,10 +97,26 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
     def rank_memory(self, written: Layout, held: Layout) -> int:
         # OCDBT holds the compressed copy of everything in flight until it commits.
         copies = 1.8 if self.ocdbt and self.compression else 0.8
-        in_flight = int(held.rank_bytes * copies)
+        touched = chunks = 0
+        for stored, wanted in zip(written.leaves, held.leaves, strict=True):
+            chunk = self._chunk_shape(written, stored)
+            elements = _elements_touched(stored.shape, chunk, held.shard_shape(wanted))
+            touched += elements * ITEM_SIZES[stored.dtype] * held.devices_per_rank
+            chunks += elements // math.prod(chunk) * held.devices_per_rank
+        # A reader whose shards cut across the stored chunks holds those chunks whole.
+        in_flight = int(max(held.rank_bytes * copies, touched * 0.8))
         if self.bytes_in_flight:
             in_flight = min(in_flight, 2 * self.bytes_in_flight)  # As stored, and decoded.
-        return held.rank_bytes + in_flight + 280 * MIB
+        return held.rank_bytes + in_flight + chunks * _MEMORY_PER_CHUNK + 280 * MIB
+
+    def _chunk_shape(self, written: Layout, leaf: Leaf) -> Shape:
+        """About the one that Orbax chooses: a shard, with its longest side halved until it fits."""
+        shape = list(written.shard_shape(leaf))
+        most_elements = max(1, (self.largest_chunk or 2**62) // ITEM_SIZES[leaf.dtype])
+        while math.prod(shape) > most_elements:
+            longest = shape.index(max(shape))
+            shape[longest] = math.ceil(shape[longest] / 2)
+        return tuple(shape)
 
     def files_per_checkpoint(self, written: Layout) -> int:
         of_arrays = self._ocdbt_files(written) if self.ocdbt else self._chunk_files(written)
@@ -121,17 +140,40 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
         return files
 
     def check(self, written: Layout, reading: Layout) -> None:
+        sizes = {"--chunk-size": self.chunk_size, "--target-file-size": self.target_file_size}
+        for flag, size in sizes.items():
+            if 0 < size < _SMALLEST_CHUNK:
+                raise InputError(
+                    f"{flag} {size} is below {text.size(_SMALLEST_CHUNK)}; is a unit missing? "
+                    f"Write {size}MiB, for instance."
+                )
         if self.single_replica_restore and reading.replicas == 1:
             raise InputError("a single-replica restore needs replicas. Add --replicas 2 or more.")
         for stored, wanted in zip(written.leaves, reading.leaves, strict=True):
             # Orbax fails on a shard that reaches the limit.
-            nbytes = _bytes_touched(written, stored, reading, wanted)
+            shapes = written.shard_shape(stored), reading.shard_shape(wanted)
+            nbytes = _elements_touched(stored.shape, *shapes) * ITEM_SIZES[stored.dtype]
             if self.bytes_in_flight and nbytes >= self.bytes_in_flight:
                 raise InputError(
                     f"--bytes-in-flight {text.size(self.bytes_in_flight)} must exceed the "
                     f"{text.size(nbytes)} that one shard of {stored.name} takes. Raise it, or use "
                     "more ranks."
                 )
+
+    @property
+    def restores_by_broadcast(self) -> bool:
+        return self.single_replica_restore
+
+    def notes(self, written: Layout, reading: Layout) -> list[str]:
+        notes = super().notes(written, reading)
+        if self.single_replica_restore and reading.ranks > _MOST_RANKS_BROADCAST_ON:
+            pairs = reading.ranks * (reading.ranks - 1) // 2
+            notes.append(
+                f"--single-replica-restore is unproven beyond {_MOST_RANKS_BROADCAST_ON} ranks. On "
+                f"CPUs it connects every pair of these {reading.ranks:,} ({pairs:,} connections), "
+                f"so each rank must be allowed over {reading.ranks:,} open files (ulimit -Hn)."
+            )
+        return notes
 
     def sweep(self, written: Layout) -> list[Options]:
         # Sizes are taken from the largest shard, so that each has an effect.
@@ -184,16 +226,14 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
         return "\n".join(lines)
 
 
-def _bytes_touched(written: Layout, stored: Leaf, reading: Layout, wanted: Leaf) -> int:
-    """The most bytes of stored shards that one reader's shard of this leaf overlaps."""
-    lengths = []
-    for whole, written_part, read_part in zip(
-        stored.shape, written.shard_shape(stored), reading.shard_shape(wanted), strict=True
-    ):
-        aligned = read_part % written_part == 0
-        rounded_out = read_part if aligned else (read_part // written_part + 2) * written_part
-        lengths.append(min(whole, rounded_out))
-    return math.prod(lengths) * ITEM_SIZES[stored.dtype]
+def _elements_touched(whole: Shape, chunk: Shape, shard: Shape) -> int:
+    """The most elements in the chunks that one shard overlaps."""
+    elements = 1
+    for length, chunk_length, shard_length in zip(whole, chunk, shard, strict=True):
+        furthest_start = chunk_length - math.gcd(chunk_length, shard_length)  # Within a chunk.
+        overlapped = math.ceil((furthest_start + shard_length) / chunk_length)
+        elements *= min(length, overlapped * chunk_length)
+    return elements
 
 
 SPEC = OrbaxSpec

@@ -14,6 +14,9 @@ from hpcckpt.storage.transfer import Transfer
 
 
 class OrbaxDirect(JaxTree[OrbaxDirectSpec]):
+    def __post_init__(self) -> None:
+        _ = self._checkpointer  # Made before any clock starts.
+
     def begin_save(self, path: Path, held: Tree) -> PendingSave:
         self._checkpointer.save(path, held)
 
