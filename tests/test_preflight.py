@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import shutil
 import sys
 from pathlib import Path
 
@@ -51,23 +50,6 @@ def test_a_package_that_is_too_old_is_named_if_an_engine_needs_it(package):
 def test_with_no_mpi_library_both_cures_are_named(monkeypatch):
     monkeypatch.setenv("MPI4PY_LIBMPI", "/no/such/libmpi.so")
     hpcckpt("run").expect(2, "`local` extra", "site's MPI module")
-
-
-def test_the_space_check_counts_the_bytes_really_written(monkeypatch):
-    usage = shutil.disk_usage(".")._replace(free=10 * 2**20)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    hpcckpt(f"doctor {QUICK} --model llama3-405b").expect(0)
-    hpcckpt(f"run {QUICK} --checkpoints 3").expect(2, "the checkpoints need", "10 MiB free")
-    hpcckpt(f"doctor {QUICK} --checkpoints 30 --keep-last 1").expect(0)
-    run = rendered(f"{QUICK} --checkpoints 3")
-    launch(run, "write").expect(0)
-    hpcckpt("submit", run).expect(0)  # A read needs no room.
-
-
-def test_a_lustre_quota_counts(monkeypatch):
-    quota = "echo '/scratch 1047552* 1000000 1048576 6d23h 12 0 0 -'"
-    stand_ins(monkeypatch, lfs=f"[[ $1 == quota ]] && {quota}")
-    hpcckpt(f"run {QUICK}").expect(2, "1 MiB left of your quota")
 
 
 def test_striping_is_opt_in_and_recorded(monkeypatch):

@@ -52,7 +52,7 @@ def configview(as_json: bool, **options: Any) -> None:
 @settings_options("hpc")
 @json_option
 def datasize(as_json: bool, **options: Any) -> None:
-    """Show the bytes, memory and disk that a run needs."""
+    """Show the bytes, files, memory and disk that a run needs."""
     from hpcckpt.plan import estimates
     from hpcckpt.plan.build import draft_plan
 
@@ -69,12 +69,19 @@ def datasize(as_json: bool, **options: Any) -> None:
         "memory_bytes_per_node": estimates.node_memory(plan),
         "disk_bytes": estimates.disk(plan),
     }
+    files = max(spec.files_per_checkpoint(plan.write) for spec in plan.specs)
     if as_json:
-        counts = {"parameters": plan.parameters, "leaves": len(plan.write.leaves)}
+        counts = {
+            "parameters": plan.parameters,
+            "leaves": len(plan.write.leaves),
+            "files_per_checkpoint": files,
+            "files": estimates.files(plan),
+        }
         echo_json({"format": FORMAT, **counts, **sizes, "memory_bytes_by_engine": memory})
         return
     labels = ("checkpoint", "padding", "share of a rank", "memory of a rank", "of a node", "disk")
     rows = [[label, text.size(size)] for label, size in zip(labels, sizes.values(), strict=True)]
+    rows.append(["files", f"up to {files:,} a checkpoint, {estimates.files(plan):,} in all"])
     click.echo(plan.workload + "\n" + text.table([["parameters", f"{plan.parameters:,}"], *rows]))
 
 

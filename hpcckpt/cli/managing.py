@@ -131,14 +131,13 @@ def clean_after_read(run_path: str) -> None:
     """Remove the checkpoints unless the read is worth repeating."""
     from hpcckpt.records.folder import CheckpointFolder
     from hpcckpt.records.history import History
-    from hpcckpt.results.collect import collect
+    from hpcckpt.results.collect import read_is_final
     from hpcckpt.storage.locks import exclusively
 
     run = open_run(run_path)
-    folder, report = CheckpointFolder(run.plan), collect(History.of(run))
-    was_warm = any(finding.check == "cold_read" for finding in report.errors)
+    folder = CheckpointFolder(run.plan)
     with exclusively(run.launch_lock) as free:
-        if free and not was_warm and all(result.read.verified for result in report.results):
+        if free and read_is_final(History.of(run)):
             folder.remove_all()
         else:
             click.echo(f"The checkpoints stay in {folder.path}, so that the read can be repeated.")

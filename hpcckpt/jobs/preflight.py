@@ -11,7 +11,7 @@ from hpcckpt import text
 from hpcckpt.errors import InputError
 from hpcckpt.jobs.interpreter import check_interpreter
 from hpcckpt.jobs.launchers import bundled_mpiexec, find_launcher
-from hpcckpt.plan import estimates
+from hpcckpt.plan import estimates, space
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.refusals import check_cold_is_provable, check_memory, lock_problem
 from hpcckpt.records.rundir import RunDir
@@ -20,6 +20,7 @@ from hpcckpt.schedulers.launchers import LAUNCHERS
 from hpcckpt.storage.filesystems import lustre
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import mount_of, nearest_existing
+from hpcckpt.storage.filesystems.room import free_room
 
 
 def checks(plan: Plan, thorough: bool = False) -> dict[str, Callable[[], str]]:
@@ -78,18 +79,11 @@ def _folder(plan: Plan) -> str:
 def _space(plan: Plan) -> str:
     if plan.site.mount:
         return "checked in the job"
-    existing, needed = nearest_existing(Path(plan.settings.checkpoint_folder)), estimates.disk(plan)
-    room = {"free": shutil.disk_usage(existing).free}
-    for whose, left in lustre.bytes_left(existing).items():
-        room[f"left of {whose} quota"] = left
-    tightest = min(room, key=room.__getitem__)
-    available = f"{text.size(room[tightest])} {tightest}"
-    if room[tightest] < needed:
-        raise InputError(
-            f"the checkpoints need {text.size(needed)}, and {existing} has {available}. "
-            "Use another --checkpoint-folder, --keep-last 1, or a smaller --size."
-        )
-    return f"{text.size(needed)} needed, {available}"
+    existing = nearest_existing(Path(plan.settings.checkpoint_folder))
+    rooms = [free_room(existing), *lustre.quotas(existing)]
+    if problem := space.shortage(plan, rooms, existing):
+        raise InputError(problem)
+    return space.describe(plan, rooms)
 
 
 def _limits(plan: Plan) -> str:

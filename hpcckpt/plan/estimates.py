@@ -14,6 +14,7 @@ _SYSTEM_RATE = 50 * GIB
 _MAKE_OR_VERIFY_RATE = GIB / 2
 _STEP_OVERHEAD = 2
 _START_UP = 300
+_OWN_FILES = 3  # The run's folder, its mark, and the series' folder.
 
 
 def rank_memory(plan: Plan, variant: Variant) -> int:
@@ -29,9 +30,23 @@ def node_memory(plan: Plan) -> int:
 
 
 def disk(plan: Plan) -> int:
-    """At its fullest, uncompressed: an old checkpoint goes only after its successor is safe."""
+    """At its fullest, uncompressed."""
+    return plan.write.padded_bytes * sum(_most_on_disk(plan, variant) for variant in plan.variants)
+
+
+def files(plan: Plan) -> int:
+    """At its fullest, with folders."""
+    of_variants = (
+        1 + _most_on_disk(plan, variant) * variant.spec.files_per_checkpoint(plan.write)
+        for variant in plan.variants
+    )
+    return _OWN_FILES + sum(of_variants)
+
+
+def _most_on_disk(plan: Plan, variant: Variant) -> int:
+    """An old checkpoint goes only after its successor is safe."""
     held = min(plan.settings.checkpoints, len(plan.kept_checkpoints) + 1)
-    return plan.write.padded_bytes * sum(held + plan.rehearses(v) for v in plan.variants)
+    return held + 1 if plan.rehearses(variant) else held
 
 
 def job_seconds(plan: Plan) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from hpcckpt.ranks.driver import Driver, release_memory
 from hpcckpt.ranks.placement import Familiarity
+from hpcckpt.ranks.removal import remove_together
 from hpcckpt.records.history import Series
 from hpcckpt.records.metadata import Checkpoint
 from hpcckpt.workload import state
@@ -60,7 +61,7 @@ def _pause(driver: Driver) -> None:
 
 def _delete(driver: Driver, checkpoint: Checkpoint) -> None:
     driver.guard.doing(f"deleting checkpoint {checkpoint.number}", driver.plan.slow_task_timeout)
-    driver.world.from_first(lambda: driver.folder.remove(driver.path(checkpoint)))
+    remove_together(driver.world, driver.folder, lambda: [driver.path(checkpoint)])
 
 
 def _warm_up(driver: Driver) -> None:

@@ -5,16 +5,14 @@ file name is ever used twice and no node can hold a stale copy.
 """
 
 import os
-import shutil
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcckpt import text
 from hpcckpt.errors import Failure
-from hpcckpt.plan import estimates
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.refusals import lock_problem
+from hpcckpt.plan.space import shortage
 from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.history import History, Series
 from hpcckpt.records.launch import Launch
@@ -22,6 +20,7 @@ from hpcckpt.records.rundir import RunDir
 from hpcckpt.storage.filesystems import lustre
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import Mount, mount_of
+from hpcckpt.storage.filesystems.room import free_room
 
 # A network file system may show another node's changes late: NFS by up to a minute.
 LONGEST_LAG = 60.0
@@ -57,17 +56,16 @@ def open_for_writing(history: History, launch: Launch, folder: CheckpointFolder)
     )
 
 
-def clear_for_writing(plan: Plan, folder: CheckpointFolder, opened: Opened) -> None:
-    """Deletes, so it comes after every refusal, and after the series is on record."""
+def leftovers(plan: Plan, folder: CheckpointFolder, opened: Opened) -> list[Path]:
+    """Makes the series' folders, and lists what must go before the first save."""
     series = opened.series
-    for name in opened.superseded:
-        folder.remove(folder.path / name)
+    found = [folder.path / name for name in opened.superseded]
     kept = {folder.checkpoint(series.name, checkpoint) for checkpoint in series.kept(plan)}
     for variant in range(len(plan.variants)):
         folder.variant(series.name, variant).mkdir(parents=True, exist_ok=True)
         # A checkpoint that was cut short, or that has no timing on record, is written again.
-        for leftover in set(folder.variant(series.name, variant).iterdir()) - kept:
-            folder.remove(leftover)
+        found += set(folder.variant(series.name, variant).iterdir()) - kept
+    return found
 
 
 def wait_for_the_write(run: RunDir) -> None:
@@ -121,18 +119,15 @@ def _resumable(history: History, folder: CheckpointFolder) -> Series | None:
 
 
 def _check_room(plan: Plan, folder: CheckpointFolder, superseded: set[str]) -> None:
-    free, needed = shutil.disk_usage(folder.path).free, estimates.disk(plan)
-    if free < needed:  # Only then is it worth walking through what will be removed.
-        free += sum(_bytes_below(folder.path / name) for name in superseded)
-    if free < needed:
-        raise Failure(
-            f"{folder.path.parent} has room for {text.size(free)}, and the checkpoints need "
-            f"{text.size(needed)}. Make room, or use --keep-last or a smaller --size."
-        )
-
-
-def _bytes_below(folder: Path) -> int:
-    return sum(path.lstat().st_size for path in folder.rglob("*"))
+    room = free_room(folder.path)
+    if shortage(plan, [room], folder.path.parent):  # Only then is it worth walking through these.
+        going = [path for name in superseded for path in (folder.path / name).rglob("*")]
+        if room.bytes is not None:
+            room = room._replace(bytes=room.bytes + sum(path.lstat().st_size for path in going))
+        if room.files is not None:
+            room = room._replace(files=room.files + len(going))
+    if problem := shortage(plan, [room], folder.path.parent):
+        raise Failure(problem)
 
 
 def _stripe(plan: Plan, folder: CheckpointFolder, mount: Mount) -> str:

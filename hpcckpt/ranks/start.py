@@ -18,6 +18,7 @@ from hpcckpt.ranks.driver import Driver
 from hpcckpt.ranks.guard import Guard
 from hpcckpt.ranks.meeting import find_meeting_point
 from hpcckpt.ranks.recorder import Recorder
+from hpcckpt.ranks.removal import remove_together
 from hpcckpt.ranks.world import World
 from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.history import History
@@ -130,7 +131,8 @@ def _prepare_folder(
             guard.doing(task, plan.slow_task_timeout, reading=lost)
             path = folder.checkpoint(name, lost)
             raise Failure(f"{path} was committed, and is gone. Check the storage.")
-    world.from_first(lambda: series.clear_for_writing(plan, folder, opened))
+    # This deletes, so it comes after every refusal, and after the series is on record.
+    remove_together(world, folder, lambda: series.leftovers(plan, folder, opened))
 
 
 def _start_engines(plan: Plan, phase: Phase, world: World, start_up: Seconds) -> str:

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -78,28 +79,30 @@ class CheckpointFolder:
             self.path.rmdir()  # Left unmarked, it would block the rerun.
             raise
 
-    def remove(self, path: Path) -> None:
-        """Deletes something inside the folder, following no symlink."""
-        self._check_mark()
+    def remove_many(self, paths: Iterable[Path]) -> None:
+        """Deletes files and folders inside this one, several at once, following no symlink."""
+        paths = list(paths)
+        if paths:
+            self._check_mark()
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(self._remove, paths))
+
+    def _remove(self, path: Path) -> None:
         if not path.parent.resolve().is_relative_to(self.path.resolve()):
             raise Failure(f"{path} leads out of {self.path}, so it is left alone.")
         if path.is_symlink() or not path.is_dir():
             path.unlink(missing_ok=True)
         else:
-            shutil.rmtree(path)
+            shutil.rmtree(path, onerror=_raise_unless_gone)
 
     def remove_all(self) -> bool:
         """False if there was nothing to remove."""
         if not os.path.lexists(self.path):
             return False
         self._check_mark()
-        # A parallel file system deletes one file slowly and many at once quickly.
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(self.remove, self.on_disk()))
+        self.remove_many(self.on_disk())
         # The mark goes last, so that an interrupted removal can be repeated.
-        for path in self.path.iterdir():
-            if path != self.mark:
-                self.remove(path)
+        self.remove_many(set(self.path.iterdir()) - {self.mark})
         self.mark.unlink()
         self.path.rmdir()
         if self.path.parent == Path(self._plan.settings.run_dir) / "checkpoints":
@@ -117,3 +120,9 @@ class CheckpointFolder:
 
 def _real_folders(parent: Path) -> list[Path]:
     return [path for path in parent.iterdir() if path.is_dir() and not path.is_symlink()]
+
+
+def _raise_unless_gone(function: object, path: str, raised: object) -> None:
+    """A network file system may still list what another node has just deleted."""
+    if not isinstance(sys.exception(), FileNotFoundError):
+        raise

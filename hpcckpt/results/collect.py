@@ -53,6 +53,13 @@ def collect(history: History, standings: Standings | None = None, mtbf: int = 0)
     return report
 
 
+def read_is_final(history: History) -> bool:
+    """Whether the read has verified everything, and a repeat of it could add nothing."""
+    report = collect(history)
+    was_warm = any(finding.check == "cold_read" for finding in report.errors)
+    return not was_warm and all(result.read.verified for result in report.results)
+
+
 def write_reports(report: Report, folder: Path) -> None:
     write_atomically(folder / "report.json", encode(report))
     write_atomically(folder / "report.csv", exports.as_csv(report).encode())

@@ -7,8 +7,13 @@ from pathlib import Path
 
 from hpcckpt.commands import call
 from hpcckpt.errors import Failure
+from hpcckpt.storage.filesystems.room import Room
 
 COMMAND = "lfs"
+# Used, soft limit, hard limit and grace: first in KiB, then in files. A star marks a use over its
+# limit. Brackets mark one that leaves out a target which is down, so more room may be claimed.
+_USE = r"\s+\[?(\d+)\*?\]?\*?\s+(\d+)\s+(\d+)\s+\S+"
+_QUOTA_ROW = re.compile(_USE + _USE + r"\s*$", re.MULTILINE)
 
 
 def set_striping(folder: Path, count: int, size: int) -> None:
@@ -28,18 +33,23 @@ def striping_of(folder: Path) -> str:
     return " ".join(reply.out.split()) if reply.ok else ""
 
 
-def bytes_left(folder: Path) -> dict[str, int]:
-    """What each quota that applies to the folder still allows, by whose quota it is."""
+def quotas(folder: Path) -> list[Room]:
+    """What each quota that applies to the folder still allows."""
     if not shutil.which(COMMAND):
-        return {}
+        return []
     owners = {"your": ["-u", getpass.getuser()]}
     if project := re.match(r"\s*([1-9]\d*)\s", call(COMMAND, "project", "-d", str(folder)).out):
         owners["the project's"] = ["-p", project[1]]
-    left = {}
+    rooms = []
     for whose, owner in owners.items():
         reply = call(COMMAND, "quota", "-q", *owner, str(folder))
-        if row := re.search(r"\s(\d+)\*?\s+(\d+)\s+(\d+)\s", reply.out):
-            used_kib, soft_kib, hard_kib = map(int, row.groups())
-            if limit_kib := hard_kib or soft_kib:
-                left[whose] = max(0, limit_kib - used_kib) * 1024
-    return left
+        if row := _QUOTA_ROW.search(reply.out):
+            kib, files = _left(*row.groups()[:3]), _left(*row.groups()[3:])
+            nbytes = None if kib is None else kib * 1024
+            rooms.append(Room(f"left of {whose} quota", nbytes, files))
+    return rooms
+
+
+def _left(used: str, soft: str, hard: str) -> int | None:
+    limit = int(hard) or int(soft)
+    return max(0, limit - int(used)) if limit else None

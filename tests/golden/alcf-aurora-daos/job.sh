@@ -30,4 +30,6 @@ open_record read
 
 launch mpiexec -n 24 --ppn 12 --depth 8 --cpu-bind depth --no-transfer --env TMPDIR=/tmp --no-vni \
     /env/bin/python -m hpcckpt.ranks "$run_dir" read
+mpiexec -n 24 --ppn 12 --depth 8 --cpu-bind depth --no-transfer --env TMPDIR=/tmp --no-vni \
+    /env/bin/python -m hpcckpt.clean_up "$run_dir" || true
 /env/bin/python -m hpcckpt clean-after-read "$run_dir" || true

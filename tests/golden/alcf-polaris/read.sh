@@ -24,4 +24,6 @@ require /env/bin/python -c 'import hpcckpt, mpi4py'
 
 launch mpiexec -n 8 --ppn 4 --depth 8 --cpu-bind depth --no-transfer --env TMPDIR=/tmp \
     /env/bin/python -m hpcckpt.ranks "$run_dir" read
+mpiexec -n 8 --ppn 4 --depth 8 --cpu-bind depth --no-transfer --env TMPDIR=/tmp \
+    /env/bin/python -m hpcckpt.clean_up "$run_dir" || true
 /env/bin/python -m hpcckpt clean-after-read "$run_dir" || true

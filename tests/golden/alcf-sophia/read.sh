@@ -23,4 +23,6 @@ require /env/bin/python -c 'import hpcckpt, mpi4py'
 
 launch mpiexec -n 16 --map-by ppr:8:node:pe=16 --bind-to core -x PATH -x LD_LIBRARY_PATH --hostfile "$PBS_NODEFILE" \
     /env/bin/python -m hpcckpt.ranks "$run_dir" read
+mpiexec -n 16 --map-by ppr:8:node:pe=16 --bind-to core -x PATH -x LD_LIBRARY_PATH --hostfile "$PBS_NODEFILE" \
+    /env/bin/python -m hpcckpt.clean_up "$run_dir" || true
 /env/bin/python -m hpcckpt clean-after-read "$run_dir" || true

@@ -20,4 +20,6 @@ require /env/bin/python -c 'import hpcckpt, mpi4py'
 
 launch mpiexec -n 16 --ppn 8 --depth 16 --cpu-bind depth --no-transfer \
     /env/bin/python -m hpcckpt.ranks "$run_dir" read
+mpiexec -n 16 --ppn 8 --depth 16 --cpu-bind depth --no-transfer \
+    /env/bin/python -m hpcckpt.clean_up "$run_dir" || true
 /env/bin/python -m hpcckpt clean-after-read "$run_dir" || true

@@ -23,4 +23,6 @@ require /env/bin/python -c 'import hpcckpt, mpi4py'
 
 launch srun --nodes=2 --ntasks=16 --ntasks-per-node=8 --cpus-per-task=7 --cpu-bind=cores --kill-on-bad-exit=1 --export=ALL \
     /env/bin/python -m hpcckpt.ranks "$run_dir" read
+srun --nodes=2 --ntasks=16 --ntasks-per-node=8 --cpus-per-task=7 --cpu-bind=cores --kill-on-bad-exit=1 --export=ALL \
+    /env/bin/python -m hpcckpt.clean_up "$run_dir" || true
 /env/bin/python -m hpcckpt clean-after-read "$run_dir" || true

@@ -18,4 +18,6 @@ require /env/bin/python -c 'import hpcckpt, mpi4py'
 
 launch /home/user/bin/mpiexec -n 8 -ppn 4 -bind-to none \
     /env/bin/python -m hpcckpt.ranks "$run_dir" read
+/home/user/bin/mpiexec -n 8 -ppn 4 -bind-to none \
+    /env/bin/python -m hpcckpt.clean_up "$run_dir" || true
 /env/bin/python -m hpcckpt clean-after-read "$run_dir" || true

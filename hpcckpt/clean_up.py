@@ -1,0 +1,38 @@
+"""Removes a run's checkpoints with all ranks, after a good read: python -m hpcckpt.clean_up RUN
+
+A read script of several nodes launches it before `hpcckpt clean-after-read`, which removes what
+is left. It stands above `ranks` and `results`, since it needs the ranks and the verdict.
+"""
+
+import contextlib
+import sys
+
+from mpi4py import MPI
+
+from hpcckpt.ranks.guard import Guard
+from hpcckpt.ranks.removal import remove_together
+from hpcckpt.ranks.world import World
+from hpcckpt.records.folder import CheckpointFolder
+from hpcckpt.records.history import History
+from hpcckpt.records.rundir import RunDir
+from hpcckpt.results.collect import read_is_final
+from hpcckpt.storage.locks import exclusively
+
+
+def main(run: RunDir) -> None:
+    limit, folder = run.plan.slow_task_timeout, CheckpointFolder(run.plan)
+    with Guard("read", None, False, limit) as guard, contextlib.ExitStack() as held:
+        guard.abort_job, guard.rank = MPI.COMM_WORLD.Abort, MPI.COMM_WORLD.rank
+        guard.doing("removing the checkpoints", limit)
+        world = World(MPI.COMM_WORLD)
+
+        def may_remove() -> bool:
+            is_free = held.enter_context(exclusively(run.launch_lock))
+            return is_free and folder.is_ours() and read_is_final(History.of(run))
+
+        if world.from_first(may_remove):
+            remove_together(world, folder, folder.on_disk)
+
+
+if __name__ == "__main__":
+    main(RunDir.open(sys.argv[1]))

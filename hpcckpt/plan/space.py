@@ -1,0 +1,43 @@
+"""Whether a plan's checkpoints fit: the login node and the write job both ask."""
+
+from collections.abc import Sequence
+
+from hpcckpt import text
+from hpcckpt.plan import estimates
+from hpcckpt.plan.plan import Plan
+from hpcckpt.storage.filesystems.room import Room
+
+
+def shortage(plan: Plan, rooms: Sequence[Room], folder: object) -> str | None:
+    """What is lacking, and the cure."""
+    nbytes, files = estimates.disk(plan), estimates.files(plan)
+    for room in rooms:
+        if room.bytes is not None and room.bytes < nbytes:
+            return (
+                f"the checkpoints need {text.size(nbytes)}, and {folder} has room for "
+                f"{text.size(room.bytes)} {room.limit}. Make room, or use another "
+                "--checkpoint-folder, --keep-last 1 or a smaller --size."
+            )
+        if room.files is not None and room.files < files:
+            most = max(plan.variants, key=lambda v: v.spec.files_per_checkpoint(plan.write))
+            return (
+                f"the checkpoints need up to {text.count(files, 'file')}, and {folder} has room "
+                f"for {text.count(room.files, 'file')} {room.limit}. Remove some, or use another "
+                f"--checkpoint-folder, --keep-last 1 or fewer ranks; {most.name} makes the most."
+            )
+    return None
+
+
+def describe(plan: Plan, rooms: Sequence[Room]) -> str:
+    of_bytes = [(room.bytes, room.limit) for room in rooms if room.bytes is not None]
+    of_files = [(room.files, room.limit) for room in rooms if room.files is not None]
+    size = "the free space is unknown"
+    if of_bytes:
+        least, limit = min(of_bytes)
+        size = f"{text.size(least)} {limit}"
+    count = "no limit is known"
+    if of_files:
+        least, limit = min(of_files)
+        count = f"{least:,} {limit}"
+    files = text.count(estimates.files(plan), "file")
+    return f"{text.size(estimates.disk(plan))} needed, {size}; up to {files}, {count}"

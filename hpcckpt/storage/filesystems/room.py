@@ -1,0 +1,23 @@
+"""How many more bytes and files a folder can take."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Room(NamedTuple):
+    """What one limit still allows. None where it sets no limit, or does not say."""
+
+    limit: str  # Follows an amount, as in "5 GiB free".
+    bytes: int | None
+    files: int | None
+
+
+def free_room(folder: Path) -> Room:
+    """Some file systems report no size, and many no number of files. That is not "full"."""
+    usage = os.statvfs(folder)
+    return Room(
+        "free",
+        bytes=usage.f_bavail * usage.f_frsize if usage.f_blocks else None,
+        files=usage.f_favail if usage.f_files else None,
+    )
