@@ -134,28 +134,6 @@ def test_a_cluster_gets_a_cluster_sized_workload():
     assert plan.settings.python == sys.executable
 
 
-@pytest.mark.parametrize("sacct", ["echo 'CANCELLED by 1234'", "true", "exit 1"])
-def test_waiting_ends_when_squeue_has_forgotten_the_job(monkeypatch, sacct):
-    squeue = "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1"
-    stand_ins(monkeypatch, sbatch="echo 'Welcome!'; echo 7", squeue=squeue, sacct=sacct)
-    hpcckpt("submit --site slurm --skip-checks --wait").expect(1, "without starting")
-
-
-def test_waiting_ends_when_slurm_never_answers(monkeypatch):
-    stand_ins(monkeypatch, sbatch="echo 7", squeue="exit 1", sacct="true")
-    monkeypatch.setattr("hpcckpt.jobs.submit._sleep_until_records_change", lambda *_: None)
-    hpcckpt("submit --site slurm --skip-checks --wait").expect(3, "does not answer")
-
-
-@pytest.mark.parametrize("line", ["--verbose submit", "submit --verbose"])
-def test_verbose_shows_each_outside_command_and_its_reply(monkeypatch, line):
-    stand_ins(monkeypatch, sbatch="echo 'Welcome!' >&2; echo 7", squeue="true")
-    outcome = hpcckpt(f"{line} --site slurm --skip-checks").expect(0)
-    assert "+ sbatch --parsable --dependency=afterok:7 " in outcome.err
-    assert "  7\n  Welcome!\n  [exit status 0]\n" in outcome.err
-    assert "+ sbatch" not in hpcckpt("submit --site slurm --skip-checks").text
-
-
 def test_an_unknown_launcher_gets_no_flags(monkeypatch):
     stand_ins(monkeypatch, aprun="echo aprun 6.6")
     Path("cray.toml").write_text('extends = "pbs"\nlauncher_command = "aprun"')

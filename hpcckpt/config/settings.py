@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 
 from hpcckpt.engines import DEFAULT_ENGINE, ENGINES
+from hpcckpt.parsing import hosts
 from hpcckpt.parsing import parsers as p
 from hpcckpt.parsing.keys import Key, Table, keyed_fields, keys_of, switch
 
@@ -33,7 +34,10 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
         str, Key(p.name, "Mount this DAOS container in each job and measure it.", "POOL:CONT")
     ] = ""
     stripe_count: Annotated[
-        int, Key(p.whole(0, 2000), "Stripe the run's folder over this many Lustre OSTs.", "N")
+        int,
+        Key(
+            p.whole(-1, 2000), "Stripe the run's folder over this many Lustre OSTs; -1 is all.", "N"
+        ),
     ] = 0
     stripe_size: Annotated[int, Key(p.size, "Lustre stripe size.", "SIZE")] = 0
 
@@ -79,8 +83,15 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     read_ranks_per_node: Annotated[int, Key(_RANKS, "Its ranks on each, if others.", "N")] = 0
     account: Annotated[str, Key(p.name, "The project to charge.", "A")] = ""
     queue: Annotated[
-        str, Key(p.name, "Queue, partition or QOS; else one that fits.", "Q", ("partition",))
+        str, Key(p.names, "Queue, partition or QOS; else one that fits.", "Q", ("partition",))
     ] = ""
+    nodelist: Annotated[
+        str, Key(hosts.host_list, "Nodes that the jobs must use, such as nid[01-04].", "NODES")
+    ] = ""
+    exclude: Annotated[
+        str, Key(hosts.host_list, "Slurm: nodes that the jobs must not use.", "NODES")
+    ] = ""
+    reservation: Annotated[str, Key(p.names, "Run the jobs in this reservation.", "R")] = ""
     walltime: Annotated[
         int, Key(p.long_duration, "Limit for each job; else an estimate.", "1h|01:00:00")
     ] = 0
@@ -144,6 +155,11 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     mtbf: Annotated[
         int, Key(p.long_duration, "Your job's mean time between failures, for advice.", "TIME")
     ] = 0
+
+    def nodes_named_for(self, script: str, nodes: int) -> list[str]:
+        """The part of --nodelist that goes to the job of this script, which has so many nodes."""
+        first = self.nodes if script == "read" and self.avoid_writers else 0
+        return hosts.expand(self.nodelist)[first : first + nodes]
 
 
 _ENGINE_OPTIONS = {field.name: field for spec in ENGINES.values() for field in keyed_fields(spec)}

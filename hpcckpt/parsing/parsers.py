@@ -99,7 +99,7 @@ def switch(value: object) -> bool:
 
 def whole(least: int, most: int) -> Parser[int]:
     def parse(value: object) -> int:
-        match = re.fullmatch(r"\+?(\d{1,18})(?:\.0*)?", _word(value))
+        match = re.fullmatch(r"([+-]?\d{1,18})(?:\.0*)?", _word(value))
         if not match or not least <= int(match[1]) <= most:
             raise InputError(f"{value!r} is not a whole number from {least} to {most:,}.")
         return int(match[1])
@@ -132,6 +132,11 @@ def name(value: object) -> str:
     if not re.fullmatch(r"(\w[\w.@:+-]*)?", text, re.ASCII):
         raise InputError(f"{text!r} may hold only letters, digits and _ . @ : + -")
     return text
+
+
+def names(value: object) -> str:
+    """One name, or several that commas join."""
+    return ",".join(filter(None, many(name, ",")(many(line)(value))))
 
 
 def many(item: Parser[T], separator: str | None = None) -> Parser[tuple[T, ...]]:

@@ -45,7 +45,11 @@ class Scheduler(abc.ABC):
     title: ClassVar[str]
     # There is no queue: a job runs on this machine, and `submit` returns when it has ended.
     is_local: ClassVar[bool] = False
+    can_name_nodes: ClassVar[bool] = False
     can_exclude_nodes: ClassVar[bool] = False
+    has_reservations: ClassVar[bool] = False
+    reservation_is_a_queue: ClassVar[bool] = False  # A job is submitted to it, and to no other.
+    takes_several_queues: ClassVar[bool] = False  # Or reservations; the first that is free serves.
     commands: ClassVar[tuple[str, ...]] = ()  # Those that a login node must have.
     job_id_in_shell: ClassVar[str]
     host_file_in_shell: ClassVar[str] = ""  # For a launcher that cannot find the job's nodes.

@@ -18,10 +18,22 @@ _ENDINGS = {-29: "walltime exceeded", -27: "out of memory", 271: "deleted", 265:
 
 class Pbs(Scheduler):
     title = "PBS"
+    can_name_nodes = True
+    has_reservations = True
+    reservation_is_a_queue = True
     commands = ("qsub", "qstat")
     job_id_in_shell = "${PBS_JOBID-}"
     host_file_in_shell = '"$PBS_NODEFILE"'
     unsafe_in_paths = "\"'\\:"  # In -o, a colon ends a host name.
+
+    @staticmethod
+    def select_with(select: object, hosts: Sequence[str]) -> str:
+        """For the template: `COUNT:RESOURCES`, with a chunk of its own for each named host."""
+        count, colon, resources = str(select).partition(":")
+        chunks = [f"1:host={host}" for host in hosts]
+        if unnamed := int(count) - len(hosts):
+            chunks.append(str(unnamed))
+        return "+".join(chunk + colon + resources for chunk in chunks)
 
     def by_hand(self, first: str, then: str | None) -> list[str]:
         if not then:

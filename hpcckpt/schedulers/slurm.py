@@ -35,7 +35,10 @@ class _Partition(NamedTuple):
 
 class Slurm(Scheduler):
     title = "Slurm"
+    can_name_nodes = True
     can_exclude_nodes = True
+    has_reservations = True
+    takes_several_queues = True
     commands = ("sbatch", "squeue", "scancel")
     job_id_in_shell = "${SLURM_JOB_ID-}"
     # Inherited from the submitter's shell, one of these contradicts --mem and stops srun.
