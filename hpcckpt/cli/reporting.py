@@ -58,11 +58,12 @@ def _print(report: "Report", as_json: bool, footer: str = "") -> NoReturn:
 @click.argument("folder", metavar="MLPERF_DIR", type=click.Path(exists=True, file_okay=False))
 @json_option
 @click.option("--require-cold", is_flag=True, help="Make an unproven read an error.")
-def validate(folder: str, as_json: bool, require_cold: bool) -> None:
-    """Run the same checks on a result folder of mlpstorage."""
-    from hpcckpt.results import mlperf
+@click.option("--hpc", is_flag=True, help="Assume the HPC exemption, which is not MLPerf's.")
+def validate(folder: str, as_json: bool, require_cold: bool, hpc: bool) -> None:
+    """Check every run of mlpstorage below a folder."""
+    from hpcckpt.results.mlperf import verdict
 
-    _print(mlperf.validate(Path(folder), require_cold), as_json)
+    _print(verdict.validate(Path(folder), require_cold, assume_hpc=hpc), as_json)
 
 
 @click.command()

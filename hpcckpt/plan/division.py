@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 CLOSED_CHECKPOINTS = 10
 MIN_PROCESSES_PER_HOST = 4
+SUBSET_PROCESSES = 8
 # For each model: the processes of a closed run, and tensor times pipeline parallelism.
 PROCESSES = {
     "llama3-8b": (8, 1),
@@ -19,6 +20,14 @@ class JobSize(NamedTuple):
     hosts: int
 
 
+class DivisionRules(NamedTuple):
+    """Where the rules have changed between rounds. The defaults are for hpcckpt's own runs."""
+
+    has_large_subsets: bool = False  # Eight processes may run their share of any model.
+    open_is_like_closed: bool = False  # In the number of checkpoints, and of processes a host.
+    may_nest_paths: bool = False  # Checkpoints may lie below the results.
+
+
 class DivisionEntry(NamedTuple):
     """A run as the division rules see it."""
 
@@ -29,6 +38,12 @@ class DivisionEntry(NamedTuple):
     reads: int
     results_dir: str
     checkpoint_folder: str
+    is_subset: bool = False  # The processes moved only their share of a full run's checkpoint.
+    rules: DivisionRules = DivisionRules()
+
+    @property
+    def has_fixed_counts(self) -> bool:
+        return self.division == "closed" or self.rules.open_is_like_closed
 
 
 Breach = tuple[str, str]  # The check's name, and what was seen.
@@ -37,7 +52,7 @@ Breach = tuple[str, str]  # The check's name, and what was seen.
 def _model(entry: DivisionEntry) -> Iterator[Breach]:
     if entry.model not in PROCESSES:
         names = ", ".join(PROCESSES)
-        yield "model", f"the model is {entry.model}; use the whole train state of one of {names}."
+        yield "model", f"the model is {entry.model}; it must be the whole state of one of {names}."
 
 
 def _processes(entry: DivisionEntry) -> Iterator[Breach]:
@@ -46,30 +61,41 @@ def _processes(entry: DivisionEntry) -> Iterator[Breach]:
     exact, unit = PROCESSES[entry.model]
     for processes, hosts in sorted(set(entry.jobs)):
         seen = f"{entry.model} has {processes} processes on {hosts} host(s)"
-        if entry.division == "open" and (processes % unit or not processes):
-            yield "process_count", f"{seen}; the open division needs a multiple of {unit}."
-        if entry.division == "closed" and processes != exact:
-            yield "process_count", f"{seen}; the closed division needs {exact}."
-        if entry.division == "closed" and processes < MIN_PROCESSES_PER_HOST * hosts:
-            yield "processes_per_host", f"{seen}; put {MIN_PROCESSES_PER_HOST} or more on each."
+        if entry.division == "open":
+            fits, needed = processes > 0 and processes % unit == 0, f"a multiple of {unit}"
+        else:
+            fits, needed = processes == exact, str(exact)
+        if entry.is_subset and entry.rules.has_large_subsets:
+            fits = fits or processes == SUBSET_PROCESSES
+            needed += f", or {SUBSET_PROCESSES} for a subset"
+        elif entry.is_subset:
+            needed += ", and since v3.0 no model larger than llama3-8b has a subset"
+        if not fits:
+            yield "process_count", f"{seen}; the {entry.division} division needs {needed}."
+        if entry.has_fixed_counts and processes < MIN_PROCESSES_PER_HOST * hosts:
+            yield "processes_per_host", f"{seen}; each needs {MIN_PROCESSES_PER_HOST} or more."
 
 
 def _counts(entry: DivisionEntry) -> Iterator[Breach]:
-    if entry.division == "closed" and not entry.writes == entry.reads == CLOSED_CHECKPOINTS:
+    if entry.has_fixed_counts and not entry.writes == entry.reads == CLOSED_CHECKPOINTS:
         yield (
             "checkpoint_count",
-            f"{entry.writes} writes and {entry.reads} reads; the closed division needs 10 of each.",
+            f"{entry.writes} writes and {entry.reads} reads; the {entry.division} division needs "
+            f"{CLOSED_CHECKPOINTS} of each.",
         )
 
 
 def _paths(entry: DivisionEntry) -> Iterator[Breach]:
     results = entry.results_dir.rstrip("/") + "/"
     checkpoints = entry.checkpoint_folder.rstrip("/") + "/"
-    if not entry.results_dir or not entry.checkpoint_folder or checkpoints.startswith(results):
+    clash = (
+        checkpoints == results if entry.rules.may_nest_paths else checkpoints.startswith(results)
+    )
+    if not entry.results_dir or not entry.checkpoint_folder or clash:
         yield (
             "separate_paths",
             f"checkpoints ({entry.checkpoint_folder or 'not set'}) are not apart from results "
-            f"({entry.results_dir or 'not set'}); give --checkpoint-folder a place of its own.",
+            f"({entry.results_dir or 'not set'}); the checkpoint folder needs a place of its own.",
         )
 
 

@@ -1,7 +1,7 @@
 """The one result record. JSON, text, Markdown, CSV and HTML are all made from it."""
 
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 
@@ -134,10 +134,47 @@ class Report(msgspec.Struct, kw_only=True):
 
     @property
     def verdict(self) -> str:
-        return "VALID" if self.valid else "INVALID" if self.finished else "NOT FINISHED"
+        word = "VALID" if self.valid else "INVALID" if self.finished else "NOT FINISHED"
+        is_assumed = any(finding.check == "hpc_assumed" for finding in self.findings)
+        return f"{word} (HPC exemption assumed)" if is_assumed else word
 
     @property
     def featured(self) -> Result | None:
         """The result shown in detail: a sweep's winner, or the first that training could use."""
         winner = self.tuning.winner if self.tuning else None
         return min(self.results, key=lambda r: (r.name != winner, r.is_ceiling), default=None)
+
+
+class SeveralRuns(Report, kw_only=True):
+    """A report on each of several runs. Its own fields speak for them all."""
+
+    runs: list[Report]
+
+    @classmethod
+    def of(cls, runs: list[Report], run_dir: str, workload: str) -> Self:
+        """Findings and results are told apart by their run's `run_id`."""
+        gaps = [run.gap_seconds for run in runs if run.gap_seconds is not None]
+        totals = [run.total_seconds for run in runs if run.total_seconds is not None]
+        findings = [
+            msgspec.structs.replace(finding, message=f"{run.run_id}: {finding.message}")
+            for run in runs
+            for finding in run.findings
+        ]
+        return cls(
+            valid=all(run.valid for run in runs),
+            finished=all(run.finished for run in runs),
+            hpc=any(run.hpc for run in runs),
+            gap_seconds=max(gaps, default=None),
+            total_seconds=max(totals, default=None),
+            findings=sorted(findings, key=lambda finding: finding.severity != "error"),
+            results=[
+                msgspec.structs.replace(result, name=run.run_id)
+                for run in runs
+                for result in run.results
+            ],
+            notes=list(dict.fromkeys(note for run in runs for note in run.notes)),
+            run_dir=run_dir,
+            workload=workload,
+            launches=[launch for run in runs for launch in run.launches],
+            runs=runs,
+        )

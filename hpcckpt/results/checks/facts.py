@@ -16,7 +16,10 @@ class Facts:
     standings: Standings | None = None  # Of a run of hpcckpt.
     results: list[Result]
     entry: DivisionEntry
-    hpc: bool = False
+    is_from_mlpstorage: bool = False  # Then the reader cannot repeat or mend the run.
+    hpc: bool = False  # The run itself is stamped with the HPC exemption.
+    assume_hpc: bool = False  # The reader asks for the verdict as if it were.
+    gap_excuse: str = ""  # Why a long gap is no breach, if it is none.
     fsync: bool = True
     require_cold: bool = False
     same_filesystem: bool = False
@@ -27,6 +30,10 @@ class Facts:
     wrong_bytes: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     drop_caches_refused: bool = False
+
+    def advice(self, words: str) -> str:
+        """A sentence to end a finding, for a reader who made the run and so can act on it."""
+        return "" if self.is_from_mlpstorage else f" {words}"
 
     @property
     def gap_seconds(self) -> float | None:

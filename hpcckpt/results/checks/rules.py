@@ -1,6 +1,7 @@
 """The validator. Each check is a pure function, whose name is that of its findings."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Literal
 
@@ -30,14 +31,25 @@ def check(function: Callable[[Facts], Complaints]) -> Callable[[Facts], Complain
     return function
 
 
-def _relaxed_by_hpc(facts: Facts, message: str, cure: str) -> Complaints:
+def _relaxed_by_hpc(facts: Facts, message: str, ending: str) -> Complaints:
     if facts.hpc:
-        yield "warning", f"{message}. The HPC exemption (--hpc) makes this a warning{cure}"
+        yield "warning", f"{message}. The HPC exemption (--hpc) makes this a warning{ending}"
+    elif facts.assume_hpc:
+        yield "warning", f"{message}. The assumed HPC exemption makes this a warning."
+    elif facts.is_from_mlpstorage:
+        yield "error", f"{message}. validate --hpc shows the verdict under the HPC exemption."
     else:
         yield (
             "error",
             f"{message}. Where a scheduler makes this unavoidable, repeat the run with --hpc.",
         )
+
+
+def _long_gap(facts: Facts, message: str, ending: str) -> Complaints:
+    if facts.gap_excuse:
+        yield "warning", f"{message}. {facts.gap_excuse}."
+    else:
+        yield from _relaxed_by_hpc(facts, message, ending)
 
 
 def _reads(facts: Facts, cache: str) -> list[Result]:
@@ -52,13 +64,13 @@ def _duration(launch: LaunchSummary) -> float:
 @check
 def damaged_record(facts: Facts) -> Complaints:
     for problem in facts.damaged:
-        yield "error", f"{problem} Restore it from a copy, or repeat the run."
+        yield "error", problem + facts.advice("Restore it from a copy, or repeat the run.")
 
 
 @check
 def mixed_runs(facts: Facts) -> Complaints:
     for problem in facts.foreign:
-        yield "error", f"{problem} Move that launch's folder out, and collect again."
+        yield "error", problem + facts.advice("Move that launch's folder out, and collect again.")
 
 
 @check
@@ -120,9 +132,11 @@ def missing_phase(facts: Facts) -> Complaints:
         states = " and ".join(map(_describe_live, live))
         yield "error", f"{states}. Collect again when the jobs have ended."
     elif not facts.write:
-        yield "error", "there is no complete write. Run the write job, and then the read job."
+        advice = facts.advice("Run the write job, and then the read job.")
+        yield "error", f"there is no complete write.{advice}"
     elif not facts.read:
-        yield "error", f"no complete read follows {facts.write.name}. Run the read job."
+        advice = facts.advice("Run the read job.")
+        yield "error", f"no complete read follows {facts.write.name}.{advice}"
 
 
 def _describe_live(standing: Standing) -> str:
@@ -139,14 +153,12 @@ def phase_overlap(facts: Facts) -> Complaints:
             yield (
                 "error",
                 f"{after.name} began its I/O {early:.1f} s before {before.name} ended its own. "
-                "Run them one after the other; if they were, the nodes' clocks disagree.",
+                "Either they ran at the same time, or the nodes' clocks disagree.",
             )
             return
     if (gap := facts.gap_seconds) is not None and gap < -MAX_GAP:
-        yield (
-            "error",
-            f"the read began {-gap:.1f} s before the write ended. Submit it with afterok.",
-        )
+        advice = facts.advice("Submit it with afterok.")
+        yield "error", f"the read began {-gap:.1f} s before the write ended.{advice}"
 
 
 @check
@@ -163,7 +175,8 @@ def clock_skew(facts: Facts) -> Complaints:
 def total_duration(facts: Facts) -> Complaints:
     for launch in {launch.name: launch for launch in (facts.write, facts.read) if launch}.values():
         if _duration(launch) <= 0:
-            yield "error", f"{launch.name} has no usable start and end time. Repeat that phase."
+            advice = facts.advice("Repeat that phase.")
+            yield "error", f"{launch.name} has no usable start and end time.{advice}"
 
 
 check(cold_read)
@@ -173,7 +186,7 @@ check(cold_read)
 def cache_flush_validation(facts: Facts) -> Complaints:
     if (gap := facts.gap_seconds) is not None and gap > MAX_GAP:
         worst = next(r for cache in ("warm", "unproven", "cold") for r in _reads(facts, cache)).read
-        yield from _relaxed_by_hpc(
+        yield from _long_gap(
             facts,
             f"the read began {round(gap, 6)} s after the write, past MLPerf's 30-second limit",
             f"; the read was {worst.cache}: {worst.evidence}.",
@@ -200,11 +213,24 @@ def checkpoint_timestamp_gap(facts: Facts) -> Complaints:
     if facts.write and facts.read and (gap := facts.gap_seconds) is not None:
         longer = max(_duration(facts.write), _duration(facts.read))
         if gap > MAX_GAP and gap >= longer:
-            yield from _relaxed_by_hpc(
+            yield from _long_gap(
                 facts,
                 f"the {gap:.1f} s between the phases is no shorter than the longer phase "
                 f"({longer:.1f} s), against MLPerf's rule 2.1.24",
                 ".",
+            )
+
+
+@check
+def hpc_assumed(facts: Facts) -> Complaints:
+    if facts.assume_hpc and not facts.hpc:
+        strict = replace(facts, assume_hpc=False)
+        relaxed = cache_flush_validation, checkpoint_invocation_structure, checkpoint_timestamp_gap
+        if any(severity == "error" for rule in relaxed for severity, _ in rule(strict)):
+            yield (
+                "warning",
+                "the HPC exemption is assumed, not stamped: the run did not claim it, and it is "
+                "not in MLPerf's rules. Without it the run is invalid.",
             )
 
 
@@ -223,7 +249,8 @@ def checkpoint_data_size_ratio(facts: Facts) -> Complaints:
 @check
 def fsync(facts: Facts) -> Complaints:
     if facts.write and not facts.fsync:
-        yield "error", "the writes were not fsynced, so they timed a cache. Repeat them with fsync."
+        advice = facts.advice("Repeat them with fsync.")
+        yield "error", f"the writes were not fsynced, so they timed a cache.{advice}"
 
 
 @check

@@ -5,8 +5,10 @@ import io
 import re
 import textwrap
 
+import msgspec
+
 from hpcckpt import text
-from hpcckpt.results.report import Rates, ReadRates, Report, Result, Tuning
+from hpcckpt.results.report import Rates, ReadRates, Report, Result, SeveralRuns, Tuning
 
 Rows = list[list[str]]
 
@@ -110,11 +112,39 @@ def _result_facts(result: Result) -> list[tuple[str, str]]:
 
 
 def as_text(report: Report) -> str:
+    if isinstance(report, SeveralRuns):
+        return _several_as_text(report)
     labelled = facts(report)
     labelled += [(f.severity, f"{f.check}: {f.message}") for f in report.findings]
     labelled += [] if report.findings else [("findings", "none")]
     labelled += [("note", note) for note in report.notes]
-    lines = [
+    parts = [f"{report.verdict}: {report.workload}", text.table(headline_rows(report))]
+    parts.append(_labelled_lines(labelled))
+    if tuning := report.tuning:
+        parts += [text.table(ranking_rows(tuning)), tuning.conclusion]
+        parts += [f"# Orbax\n{tuning.orbax_code}", f"# MaxText\n{tuning.maxtext_settings}"]
+    return "\n\n".join(parts)
+
+
+def _several_as_text(report: SeveralRuns) -> str:
+    """Each run in full, and last, where a terminal leaves it in view, a row for each."""
+    common = [note for note in report.notes if all(note in run.notes for run in report.runs)]
+    parts, rows = [], [["run", "size", "write GiB/s", "read GiB/s", "verdict"]]
+    for run in report.runs:
+        own_notes = [note for note in run.notes if note not in common]
+        parts.append(f"== {run.run_id}\n{as_text(msgspec.structs.replace(run, notes=own_notes))}")
+        figures = ["-", "-", "-"]
+        if result := run.featured:
+            rates = (text.figure(each.gib_per_s) for each in (result.write, result.read))
+            figures = [text.size(result.bytes_per_checkpoint), *rates]
+        rows.append([run.run_id, *figures, run.verdict])
+    valid = sum(run.valid for run in report.runs)
+    parts += [f"== all\n{report.verdict}: {report.workload}, {valid} valid", text.table(rows)]
+    return "\n\n".join([*parts, _labelled_lines([("note", note) for note in common])]).rstrip()
+
+
+def _labelled_lines(labelled: list[tuple[str, str]]) -> str:
+    return "\n".join(
         textwrap.fill(
             fact,
             100,
@@ -124,13 +154,7 @@ def as_text(report: Report) -> str:
             break_on_hyphens=False,
         )
         for label, fact in labelled
-    ]
-    parts = [f"{report.verdict}: {report.workload}", text.table(headline_rows(report))]
-    parts.append("\n".join(lines))
-    if tuning := report.tuning:
-        parts += [text.table(ranking_rows(tuning)), tuning.conclusion]
-        parts += [f"# Orbax\n{tuning.orbax_code}", f"# MaxText\n{tuning.maxtext_settings}"]
-    return "\n\n".join(parts)
+    )
 
 
 def as_markdown(report: Report) -> str:

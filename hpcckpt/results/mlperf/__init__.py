@@ -1,0 +1,1 @@
+"""Judges result folders of mlpstorage, MLPerf Storage's own tool. It writes nothing."""
