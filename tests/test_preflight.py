@@ -129,7 +129,7 @@ def test_a_queue_is_picked(site, asked, queue):
 
 def test_a_cluster_gets_a_cluster_sized_workload():
     plan = plan_of("site=alcf-polaris", "account=X")
-    assert (plan.parameters, plan.settings.checkpoints) == (8_030_261_248, 10)
+    assert (plan.parameters, plan.settings.checkpoints) == (8_030_261_248, 5)
     assert plan.settings.walltime >= estimates.job_seconds(plan)
     assert plan.settings.python == sys.executable
 

@@ -27,12 +27,10 @@ from hpcckpt.plan.plan import FORMAT
 @json_option
 def configview(as_json: bool, **options: Any) -> None:
     """Show every resolved setting, and where it came from."""
-    from hpcckpt.plan.build import draft_plan, schedule
-    from hpcckpt.plan.refusals import check_plan
+    from hpcckpt.plan.build import draft_plan, finish_plan
 
     request = request_from(options)
-    plan = schedule(draft_plan(request))
-    check_plan(plan)
+    plan = finish_plan(request, draft_plan(request))
     values = msgspec.structs.asdict(plan.settings)
     origins = {
         name: request.origins.get(name)
@@ -112,8 +110,12 @@ def sites(name: str | None) -> None:
     click.echo(f"{site.name}: {site.description}\n\n{text.table([row for row in rows if row[1]])}")
     if site.queues:
         click.echo(f"\n{queue_table(list(site.queues))}")
+    for caution in site.cautions:
+        click.echo(f"\n{caution.text}")
     if site.install:
-        click.echo("\nTo install, in a clone of hpcckpt:\n  " + "\n  ".join(site.install))
+        # Not indented: the line that ends a here-document must start in the first column.
+        click.echo("\nTo install, paste this into bash, in a clone of hpcckpt:\n")
+        click.echo("\n".join(site.install))
 
 
 @click.command(cls=SettingsCommand)
@@ -122,6 +124,7 @@ def doctor(**options: Any) -> None:
     """Check that a run could work from this machine."""
     from hpcckpt.jobs import preflight
     from hpcckpt.plan.build import build_plan, draft_plan
+    from hpcckpt.plan.cautions import cautions_for
 
     request, healthy = request_from(options), True
     plan = draft_plan(request)
@@ -138,4 +141,6 @@ def doctor(**options: Any) -> None:
             click.echo(f"FAIL  {name:10}{error}")
     if warning := preflight.shadowed_mpi_warning(plan):
         click.echo(f"warn  mpi       {warning}")
+    for caution in cautions_for(plan):
+        click.echo(f"warn  site      {caution}")
     sys.exit(0 if healthy else 1)

@@ -62,7 +62,7 @@ def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None
 
     words = options["assignments"]
     if not words or ("=" in words[0] and not Path(words[0]).is_dir()):
-        rendered = _render(request_from(options), None, check=not skip_checks)
+        rendered = _render(request_from(options), None, check=not skip_checks, wait=wait)
         _launch(rendered, as_json, wait, fresh=True)
         return
     if words[1:] or given_flags(options) or options["config"]:
@@ -70,6 +70,7 @@ def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None
     rendered = RunDir.open(words[0])
     if not skip_checks and not rendered.launches():
         _check(rendered)
+    _say_cautions(rendered)
     _launch(rendered, as_json, wait, fresh=False)
 
 
@@ -97,20 +98,22 @@ def tune(
     request = request_from(options)
     if not request.chosen("checkpoints"):
         request = request_from(options | {"checkpoints": _TUNING_CHECKPOINTS})
-    rendered = _render(request, sweep, check=not (skip_checks or render_only))
+    rendered = _render(request, sweep, check=not (skip_checks or render_only), wait=wait)
     if render_only:
         _print_lines_to_type(rendered)
     else:
         _launch(rendered, as_json, wait, fresh=True)
 
 
-def _render(request: Request, sweep: Sequence[str] | None, check: bool) -> "RunDir":
+def _render(
+    request: Request, sweep: Sequence[str] | None, check: bool, wait: bool = False
+) -> "RunDir":
     from hpcckpt.jobs.render import render as write_run
     from hpcckpt.plan import estimates
-    from hpcckpt.plan.build import build_plan
+    from hpcckpt.plan.build import build_plan, queue_if_attended
     from hpcckpt.records.rundir import RunDir
 
-    plan = build_plan(request, sweep)
+    plan = build_plan(request, sweep, attended=wait)
     settings = plan.settings
     if check:
         _check(RunDir(Path(settings.run_dir), plan))
@@ -127,7 +130,17 @@ def _render(request: Request, sweep: Sequence[str] | None, check: bool) -> "RunD
     say(needs)
     for note in plan.notes:
         say(f"Note: {note}")
+    if preferred := queue_if_attended(plan, request):
+        say(f"Note: with --wait it would go to queue {preferred}, which takes one job at a time.")
+    _say_cautions(rendered)
     return rendered
+
+
+def _say_cautions(rendered: "RunDir") -> None:
+    from hpcckpt.plan.cautions import cautions_for
+
+    for caution in cautions_for(rendered.plan):
+        say(f"Warning: {caution}")
 
 
 def _check(rendered: "RunDir") -> None:

@@ -44,12 +44,30 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True):
         return self.max_queued != 1 and self.max_jobs != 1
 
 
-def _queues(value: object) -> Table:
-    queues = {}
-    for name, table in as_table(value).items():
-        with located(name):
-            queues[p.name(name)] = parse_table(keys_of(Queue), table)
-    return queues
+class Caution(msgspec.Struct, frozen=True, kw_only=True):
+    """A site's rule that hpcckpt cannot enforce. It is shown to the runs that it concerns."""
+
+    name: str
+    text: Annotated[str, Key(p.line)] = ""
+    min_nodes: Annotated[int, _COUNT] = 1
+    unless_below: Annotated[str, Key(p.line)] = ""  # A folder to submit from.
+    unless_container: Annotated[bool, Key(p.switch)] = False
+
+
+def _named_tables(struct: type[msgspec.Struct]) -> Key:
+    def parse(value: object) -> Table:
+        tables = {}
+        for name, table in as_table(value).items():
+            with located(name):
+                tables[p.name(name)] = parse_table(keys_of(struct), table)
+        return tables
+
+    return Key(parse)
+
+
+def _script(value: object) -> tuple[str, ...]:
+    """A list of lines, or one string of several, which can be pasted straight from the file."""
+    return p.many(p.line)(value.splitlines() if isinstance(value, str) else value)
 
 
 def _environment(value: object) -> dict[str, str]:
@@ -63,7 +81,7 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     description: Annotated[str, Key(p.line)] = ""
     source: Annotated[str, Key(p.line)] = ""
-    install: Annotated[tuple[str, ...], _LINES] = ()
+    install: Annotated[tuple[str, ...], Key(_script)] = ()
 
     scheduler: Annotated[str, Key(p.choice("scheduler", *SCHEDULERS))]
     needs_account: Annotated[bool, Key(p.switch)] = False
@@ -71,7 +89,8 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     queue_option: Annotated[str, Key(p.choice("queue option", "partition", "qos"))] = "partition"
     chunk_resources: Annotated[str, Key(p.line)] = ""
     directives: Annotated[tuple[str, ...], _LINES] = ()
-    queues: Annotated[tuple[Queue, ...], Key(_queues)] = ()
+    queues: Annotated[tuple[Queue, ...], _named_tables(Queue)] = ()
+    cautions: Annotated[tuple[Caution, ...], _named_tables(Caution)] = ()
 
     launcher: Annotated[str, Key(p.choice("launcher", "auto", *LAUNCHERS))] = "auto"
     launcher_command: Annotated[str, Key(p.line)] = ""
@@ -88,6 +107,8 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     gpu_order: Annotated[tuple[int, ...], Key(p.many(p.whole(0, 63)))] = ()
     gpu_memory: Annotated[int, Key(p.size)] = 0
     gpu_backend: Annotated[str, Key(p.choice("GPU backend", "cuda", "rocm", "none"))] = "cuda"
+    gpu_directive: Annotated[str, Key(p.line)] = ""
+    gpu_resource: Annotated[str, Key(p.line)] = ""
 
     @property
     def traits(self) -> type[Scheduler]:
@@ -100,12 +121,13 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
 
 _SITE_KEYS = keys_of(Site)
 _APPENDED = ("setup", "directives", "launcher_args")
+_OVERLAYS = ("with_daos", "with_gpus")
 _PROFILE_KEYS = (
     settings.KEYS
     | _SITE_KEYS
     | {f"extra_{name}": _LINES for name in _APPENDED}
     | {"extends": Key(p.line)}
-    | dict.fromkeys(("with_daos", "with_gpus"), Key(lambda table: _parse_overlay(table)))
+    | dict.fromkeys(_OVERLAYS, Key(lambda table: _parse_overlay(table)))
 )
 
 
@@ -141,7 +163,8 @@ def load_site(name: str, wanted: Table) -> tuple[Site, Table]:
         raise InputError(f'{path}: names no scheduler. Add extends = "slurm", "pbs" or a site.')
     own = {key: profile.pop(key) for key in _SITE_KEYS if key in profile}
     queues = tuple(Queue(name=name, **limits) for name, limits in own.pop("queues", {}).items())
-    return Site(name=path.stem, queues=queues, **own), profile
+    cautions = tuple(Caution(name=name, **keys) for name, keys in own.pop("cautions", {}).items())
+    return Site(name=path.stem, queues=queues, cautions=cautions, **own), profile
 
 
 def _parse_profile(table: object) -> Table:
@@ -149,7 +172,7 @@ def _parse_profile(table: object) -> Table:
 
 
 def _parse_overlay(table: object) -> Table:
-    if {"extends", "with_daos", "with_gpus"} & set(map(plain_key, as_table(table))):
+    if {"extends", *_OVERLAYS} & set(map(plain_key, as_table(table))):
         raise InputError("extends and [with_...] tables belong at the top of a profile.")
     return _parse_profile(table)
 
@@ -165,7 +188,16 @@ def _load(path: Path, depth: int) -> Table:
         if parent and depth == MAX_EXTENDS:
             raise InputError(f"extends: a loop, or a chain of more than {MAX_EXTENDS} profiles.")
         parent_path = profile_path(parent, path.parent) if parent else None
-    return _merge(_load(parent_path, depth + 1) if parent_path else {}, profile)
+    inherited = _load(parent_path, depth + 1) if parent_path else {}
+    _add_extras_to_overlays(inherited, profile)
+    return _merge(inherited, profile)
+
+
+def _add_extras_to_overlays(parent: Table, child: Table) -> None:
+    """A list in the parent's [with_...] table replaces the plain one, so it needs them too."""
+    for overlay in (parent.get(name, {}) for name in _OVERLAYS):
+        for name in overlay.keys() & _APPENDED:
+            overlay[name] += child.get(f"extra_{name}", ())
 
 
 def _merge(base: Table, own: Table) -> Table:

@@ -57,6 +57,9 @@ def gather(
         replaced = origins.get(leader, FROM_SITE) != FROM_SITE
         if replaced and origins.get(follower) == FROM_SITE and not values.get("daos"):
             del values[follower], origins[follower]
+    # The closed division needs the default number of checkpoints, which a site may have lowered.
+    if values.get("division") == "closed" and origins.get("checkpoints") == FROM_SITE:
+        del values["checkpoints"], origins["checkpoints"]
     return Request(Settings(**values), site, origins)
 
 

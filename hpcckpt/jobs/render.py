@@ -1,6 +1,7 @@
 """Writes a run directory: the plan, and the job scripts from their templates."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -13,12 +14,14 @@ from hpcckpt.plan.plan import FORMAT, Phase, Plan, Script
 from hpcckpt.records.close import EXIT_CODES
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.stored import encode
+from hpcckpt.workload.layout import Layout
 
 _PHASES: dict[Script, tuple[Phase, ...]] = {
     "write": ("write",),
     "read": ("read",),
     "job": ("write", "read"),
 }
+_ASKS_FOR_GPUS = re.compile(r"--gpus|--(gres|tres-per-task)[= ]\S*gpu|(^|\s)-G|ngpus=")
 
 
 class Code(str):
@@ -104,7 +107,10 @@ def _context(run: RunDir, job: Script, launcher: FoundLauncher) -> dict[str, obj
     layouts = [plan.layout(phase) for phase in _PHASES[job]]
     nodes = max(layout.nodes for layout in layouts)
     ranks_per_node = max(layout.ranks_per_node for layout in layouts)
+    gpu_directive, gpu_resource = _gpu_request(plan, layouts)
     chunk = site.chunk_resources.replace("{ranks}", str(ranks_per_node))
+    chunk = ":".join(part for part in (chunk, gpu_resource) if part)
+    directives = [*site.directives, gpu_directive] if gpu_directive else site.directives
     afterwards = {
         "write": "avoid-writers" if settings.avoid_writers else "",
         "read": "" if settings.keep else "clean-after-read",
@@ -125,7 +131,7 @@ def _context(run: RunDir, job: Script, launcher: FoundLauncher) -> dict[str, obj
         "account": settings.account,
         "queue": plan.queue,
         "log": str(run.scheduler_log(job)),
-        "directives": [_bare(directive) for directive in site.directives],
+        "directives": [_bare(directive) for directive in directives],
         "setup": [*site.setup, *site.mount],
         "environment": site.environment,
         "python": settings.python,
@@ -140,6 +146,19 @@ def _context(run: RunDir, job: Script, launcher: FoundLauncher) -> dict[str, obj
             for phase in _PHASES[job]
         ],
     }
+
+
+def _gpu_request(plan: Plan, layouts: list[Layout]) -> tuple[str, str]:
+    """The directive and the chunk's resource that ask for the job's GPUs. Either may be empty."""
+    site = plan.site
+    # Slurm refuses a job that asks in two ways, so a profile's own request stands alone.
+    already_asks = any(map(_ASKS_FOR_GPUS.search, [*site.directives, site.chunk_resources]))
+    if plan.settings.platform != "gpu" or already_asks:
+        return "", ""
+    used = max(layout.ranks_per_node * layout.devices_per_rank for layout in layouts)
+    # A job numbers its GPUs from 0, so it must hold all of them up to the highest that it uses.
+    gpus = str(max(site.gpu_order[:used]) + 1 if site.gpu_order else used)
+    return site.gpu_directive.replace("{gpus}", gpus), site.gpu_resource.replace("{gpus}", gpus)
 
 
 def _bare(directive: str) -> str:

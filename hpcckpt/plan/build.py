@@ -13,6 +13,7 @@ from hpcckpt.config.sources import Request
 from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
+from hpcckpt.plan.division import MIN_PROCESSES_PER_HOST, PROCESSES, breaches
 from hpcckpt.plan.paths import with_paths
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.queues import choose_queue
@@ -23,17 +24,64 @@ from hpcckpt.workload.model_files import find_model
 from hpcckpt.workload.models import Tensor, state_of
 
 
-def build_plan(request: Request, sweep: Sequence[str] | None = None) -> Plan:
-    """A plan that can be run. An empty `sweep` asks for the default one."""
-    plan = schedule(draft_plan(request, sweep, strict=True))
+def build_plan(
+    request: Request, sweep: Sequence[str] | None = None, attended: bool = False
+) -> Plan:
+    """A plan that can be run. An empty `sweep` asks for the default one.
+
+    `attended` says that hpcckpt stays to queue the read job later, as it does under --wait.
+    """
+    return finish_plan(request, draft_plan(request, sweep, strict=True), attended)
+
+
+def finish_plan(request: Request, draft: Plan, attended: bool = False) -> Plan:
+    """Gives the draft a queue and a walltime, or refuses it."""
+    # The division goes first, since it forbids the usual cures for the other refusals.
+    if found := breaches(draft.division_entry()):
+        reasons = "".join(f"\n  {check}: {message}" for check, message in found)
+        if any(check in ("process_count", "processes_per_host") for check, _ in found):
+            reasons += _advice_for_closed(request, draft)
+        raise InputError(f"the run cannot pass --division {draft.settings.division}:{reasons}")
+    return _fitted_to_site(draft, attended)
+
+
+def queue_if_attended(plan: Plan, request: Request) -> str:
+    """The queue that --wait would have led to, if it is another than the plan's."""
+    asked = replace(plan.settings, queue=request.settings.queue, walltime=request.settings.walltime)
+    queue, _ = choose_queue(replace(plan, settings=asked), attended=True)
+    return queue.target if queue and queue.target != plan.settings.queue else ""
+
+
+def _fitted_to_site(draft: Plan, attended: bool) -> Plan:
+    queue, walltime = choose_queue(draft, attended)
+    settings = replace(draft.settings, queue=queue.target if queue else "", walltime=walltime)
+    plan = replace(draft, queue=queue, settings=settings)
     check_plan(plan)
     return plan
 
 
-def schedule(plan: Plan) -> Plan:
-    queue, walltime = choose_queue(plan)
-    settings = replace(plan.settings, queue=queue.target if queue else "", walltime=walltime)
-    return replace(plan, queue=queue, settings=settings)
+def _advice_for_closed(request: Request, draft: Plan) -> str:
+    """A line with nodes and ranks that both the closed division and the site take, if any do."""
+    if draft.settings.division != "closed":
+        return ""
+    processes, _ = PROCESSES[draft.settings.model]
+    divisors = [n for n in range(MIN_PROCESSES_PER_HOST, processes + 1) if processes % n == 0]
+    obstacles = []
+    for ranks in sorted(divisors, key=lambda n: abs(n - draft.settings.ranks_per_node)):
+        nodes = processes // ranks
+        advice = f"--nodes {nodes} --ranks-per-node {ranks}"
+        if request.settings.read_nodes or request.settings.read_ranks_per_node:
+            advice += f" --read-nodes {nodes} --read-ranks-per-node {ranks}"
+        settings = replace(
+            request.settings, nodes=nodes, ranks_per_node=ranks, read_nodes=0, read_ranks_per_node=0
+        )
+        try:
+            _fitted_to_site(draft_plan(request._replace(settings=settings)), attended=False)
+        except InputError as error:
+            obstacles.append(f"\nThat would be {advice}, but {error}")
+        else:
+            return f"\nUse {advice}."
+    return obstacles[0]
 
 
 def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: bool = False) -> Plan:

@@ -72,6 +72,7 @@ def _folder(request: Request, name: str, strict: bool) -> str:
 def _filled(template: str, settings: Settings) -> str:
     pool, _, container = settings.daos.partition(":")
     values = {"account": settings.account, "pool": pool, "container": container}
+    values["lowercase_account"] = settings.account.lower()
     if "{user}" in template:
         values["user"] = getpass.getuser()
     return re.sub(r"\{(\w+)\}", lambda found: values.get(found[1]) or found[0], template)

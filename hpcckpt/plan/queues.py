@@ -1,6 +1,7 @@
 """Picks a queue and a walltime that the scheduler will accept."""
 
 import math
+from collections.abc import Iterable
 
 from hpcckpt import text
 from hpcckpt.config.sites import Queue
@@ -8,9 +9,15 @@ from hpcckpt.errors import InputError, unknown
 from hpcckpt.plan import estimates
 from hpcckpt.plan.plan import Plan
 
+# A queue's limit may cut a walltime to this many times the estimate before another is preferred.
+_LEAST_MARGIN = 1.5
 
-def choose_queue(plan: Plan) -> tuple[Queue | None, int]:
-    """The queue, if the site or the user names any, and each job's walltime."""
+
+def choose_queue(plan: Plan, attended: bool = False) -> tuple[Queue | None, int]:
+    """The queue, if the site or the user names any, and each job's walltime.
+
+    `attended` says that hpcckpt stays to queue the read job later, as it does under --wait.
+    """
     settings, site = plan.settings, plan.site
     if 0 < settings.walltime < site.min_walltime and not site.is_local:
         raise InputError(f"--walltime: {site.name} takes no less than {site.min_walltime // 60}m.")
@@ -20,35 +27,74 @@ def choose_queue(plan: Plan) -> tuple[Queue | None, int]:
     if not site.queues:
         return (Queue(name=settings.queue) if settings.queue else None), wanted
 
-    sizes = [plan.write.nodes, plan.read.nodes]
-    sizes = [max(sizes)] if settings.one_job else sorted(set(sizes))
-    fitting = [queue for queue in site.queues if _fits(queue, sizes, needed)]
-    if settings.queue:
-        asked = [queue for queue in site.queues if settings.queue in (queue.name, queue.target)]
-        if not asked:
-            error = unknown("queue", settings.queue, {queue.target for queue in site.queues})
-            raise InputError(f"{error} A profile of your own can add one.")
+    usable = _usable(plan, needed)
+    if "," in settings.queue:
+        best = _any_of(settings.queue, usable)
     else:
-        asked = [queue for queue in site.queues if not (queue.preemptible or queue.only_if_named)]
-    usable = [queue for queue in asked if queue in fitting] or _routed(asked, sizes, needed)
-    if not usable:
-        what = f"queue {settings.queue} does not take" if settings.queue else "no usual queue takes"
-        estimated = "" if settings.walltime else " (estimated; --walltime overrides it)"
-        offer = "Name one that does with --queue" if fitting else "Change the request to fit one"
-        raise InputError(
-            f"{what} {' and '.join(map(str, sizes))} node(s) for {text.clock(needed)}{estimated} "
-            f"at {site.name}. {offer}:\n{queue_table(fitting or list(site.queues))}"
+        one_is_enough = attended or settings.one_job
+        comfortable = settings.walltime or needed * _LEAST_MARGIN
+        best = min(
+            usable,
+            key=lambda q: (not (q.takes_two or one_is_enough), 0 < q.max_walltime < comfortable),
         )
-    best = min(
-        usable,
-        key=lambda q: (not (q.takes_two or settings.one_job), not _fits(q, sizes, wanted, True)),
-    )
     return best, min(wanted, best.max_walltime or wanted)
 
 
-def _fits(queue: Queue, sizes: list[int], walltime: int, any_size: bool = False) -> bool:
+def _asked(plan: Plan) -> list[Queue]:
+    """The site's queues that the user has named, or else its usual ones."""
+    queues = plan.site.queues
+    if not plan.settings.queue:
+        return [queue for queue in queues if not (queue.preemptible or queue.only_if_named)]
+    names, asked = plan.settings.queue.split(","), []
+    for name in names:
+        named = [queue for queue in queues if name in (queue.name, queue.target)]
+        if not named:
+            error = unknown("queue", name, {queue.target for queue in queues})
+            raise InputError(f"{error} A profile of your own can add one.")
+        if len(names) > 1 and named[0].directive:
+            raise InputError(
+                f"queue {name} is asked for with {named[0].directive}, so it cannot be in a list. "
+                "Name it alone, or leave it out."
+            )
+        asked += named
+    return asked
+
+
+def _usable(plan: Plan, needed: int) -> list[Queue]:
+    """Those of the queues that were asked for that take the run's jobs. There is at least one."""
+    settings, site, asked = plan.settings, plan.site, _asked(plan)
+    sizes = [plan.write.nodes, plan.read.nodes]
+    sizes = [max(sizes)] if settings.one_job else sorted(set(sizes))
+    fitting = [queue for queue in site.queues if _fits(queue, sizes, needed)]
+    if usable := [queue for queue in asked if queue in fitting] or _routed(asked, sizes, needed):
+        return usable
+    what = f"queue {settings.queue} does not take" if settings.queue else "no usual queue takes"
+    estimated = "" if settings.walltime else " (estimated; --walltime overrides it)"
+    offer = "Name one that does with --queue" if fitting else "Change the request to fit one"
+    raise InputError(
+        f"{what} {' and '.join(map(str, sizes))} node(s) for {text.clock(needed)}{estimated} "
+        f"at {site.name}. {offer}:\n{queue_table(fitting or list(site.queues))}"
+    )
+
+
+def _any_of(names: str, usable: list[Queue]) -> Queue:
+    """A list of queues as one. It has the tightest limits, so that each can start the jobs."""
+
+    def tightest(limits: Iterable[int]) -> int:
+        return min(filter(None, limits), default=0)
+
+    targets = {queue.name: queue.target for queue in usable}
+    return Queue(
+        name=",".join(dict.fromkeys(targets.get(name, name) for name in names.split(","))),
+        max_walltime=tightest(queue.max_walltime for queue in usable),
+        max_queued=tightest(queue.max_queued for queue in usable),
+        max_jobs=tightest(queue.max_jobs for queue in usable),
+    )
+
+
+def _fits(queue: Queue, sizes: list[int], walltime: int) -> bool:
     nodes_fit = all(queue.min_nodes <= nodes <= (queue.max_nodes or nodes) for nodes in sizes)
-    return (nodes_fit or any_size) and walltime <= (queue.max_walltime or walltime)
+    return nodes_fit and walltime <= (queue.max_walltime or walltime)
 
 
 def _routed(queues: list[Queue], sizes: list[int], walltime: int) -> list[Queue]:

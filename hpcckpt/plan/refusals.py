@@ -1,19 +1,25 @@
 """Plans that cannot work, refused before they cost a queue wait."""
 
+import math
 from pathlib import Path
 
 from hpcckpt import text
+from hpcckpt.config.sites import Site
 from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
-from hpcckpt.plan.division import breaches
+from hpcckpt.plan.job_options import check_job_options
 from hpcckpt.plan.plan import Plan
 from hpcckpt.storage.filesystems.kinds import FileSystem, kinds_named
 from hpcckpt.storage.locks import lock_error
 
+# JAX keeps arrays in a pool that is a share of each GPU's memory. Either variable sets that share.
+_DEFAULT_GPU_POOL = 0.75
+_GPU_POOL_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+
 
 def check_plan(plan: Plan) -> None:
-    for check in (_options, _placement, _memory, _gpus, _engines, _division):
+    for check in (_options, check_job_options, _placement, _memory, _gpus, _engines):
         check(plan)
 
 
@@ -47,8 +53,15 @@ def check_memory(plan: Plan, available: int, holder: str) -> None:
     if 0 < available < needed:
         raise InputError(
             f"the run needs about {text.size(needed)} of memory on each node, and {holder} "
-            f"{text.size(available)}. Use more nodes or a smaller --size."
+            f"{text.size(available)}. {_how_to_shrink(plan)}."
         )
+
+
+def _how_to_shrink(plan: Plan) -> str:
+    """No division allows --size, and the closed one fixes the number of ranks."""
+    if plan.settings.division == "closed":
+        return "Spread the same ranks over more nodes"
+    return "Use more nodes" if plan.settings.division else "Use more nodes or a smaller --size"
 
 
 def _options(plan: Plan) -> None:
@@ -105,20 +118,30 @@ def _gpus(plan: Plan) -> None:
                 f"{wanted} devices a node were asked for, and {site.name} has "
                 f"{len(site.gpu_order)} GPUs. Lower --ranks-per-node or --devices-per-rank."
             )
-        share = layout.rank_bytes // layout.devices_per_rank
-        if 0 < site.gpu_memory * 0.9 < share:
+        share, fraction = layout.rank_bytes // layout.devices_per_rank, _gpu_pool(site)
+        if 0 < site.gpu_memory * fraction < share:
+            least = math.ceil(layout.nodes * share / (site.gpu_memory * fraction))
+            cure = f"{_how_to_shrink(plan)} (this size needs {least} nodes or more)"
+            if plan.settings.division == "closed":  # More nodes would bring no more GPUs.
+                cure = "Use --platform cpu"
+            if fraction < (enough := math.ceil(100 * share / site.gpu_memory + 2) / 100) <= 0.95:
+                cure += f", or set environment.{_GPU_POOL_VARIABLES[0]} = {enough} in a profile"
             raise InputError(
-                f"each GPU would hold {text.size(share)} of its {text.size(site.gpu_memory)}. "
-                "Use more nodes or a smaller --size."
+                f"each GPU would hold {text.size(share)}, and JAX's pool is {fraction:.0%} of its "
+                f"{text.size(site.gpu_memory)}. {cure}."
             )
+
+
+def _gpu_pool(site: Site) -> float:
+    for name in _GPU_POOL_VARIABLES:
+        if typed := site.environment.get(name):
+            try:
+                return float(typed)
+            except ValueError:
+                raise InputError(f"environment.{name}: write {typed!r} as in 0.9.") from None
+    return _DEFAULT_GPU_POOL
 
 
 def _engines(plan: Plan) -> None:
     for spec in plan.specs:
         spec.check(plan.write, plan.read)
-
-
-def _division(plan: Plan) -> None:
-    if found := breaches(plan.division_entry()):
-        reasons = "".join(f"\n  {check}: {message}" for check, message in found)
-        raise InputError(f"the run cannot pass --division {plan.settings.division}:{reasons}")

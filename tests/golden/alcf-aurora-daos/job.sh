@@ -1,9 +1,9 @@
 #!/bin/bash -l
 #PBS -N hpcckpt-0123abcd-job
 #PBS -l select=2
-#PBS -l walltime=01:05:00
+#PBS -l walltime=00:45:00
 #PBS -A PROJECT
-#PBS -q capacity
+#PBS -q debug
 #PBS -o /home/user/run/logs/job.out
 #PBS -j oe
 #PBS -r n
@@ -18,6 +18,7 @@ source "$run_dir/record.sh" || exit 1
 open_record write
 
 set_up 'module use /soft/modulefiles'
+set_up 'module load python'
 set_up 'module load daos'
 set_up 'launch-dfuse.sh pool:cont'
 export TMPDIR=/tmp

@@ -1,7 +1,7 @@
 #!/bin/bash -l
 #PBS -N hpcckpt-0123abcd-write
 #PBS -l select=2:system=crux
-#PBS -l walltime=00:35:00
+#PBS -l walltime=00:25:00
 #PBS -A PROJECT
 #PBS -q workq-route
 #PBS -o /home/user/run/logs/write.out
@@ -17,6 +17,7 @@ run_dir=/home/user/run
 source "$run_dir/record.sh" || exit 1
 open_record write
 
+set_up 'module load PrgEnv-gnu cray-python'
 export TMPDIR=/tmp
 export OMP_NUM_THREADS=1
 require /env/bin/python -c 'import hpcckpt, mpi4py'

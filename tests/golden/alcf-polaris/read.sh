@@ -1,7 +1,7 @@
 #!/bin/bash -l
 #PBS -N hpcckpt-0123abcd-read
 #PBS -l select=2:system=polaris
-#PBS -l walltime=00:40:00
+#PBS -l walltime=00:25:00
 #PBS -A PROJECT
 #PBS -q capacity
 #PBS -o /home/user/run/logs/read.out
@@ -18,6 +18,7 @@ source "$run_dir/record.sh" || exit 1
 open_record read
 
 set_up 'module use /soft/modulefiles'
+set_up 'module load PrgEnv-gnu cray-python'
 export TMPDIR=/tmp
 export MPICH_GPU_SUPPORT_ENABLED=0
 require /env/bin/python -c 'import hpcckpt, mpi4py'

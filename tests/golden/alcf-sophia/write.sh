@@ -1,7 +1,7 @@
 #!/bin/bash -l
 #PBS -N hpcckpt-0123abcd-write
 #PBS -l select=2:system=sophia:mpiprocs=8
-#PBS -l walltime=00:35:00
+#PBS -l walltime=00:25:00
 #PBS -A PROJECT
 #PBS -q by-node
 #PBS -o /home/user/run/logs/write.out

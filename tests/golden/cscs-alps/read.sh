@@ -10,6 +10,7 @@
 #SBATCH --open-mode=append
 #SBATCH --no-requeue
 #SBATCH --kill-on-invalid-dep=yes
+#SBATCH --uenv-passthrough=use
 
 # hpcckpt run 0123abcd: read.sh. The settings are in plan.json, beside this script.
 # shellcheck disable=SC2016 source=/dev/null

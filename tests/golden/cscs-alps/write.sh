@@ -9,6 +9,7 @@
 #SBATCH --output="/home/user/run/logs/write.out"
 #SBATCH --open-mode=append
 #SBATCH --no-requeue
+#SBATCH --uenv-passthrough=use
 
 # hpcckpt run 0123abcd: write.sh. The settings are in plan.json, beside this script.
 # shellcheck disable=SC2016 source=/dev/null

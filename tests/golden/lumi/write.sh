@@ -18,7 +18,7 @@ run_dir=/home/user/run
 source "$run_dir/record.sh" || exit 1
 open_record write
 
-set_up 'module load cray-python'
+set_up 'module load PrgEnv-gnu cray-python'
 unset SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU SLURM_MEM_PER_NODE
 require /env/bin/python -c 'import hpcckpt, mpi4py'
 

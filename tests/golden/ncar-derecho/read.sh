@@ -14,7 +14,7 @@ run_dir=/home/user/run
 source "$run_dir/record.sh" || exit 1
 open_record read
 
-set_up 'module load cray-mpich'
+set_up 'module load gcc cray-mpich'
 set_up 'export TMPDIR="/glade/derecho/scratch/$USER/tmp" && mkdir -p "$TMPDIR"'
 require /env/bin/python -c 'import hpcckpt, mpi4py'
 

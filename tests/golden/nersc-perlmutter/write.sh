@@ -18,6 +18,7 @@ run_dir=/home/user/run
 source "$run_dir/record.sh" || exit 1
 open_record write
 
+set_up 'module load PrgEnv-gnu'
 export MPICH_GPU_SUPPORT_ENABLED=0
 unset SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU SLURM_MEM_PER_NODE
 require /env/bin/python -c 'import hpcckpt, mpi4py'

@@ -17,7 +17,10 @@ run_dir=/home/user/run
 source "$run_dir/record.sh" || exit 1
 open_record read
 
-set_up 'module load PrgEnv-gnu'
+set_up 'module load PrgEnv-gnu/8.7.0'
+set_up 'module load cpe/26.03'
+set_up 'module load miniforge3/23.11.0-0'
+set_up 'export LD_LIBRARY_PATH="$CRAY_LD_LIBRARY_PATH:$LD_LIBRARY_PATH"'
 unset SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU SLURM_MEM_PER_NODE
 require /env/bin/python -c 'import hpcckpt, mpi4py'
 

@@ -1,0 +1,23 @@
+"""Picks those of a site's cautions that concern a run."""
+
+import shlex
+from pathlib import Path
+
+from hpcckpt.config.sites import Caution
+from hpcckpt.plan.plan import Plan
+
+
+def cautions_for(plan: Plan) -> list[str]:
+    return [each.text for each in plan.site.cautions if each.text and _concerns(each, plan)]
+
+
+def _concerns(caution: Caution, plan: Plan) -> bool:
+    if max(plan.write.nodes, plan.read.nodes) < caution.min_nodes:
+        return False
+    python_has_prefix = len(shlex.split(plan.settings.python)) > 1
+    if caution.unless_container and python_has_prefix:
+        return False
+    if caution.unless_below:
+        # Resolved, since a site's short names for its file systems are often links.
+        return not Path.cwd().is_relative_to(Path(caution.unless_below).expanduser().resolve())
+    return True
