@@ -23,6 +23,7 @@ from hpcckpt.records.metadata import Checkpoint, Status
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _GRACE_WHILE_WAITING = 2.0  # Lets the rank that hangs speak before those that wait for it.
+_LAST_RESORT = 10.0
 
 
 class _Task(NamedTuple):
@@ -50,6 +51,8 @@ class Guard:
         If it fails or hangs while `reading` a checkpoint, that one goes on record as unreadable.
         """
         self._task = _Task(what, limit, time.monotonic() + limit, reading)
+        # A library that hangs while it holds the GIL, as h5py does, stops the watching thread too.
+        faulthandler.dump_traceback_later(limit + _LAST_RESORT, exit=True)
 
     def __enter__(self) -> "Guard":
         # Python's handlers wait for the main thread, which may be deep in C; a pipe does not.

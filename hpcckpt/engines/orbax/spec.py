@@ -19,7 +19,7 @@ _CONCURRENT_GB = "checkpoint_storage_concurrent_gb"
 _UNLIMITED_GB = 10**6
 _METADATA_FILES = 12
 _SMALLEST_CHUNK = 4096
-_MEMORY_PER_CHUNK = 16 * 2**10  # TensorStore's bookkeeping, as measured with tiny chunks.
+_MEMORY_PER_CHUNK = 8 * 2**10  # TensorStore's bookkeeping, as measured with tiny chunks.
 _MOST_RANKS_BROADCAST_ON = 8  # The largest job that it has been run in.
 
 
@@ -125,8 +125,13 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
     def _ocdbt_files(self, written: Layout) -> int:
         folders_and_index = 5
         full_files = written.rank_bytes // self.file_size if self.file_size else 0
-        # Under a limit on bytes in flight, each shard may be committed in a file of its own.
-        commits = len(written.leaves) * written.devices_per_rank if self.bytes_in_flight else 1
+        commits = 1
+        if self.bytes_in_flight:
+            # Shards are then committed in batches, a file each, as they become ready. Their number
+            # was measured to grow more slowly than the square root of the number of shards.
+            shards = len(written.leaves) * written.devices_per_rank
+            batches = 2 * math.isqrt(shards) + 2 * written.rank_bytes // self.bytes_in_flight
+            commits = min(shards, batches)
         return self.writing_ranks(written) * (folders_and_index + commits + full_files)
 
     def _chunk_files(self, written: Layout) -> int:
