@@ -104,4 +104,4 @@ def test_a_reader_that_touches_whole_chunks_is_predicted_within_a_quarter(option
 
 @pytest.mark.parametrize("flag", ["--chunk-size", "--target-file-size"])
 def test_a_size_of_a_few_bytes_lacks_its_unit(flag):
-    hpcckpt(f"render --size 8MiB {flag} 64").expect(2, flag, "is a unit missing?", "64MiB")
+    hpcckpt(f"render {flag} 64").expect(2, flag, "is a unit missing?", "64MiB")

@@ -19,7 +19,7 @@ _GPU_POOL_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTIO
 
 
 def check_plan(plan: Plan) -> None:
-    for check in (_options, check_job_options, _placement, _memory, _gpus, _engines):
+    for check in (_options, check_job_options, _placement, _engines, _memory, _gpus):
         check(plan)
 
 
