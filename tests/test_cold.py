@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcckpt.engines import ENGINES
-from hpcckpt.records.metadata import Node
+from hpcckpt.records.metadata import Client, Node
 from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
 from hpcckpt.results.checks import cold
 from hpcckpt.results.checks.cold_rules import RULES, NodeRead, deciding_rule
 from hpcckpt.storage import page_cache
-from hpcckpt.storage.filesystems.kinds import kind_of
+from hpcckpt.storage.filesystems.kinds import FILE_SYSTEMS, kind_of
 from hpcckpt.storage.filesystems.mounts import Mount, mount_of
 from tests.support import (
     ALL_ENGINES,
@@ -32,6 +33,7 @@ from tests.support import (
     severities,
     with_own_mounts,
 )
+from tests.synthetic import make_run
 
 SIZE = 10**9
 HDF5 = "--size 16MiB --checkpoints 1 --engine hdf5 --evict none --hpc"
@@ -70,7 +72,10 @@ def test_evicted_half_warmed_and_read_twice():
     assert verdict() == "warm"
     page_cache.evict(files[0])
     assert verdict() == "warm"
-    assert "50.0% resident" in message_of(collected(run), "cold_read")
+    message = message_of(collected(run), "cold_read")
+    # The kernel may reclaim a few pages meanwhile.
+    assert 49 <= float(re.search(r"([\d.]+)% resident", message)[1]) <= 50
+    assert message.endswith("Start a new run without --evict none.")
 
 
 def test_tmpfs_is_always_warm():
@@ -198,6 +203,10 @@ PROBE_CASES = [
     ("gpfs", {"wrote": False}, "cold", "other-node"),
     ("gpfs", {"direct": SIZE}, "unproven", "familiar"),
     ("zfs", {"fetched": SIZE}, "warm", "own-cache"),
+    ("ceph", {}, "cold", "not-resident"),
+    ("fuse.ceph-fuse", {}, "warm", "own-cache"),
+    ("fuse.ceph-fuse", {"direct": SIZE}, "cold", "direct"),
+    ("fuse.ceph-fuse", {"wrote": False}, "cold", "other-node"),
     ("nfs4", {"fetched": SIZE}, "cold", "not-resident"),
     ("nfs4", {}, "warm", "not-delivered"),
     ("fuse.daos", {}, "cold", "not-resident"),
@@ -226,14 +235,14 @@ def test_a_cold_read_is_not_required_of_a_file_system_that_cannot_prove_one(kind
 
 
 @given(
-    st.sampled_from(["ext4", "xfs", "btrfs", "lustre", "gpfs", "nfs", "zfs", "overlay", "ceph"]),
+    st.sampled_from([*(kind.mount_types[0] for kind in FILE_SYSTEMS), "overlay"]),
     st.integers(SIZE // 20, SIZE),
     st.booleans(),
     st.booleans(),
     st.booleans(),
 )
 def test_cached_bytes_are_never_called_cold(filesystem, cached, mincore, counter, evicted):
-    in_page_cache = 0 if filesystem in ("gpfs", "zfs") else cached
+    in_page_cache = 0 if filesystem in ("gpfs", "zfs", "fuse.ceph-fuse") else cached
     observed = seen(
         resident=in_page_cache if mincore else None,
         fetched=SIZE - cached if counter else None,
@@ -248,3 +257,67 @@ def test_one_warm_node_makes_the_read_warm_and_is_named():
     restore = cold.Restore(rows, hosts, 1)
     verdict = cold.judge([restore], Mount("lustre"), set())
     assert verdict.cache == "warm" and "1 of 3 reads by a node (x1)" in verdict.evidence
+
+
+@pytest.mark.parametrize(("options", "verdict"), [("rw", "cold"), ("rw,fsc=tag", "warm")])
+def test_a_cache_on_the_nodes_disk_is_out_of_evictions_reach(options, verdict, monkeypatch):
+    mount_table(monkeypatch, f"mon:/ / ceph {options} 0 0\n")
+    sample = seen()
+    read = NodeRead.of(sample, sample.cache, kind_of(mount_of(Path())))
+    assert deciding_rule(read).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("filesystem", "boot_ids", "devices", "sharing"),
+    [
+        ("fuse.ceph-fuse", "abc", [7, 7, 7], ""),
+        ("fuse.ceph-fuse", "aaa", [7, 8, 9], ""),
+        ("fuse.ceph-fuse", "aaa", [7, 8, 7], "xz"),
+        ("fuse.ceph-fuse", "aab", [None, None, None], "xy"),  # A record without devices.
+        ("gpfs", "aab", [7, 8, 9], "xy"),  # One pool serves every mount.
+    ],
+)
+def test_which_hosts_may_share_a_cache(filesystem, boot_ids, devices, sharing):
+    clients = map(Client, map(Node, "xyz", boot_ids, [1, 1, 1]), devices)
+    assert cold.hosts_sharing_a_cache(clients, kind_of(Mount(filesystem))) == set(sharing)
+
+
+CURES = (
+    "--checkpoint-folder",
+    "--evict",
+    "read.sh",
+    "--avoid-writers",
+    "--nodes",
+    "--site",
+    "--engine",
+    "Another program",
+)
+WROTE = {"wrote": True}
+CACHED = WROTE | {"resident_bytes": SIZE}
+UNEVICTED = CACHED | {"eviction": Eviction.NONE}
+
+
+@pytest.mark.parametrize(
+    ("filesystem", "settings", "evidence", "cures"),
+    [
+        ("tmpfs", "", UNEVICTED, "--checkpoint-folder"),
+        ("zfs", "", UNEVICTED, "--checkpoint-folder"),
+        ("overlay", "", WROTE, "--checkpoint-folder"),
+        ("ext4", "nodes=1", UNEVICTED, "--evict"),
+        ("ext4", "nodes=1", CACHED, "Another program"),
+        ("ext4", "nodes=1", WROTE | {"resident_bytes": None, "fetched_bytes": None}, ""),
+        ("lustre", "", UNEVICTED, "--evict,read.sh,--avoid-writers,--engine"),
+        ("gpfs", "", UNEVICTED, "read.sh,--avoid-writers"),
+        ("gpfs", "avoid_writers=true", WROTE, "read.sh"),
+        ("gpfs", "site=pbs", WROTE, "read.sh"),
+        ("gpfs", "one_job=true", WROTE, "--avoid-writers"),
+        ("gpfs", "nodes=1", WROTE, "read.sh,--nodes"),
+        ("gpfs", "site=local", WROTE, "--site"),
+        ("beegfs", "", WROTE, "--avoid-writers"),  # Valid, so its checkpoints are gone.
+        ("beegfs", "keep=true", WROTE, "read.sh,--avoid-writers"),
+    ],
+)
+def test_advice_can_work_where_it_is_given(filesystem, settings, evidence, cures):
+    run = make_run("run", f"size=64MiB {settings}", filesystem=filesystem, **evidence)
+    message = message_of(collected(run), "cold_read")
+    assert message and ",".join(cure for cure in CURES if cure in message) == cures

@@ -20,6 +20,7 @@ from tests.support import (
     steps_done,
     until,
 )
+from tests.test_models import write_safetensors
 
 pytestmark = pytest.mark.xdist_group("slurm")
 MIB = 2**20
@@ -124,6 +125,12 @@ def test_one_job_and_no_node_reads_what_it_wrote(cluster):
     assert write["job_id"] == read["job_id"]
     assert hosts(write) == hosts(read)[::-1]
     assert report["results"][0]["read"]["cache"] == "cold"
+    assert samples("run", "002-read", "restore-0-1")["wrote"] == [0, 0]
+
+
+def test_a_step_counter_does_not_make_its_writer_familiar_with_a_checkpoint(cluster):
+    write_safetensors("m.safetensors", {"w": ("F32", [1024, 1024]), "step": ("F32", [])})
+    cluster.submit("--model m.safetensors --checkpoints 1 --engine raw --one-job --wait").expect(0)
     assert samples("run", "002-read", "restore-0-1")["wrote"] == [0, 0]
 
 

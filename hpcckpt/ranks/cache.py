@@ -11,6 +11,8 @@ from hpcckpt.storage.filesystems.kinds import FetchCounter, kind_of
 from hpcckpt.storage.filesystems.mounts import Mount
 
 _ATTEMPTS = 3
+# To commit a save, one rank may read the indexes in every rank's files. They are less than this.
+_MOST_INDEX = 0.1
 
 
 class Probe(NamedTuple):
@@ -33,6 +35,7 @@ class NodeCache:
         """`control` is a small file on the same mount, on which the probes are tried."""
         self._world, self._mount, self._eviction = world, mount, eviction
         self._counts_whole_node = kind_of(mount).fetch_counter is FetchCounter.NFS_MOUNT
+        self._has_own_cache = kind_of(mount).own_cache
         tried = self._try_probes(control) if world.leads_node else None
         world.wait_for_all()
         self._working: _WorkingProbes = world.on_node.bcast(tried)
@@ -41,11 +44,21 @@ class NodeCache:
         """The node's ranks share out its files, so the work does not grow with the job."""
         node, eviction = self._world.on_node, self._eviction
         files = sorted(set().union(*node.allgather(set(own_files))))
+        share = files[node.rank :: node.size]
+        unevicted = self._probe(share, Eviction.NONE) if self._has_own_cache else None
         if eviction is Eviction.DROP_CACHES:
             dropped = node.bcast(self._world.leads_node and page_cache.drop_all())
             eviction = eviction if dropped else Eviction.FADVISE
-        own = [_probe_file(path, eviction) for path in files[node.rank :: node.size]]
-        probes: list[Probe] = [probe for part in node.allgather(own) for probe in part]
+        probe = self._probe(share, eviction)
+        # What has left the page cache may remain in the client's own cache, so it still counts.
+        if unevicted and (unevicted.resident_bytes or 0) > _MOST_INDEX * unevicted.file_bytes:
+            return unevicted._replace(eviction=eviction)
+        return probe
+
+    def _probe(self, share: list[Path], eviction: Eviction) -> Probe:
+        """Of the whole node, each of whose ranks gives its share of the files."""
+        own = [_probe_file(path, eviction) for path in share]
+        probes: list[Probe] = [each for part in self._world.on_node.allgather(own) for each in part]
         resident = sum_if_known(probe.resident_bytes for probe in probes)
         file_bytes = sum(probe.file_bytes for probe in probes)
         return Probe(file_bytes, resident if self._working.pages else None, eviction)

@@ -2,16 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from mpi4py import MPI
 
 from hpcckpt.plan.plan import Phase, Plan
 from hpcckpt.ranks.world import World
-from hpcckpt.records.metadata import Metadata, Node
-from hpcckpt.workload.layout import source_ranks
+from hpcckpt.records.folder import CheckpointFolder
+from hpcckpt.records.metadata import Client, Metadata, Node
+from hpcckpt.workload.layout import Layout, source_ranks
 
 
 class Familiarity(NamedTuple):
@@ -35,6 +37,12 @@ class _Choices(NamedTuple):
     first_ranks: list[int]
 
 
+def clients(plan: Plan, world: World) -> list[Client]:
+    """On rank 0, every node with its mount of the checkpoint folder; elsewhere, nothing."""
+    device = CheckpointFolder(plan).path.stat().st_dev if world.leads_node else None
+    return world.by_node(Client(world.node, device), lambda of_ranks: of_ranks[0])
+
+
 def place(
     plan: Plan, phase: Phase, world: World, earlier: Sequence[Metadata]
 ) -> tuple[World, Familiarity]:
@@ -42,7 +50,7 @@ def place(
 
     `earlier`, the launches that have handled these checkpoints, is rank 0's.
     """
-    nodes = world.nodes()
+    nodes = clients(plan, world)
     if phase == "write":
         first_ranks = world.from_first(lambda: _first_ranks(nodes))
         return world.renumbered(first_ranks[world.node_index]), Familiarity(True, False)
@@ -54,20 +62,28 @@ def place(
     return world.renumbered(own.first_ranks[best]), under_rotation[best]
 
 
-def _first_ranks(nodes: Sequence[Node]) -> list[int]:
-    return list(itertools.accumulate((node.ranks for node in nodes[:-1]), initial=0))
+def _first_ranks(nodes: Sequence[Client]) -> list[int]:
+    return list(itertools.accumulate((each.node.ranks for each in nodes[:-1]), initial=0))
 
 
-def _choices(nodes: list[Node], earlier: Sequence[Metadata]) -> list[_Choices]:
+def _earlier_roles(nodes: list[Client], earlier: Sequence[Metadata]) -> Iterator[list[_Role]]:
+    """For each node its own roles, and then those of other containers that used its mount."""
     by_host: dict[str, list[tuple[Node, _Role]]] = {}
+    by_mount: dict[tuple[str, int] | None, list[_Role]] = {}
     for record in earlier:
-        for node, first in zip(record.hosts, _first_ranks(record.hosts), strict=False):
-            role = _Role(record.phase, range(first, first + node.ranks))
-            by_host.setdefault(node.host, []).append((node, role))
-    choices = [
-        _Choices([role for other, role in by_host.get(node.host, ()) if node.is_same(other)], [])
-        for node in nodes
-    ]
+        for client, first in zip(record.clients, _first_ranks(record.clients), strict=False):
+            role = _Role(record.phase, range(first, first + client.node.ranks))
+            by_host.setdefault(client.node.host, []).append((client.node, role))
+            if client.mount_id:
+                by_mount.setdefault(client.mount_id, []).append(role)
+    for client in nodes:
+        of_host = by_host.get(client.node.host, ())
+        own = [role for node, role in of_host if client.node.is_same(node)]
+        yield list(dict.fromkeys(own + by_mount.get(client.mount_id, [])))
+
+
+def _choices(nodes: list[Client], earlier: Sequence[Metadata]) -> list[_Choices]:
+    choices = [_Choices(roles, []) for roles in _earlier_roles(nodes, earlier)]
 
     def first_stood_at(index: int) -> float:
         roles = choices[index].roles
@@ -83,9 +99,16 @@ def _choices(nodes: list[Node], earlier: Sequence[Metadata]) -> list[_Choices]:
     return choices
 
 
+def _without_scalars(layout: Layout) -> Layout:
+    """Rank 0 writes a step counter and every rank reads it. Those few bytes warm no read."""
+    arrays = tuple(leaf for leaf in layout.leaves if leaf.shape)
+    return msgspec.structs.replace(layout, leaves=arrays or layout.leaves)
+
+
 def _familiarity(plan: Plan, world: World, roles: list[_Role], first_rank: int) -> Familiarity:
     """Judged by whole files of the writing ranks, which errs toward "handled before"."""
     shared = any(spec.replicas_share_writing for spec in plan.specs)
+    layouts = {"write": _without_scalars(plan.write), "read": _without_scalars(plan.read)}
     written: set[int] = set()  # Both hold ranks of the write job, which stand for their files.
     read: set[int] = set()
     for role in roles:
@@ -93,10 +116,10 @@ def _familiarity(plan: Plan, world: World, roles: list[_Role], first_rank: int) 
             written.update(role.ranks)
         if role.phase == "read" or plan.settings.restore_in_loop:
             for rank in role.ranks[world.local_rank :: world.local_size]:
-                read |= source_ranks(plan.write, plan.layout(role.phase), rank, shared)
+                read |= source_ranks(layouts["write"], layouts[role.phase], rank, shared)
     read = set().union(*world.on_node.allgather(read))
     own_rank = first_rank + world.local_rank
-    needed = source_ranks(plan.write, plan.read, own_rank, shared) if roles else set()
+    needed = source_ranks(layouts["write"], layouts["read"], own_rank, shared) if roles else set()
     of_ranks = world.on_node.allgather(Familiarity(bool(needed & written), bool(needed & read)))
     return Familiarity(
         wrote=any(each.wrote for each in of_ranks),

@@ -15,7 +15,7 @@ from hpcckpt.engines import ENGINES
 from hpcckpt.plan.plan import Plan
 from hpcckpt.ranks.series import Opened
 from hpcckpt.records.launch import Ending, Launch
-from hpcckpt.records.metadata import Node, Step, now
+from hpcckpt.records.metadata import Client, Step, now
 from hpcckpt.records.samples import NodeSample
 from hpcckpt.storage.filesystems.mounts import Mount, mount_of
 
@@ -24,13 +24,14 @@ class Recorder:
     def __init__(self, plan: Plan, launch: Launch) -> None:
         self._plan, self._launch, self._record = plan, launch, launch.load()
 
-    def begin(self, opened: Opened, nodes: list[Node], mount: Mount) -> None:
+    def begin(self, opened: Opened, clients: list[Client], mount: Mount) -> None:
         """Comes before the first byte moves, so that even a killed read counts as one."""
         plan, record = self._plan, self._record
         record.args = msgspec.structs.asdict(plan.settings) | plan.stamped_args(record.phase)
         record.args["fsync"] = opened.fsynced
         record.series, record.striping = opened.series.name, opened.striping
-        record.hosts, record.filesystem = nodes, mount
+        record.hosts, record.filesystem = [client.node for client in clients], mount
+        record.mount_devices = [client.device for client in clients]
         record.versions = _versions(plan)
         record.results_on_same_filesystem = mount_of(self._launch.path) == mount
         record.node_memory_bytes = psutil.virtual_memory().total

@@ -60,10 +60,10 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
             world, familiarity = placement.place(plan, phase, world, earlier)
             guard.rank = world.rank
 
-        nodes = world.nodes()
+        clients = placement.clients(plan, world)
         recorder = Recorder(plan, launch) if world.rank == 0 else None
         if recorder:
-            recorder.begin(opened, nodes, mount)
+            recorder.begin(opened, clients, mount)
         if phase == "write":
             _prepare_folder(plan, world, guard, folder, opened)
 

@@ -54,10 +54,6 @@ class World:
         shared: T = self.comm.bcast(result)
         return shared
 
-    def nodes(self) -> list[Node]:
-        """On rank 0, every node; elsewhere, nothing."""
-        return self.by_node(self.node, lambda copies: copies[0])
-
     def by_node(self, own: T, combine: Callable[[Sequence[T]], T]) -> list[T]:
         """On rank 0, a record for each node, combined from those of its ranks; elsewhere, none."""
         of_ranks = self.on_node.gather(own)

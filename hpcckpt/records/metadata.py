@@ -27,6 +27,20 @@ class Node(msgspec.Struct, frozen=True, array_like=True):
         return self.host == other.host and not rebooted
 
 
+class Client(NamedTuple):
+    """A node, and its mount of the checkpoints' file system."""
+
+    node: Node
+    device: int | None  # The mount's device number. None: the record does not have it.
+
+    @property
+    def mount_id(self) -> tuple[str, int] | None:
+        """Equal for containers that share one mount. A device number holds within one kernel."""
+        if not self.node.boot_id or self.device is None:
+            return None
+        return self.node.boot_id, self.device
+
+
 class Checkpoint(NamedTuple):
     """Names one checkpoint of a series."""
 
@@ -104,6 +118,13 @@ class Metadata(msgspec.Struct, kw_only=True):
     steps: list[Step] = []
     unreadable: Checkpoint | None = None  # The checkpoint whose restore ended this launch.
     hosts: list[Node] = []  # In the order of the shards that they took.
+    mount_devices: list[int | None] = []  # Of each of the hosts, the device number of `filesystem`.
+
+    @property
+    def clients(self) -> list[Client]:
+        if len(self.mount_devices) != len(self.hosts):
+            return [Client(node, None) for node in self.hosts]
+        return list(map(Client, self.hosts, self.mount_devices))
 
     @property
     def deadline(self) -> datetime:

@@ -9,9 +9,11 @@ from hpcckpt.records.samples import Eviction
 from hpcckpt.records.standing import Standings
 from hpcckpt.records.stored import DamagedRecord
 from hpcckpt.results.checks import cold
+from hpcckpt.results.checks.cold_cures import cure_for
 from hpcckpt.results.checks.facts import Facts
 from hpcckpt.results.rates import TimedStep, measure
 from hpcckpt.results.report import LaunchSummary, Rates, ReadRates, Result
+from hpcckpt.storage.filesystems.kinds import kind_of
 
 
 def facts_of(history: History, standings: Standings) -> Facts:
@@ -128,8 +130,13 @@ class _Merger:
             cold.Restore(each.samples, each.hosts, stored.get(each.step.checkpoint, state) / state)
             for each in steps
         ]
-        verdict = cold.judge(restores, launches[-1].record.filesystem, self._shared_kernels())
-        rates.cache, rates.evidence, rates.reread_bytes = verdict
+        record = launches[-1].record
+        clients = (client for each in self.history.launches for client in each.record.clients)
+        sharing = cold.hosts_sharing_a_cache(clients, kind_of(record.filesystem))
+        verdict = cold.judge(restores, record.filesystem, sharing)
+        rates.cache, rates.evidence, rates.reread_bytes, causes = verdict
+        if rates.cache != "cold" and record.phase == "read":
+            rates.cure = cure_for(causes, plan)
         if on_disk := sum(stored.get(each.step.checkpoint, 0) for each in steps):
             rates.amplification = sum(each.step.moved_bytes for each in steps) / on_disk
         if plan.settings.evict == Eviction.DROP_CACHES:
@@ -137,14 +144,6 @@ class _Merger:
             if any(cache.eviction is Eviction.FADVISE for cache in caches):
                 self.drop_caches_refused = True
         return rates
-
-    def _shared_kernels(self) -> set[str]:
-        """Boot ids seen under two host names: containers, which may share their caches."""
-        hosts: dict[str, set[str]] = {}
-        for each in self.history.launches:
-            for node in each.record.hosts:
-                hosts.setdefault(node.boot_id, set()).add(node.host)
-        return {boot_id for boot_id, names in hosts.items() if len(names) > 1}
 
 
 def _describe(mishap: Mishap) -> str:

@@ -2,11 +2,11 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from hpcckpt import text
-from hpcckpt.records.metadata import Node
+from hpcckpt.records.metadata import Client, Node
 from hpcckpt.records.samples import CacheEvidence, NodeSample, sum_if_known
 from hpcckpt.results.checks.cold_rules import MOST_RESIDENT, NodeRead, Rule, deciding_rule
 from hpcckpt.results.report import Cache
@@ -27,19 +27,36 @@ class Verdict(NamedTuple):
     cache: Cache
     evidence: str
     reread_bytes: int = 0
+    causes: frozenset[NodeRead] = frozenset()  # The kinds of read that decided it.
 
 
 class _Judged(NamedTuple):
     host: str
     moved_bytes: int
     cache: CacheEvidence
+    seen: NodeRead
     rule: Rule
 
 
-def judge(restores: Sequence[Restore], mount: Mount, shared_kernels: Set[str]) -> Verdict:
-    """`shared_kernels` holds the boot ids that several host names have."""
+def hosts_sharing_a_cache(clients: Iterable[Client], filesystem: FileSystem) -> set[str]:
+    """Host names of one kernel are containers. Only mounts of their own keep their caches apart."""
+    by_kernel: dict[str, set[tuple[str, int | None]]] = {}
+    for node, device in clients:
+        by_kernel.setdefault(node.boot_id, set()).add((node.host, device))
+    sharing: set[str] = set()
+    for mounts in by_kernel.values():
+        are_apart = filesystem.cache_per_mount and all(device is not None for _, device in mounts)
+        by_cache: dict[int | None, set[str]] = {}
+        for host, device in mounts:
+            by_cache.setdefault(device if are_apart else None, set()).add(host)
+        sharing.update(*(hosts for hosts in by_cache.values() if len(hosts) > 1))
+    return sharing
+
+
+def judge(restores: Sequence[Restore], mount: Mount, sharing: Set[str]) -> Verdict:
+    """`sharing` holds the hosts that may share a cache with another."""
     filesystem = kind_of(mount)
-    reads = list(_judge_each(restores, filesystem, shared_kernels))
+    reads = list(_judge_each(restores, filesystem, sharing))
     if not reads:
         return Verdict("unproven", "nothing was read")
     verdict = min({read.rule.verdict for read in reads}, key=_WARMEST_FIRST.index)
@@ -53,21 +70,20 @@ def judge(restores: Sequence[Restore], mount: Mount, shared_kernels: Set[str]) -
         where = f"{len(deciding):,} of {len(reads):,} reads by a node ({text.some(hosts)})"
     evidence = f"on {mount.type}, in {where}, {why}{_measured(reads, filesystem)}"
     reread = sum(_reread_bytes(read, filesystem) for read in reads)
-    return Verdict(verdict, evidence, reread // len(restores))
+    return Verdict(verdict, evidence, reread // len(restores), frozenset(r.seen for r in deciding))
 
 
 def _judge_each(
-    restores: Sequence[Restore], filesystem: FileSystem, shared_kernels: Set[str]
+    restores: Sequence[Restore], filesystem: FileSystem, sharing: Set[str]
 ) -> Iterator[_Judged]:
     rule_for = functools.cache(deciding_rule)  # Thousands of nodes come to a few cases.
     for restore in restores:
         for node, sample in zip(restore.hosts, restore.samples, strict=True):
             if sample.cache and sample.cache.needed_bytes:  # Else another replica read for it.
-                shares_kernel = node.boot_id in shared_kernels
                 read = NodeRead.of(
-                    sample, sample.cache, filesystem, restore.stored_share, shares_kernel
+                    sample, sample.cache, filesystem, restore.stored_share, node.host in sharing
                 )
-                yield _Judged(node.host, sample.moved_bytes, sample.cache, rule_for(read))
+                yield _Judged(node.host, sample.moved_bytes, sample.cache, read, rule_for(read))
 
 
 def _reread_bytes(read: _Judged, filesystem: FileSystem) -> int:

@@ -27,7 +27,7 @@ class NodeRead(NamedTuple):
     delivered_all: bool
     familiar: bool  # The node had written or read some of the bytes.
     evicted: bool
-    shares_kernel: bool  # With another node, as containers do.
+    shares_cache: bool  # Possibly, with another node, as containers do.
 
     @classmethod
     def of(
@@ -36,7 +36,7 @@ class NodeRead(NamedTuple):
         cache: CacheEvidence,
         filesystem: FileSystem,
         stored_share: float = 1.0,
-        shares_kernel: bool = False,
+        shares_cache: bool = False,
     ) -> "NodeRead":
         """`stored_share` is what compression has left of the state."""
         wanted = cache.needed_bytes * min(stored_share, 1)
@@ -53,7 +53,7 @@ class NodeRead(NamedTuple):
             delivered_all=fetched is not None and fetched >= nearly_all,
             familiar=cache.wrote or cache.read_before,
             evicted=cache.eviction is not Eviction.NONE,
-            shares_kernel=shares_kernel,
+            shares_cache=shares_cache,
         )
 
 
@@ -135,7 +135,7 @@ RULES = (
         "other-node",
         "cold",
         "the node had never written or read those bytes",
-        lambda read: read.filesystem.remote and not read.shares_kernel,
+        lambda read: read.filesystem.remote and not read.shares_cache,
     ),
     Rule(
         "no-probe",

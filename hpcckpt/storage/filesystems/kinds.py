@@ -1,7 +1,7 @@
 """The one table of file systems. The login node, the ranks and the collector all read it."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hpcckpt.storage.filesystems.mounts import LOOP_DEVICES, RAM_DISKS, Mount
 
@@ -25,6 +25,7 @@ class FileSystem:
     fetch_counter: FetchCounter | None = None
     direct_bypasses_cache: bool = False  # O_DIRECT bypasses every client cache.
     remote: bool = False  # A node caches only what it has itself written or read.
+    cache_per_mount: bool = False  # Two mounts in one kernel share no cache.
     has_lfs: bool = False  # Lustre's tool sets its striping and tells its quotas.
 
     @property
@@ -64,10 +65,22 @@ FILE_SYSTEMS = (
     FileSystem("DAOS (dfuse)", ("fuse.daos",), page_cache_only=True, remote=True),
     FileSystem("GPFS", ("gpfs",), own_cache=True, remote=True),
     FileSystem(
-        "BeeGFS, Ceph, DVS, PanFS, WekaFS",
-        ("beegfs", "ceph", "dvs", "panfs", "wekafs"),
+        "CephFS (kernel client)",
+        ("ceph",),
+        page_cache_only=True,
+        direct_bypasses_cache=True,
         remote=True,
+        cache_per_mount=True,
     ),
+    FileSystem(
+        "CephFS (ceph-fuse)",
+        ("fuse.ceph-fuse",),
+        own_cache=True,
+        direct_bypasses_cache=True,
+        remote=True,
+        cache_per_mount=True,
+    ),
+    FileSystem("BeeGFS, DVS, PanFS, WekaFS", ("beegfs", "dvs", "panfs", "wekafs"), remote=True),
     FileSystem("ZFS", ("zfs",), own_cache=True),
     _MEMORY,
 )
@@ -79,7 +92,11 @@ def kind_of(mount: Mount) -> FileSystem:
     if mount.source.startswith(LOOP_DEVICES):  # The backing file has a page cache of its own.
         return FileSystem(f"{mount.type} on a loop device")
     known = (kind for kind in FILE_SYSTEMS if mount.type in kind.mount_types)
-    return next(known, FileSystem(mount.type))
+    kind = next(known, FileSystem(mount.type))
+    # Eviction does not reach a cache on disk, and only a counter of bytes sees past it.
+    if mount.caches_on_disk and not kind.fetch_counter:
+        return replace(kind, page_cache_only=False, own_cache=True, cache_per_mount=False)
+    return kind
 
 
 def kinds_named(word: str) -> list[FileSystem]:

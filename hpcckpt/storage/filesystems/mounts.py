@@ -15,6 +15,7 @@ class Mount(msgspec.Struct, frozen=True):
     type: str = "unknown"
     source: str = ""  # A RAM disk or loop device, where one lies anywhere below the mounted device.
     point: str = ""
+    caches_on_disk: bool = False  # FS-Cache (the `fsc` option) keeps copies on a local disk.
 
     def is_a(self, kind: str) -> bool:
         """`daos` matches `fuse.daos`, and `nfs` matches `nfs4`."""
@@ -33,7 +34,8 @@ def mount_of(path: Path) -> Mount:
         # A later mount hides the earlier ones below its point. Only the root may be listed late.
         is_late_root = mounted.mountpoint == "/" and found.point not in ("", "/")
         if target.is_relative_to(mounted.mountpoint) and not is_late_root:
-            found = Mount(mounted.fstype, mounted.device, mounted.mountpoint)
+            options = [option.partition("=")[0] for option in mounted.opts.split(",")]
+            found = Mount(mounted.fstype, mounted.device, mounted.mountpoint, "fsc" in options)
     for device in _devices_in(found.source):
         if device.startswith(RAM_DISKS + LOOP_DEVICES):
             return Mount(found.type, device, found.point)
