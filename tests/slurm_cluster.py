@@ -56,11 +56,14 @@ class Cluster:
         return self.folder / "server" / path.relative_to(self.folder / "client")
 
 
+def skip_without(*commands):
+    if missing := [command for command in commands if not shutil.which(command)]:
+        pytest.skip(f"needs {', '.join(missing)}; .ci/run installs them")
+
+
 @pytest.fixture(scope="session")
 def _started(tmp_path_factory):
-    needed = ("slurmctld", "slurmd", "sbatch", "bindfs", "ip", "nsenter")
-    if missing := [command for command in needed if not shutil.which(command)]:
-        pytest.skip(f"needs {', '.join(missing)}; .ci/run installs them")
+    skip_without("slurmctld", "slurmd", "sbatch", "bindfs", "ip", "nsenter")
     if not os.path.exists("/dev/fuse") or shell("unshare", *NAMESPACES, "--fork", "true").code:
         pytest.skip("needs /dev/fuse and root")
     folder = tmp_path_factory.mktemp("slurm")

@@ -1,0 +1,108 @@
+"""Every engine's verdict on a real CephFS, held against the bytes that its server sent."""
+
+from pathlib import Path
+
+import pytest
+
+from hpcckpt.engines import ENGINES
+from tests.slurm_cluster import skip_without
+from tests.support import (
+    ALL_ENGINES,
+    ROOT,
+    checkpoint_folder,
+    collected,
+    message_of,
+    python_with,
+    records,
+    severities,
+)
+
+pytestmark = pytest.mark.xdist_group("slurm")
+# A ceph-fuse caches 200 MiB, which holds all that one node handles in a run of this size.
+WORKLOAD = "--size 16MiB --checkpoints 1 --keep"
+ALL_COLD = dict.fromkeys(ENGINES, "cold")
+COLD_IF_DIRECT = {
+    name: "cold" if spec.can_insist_on_direct else "warm" for name, spec in ENGINES.items()
+}
+
+
+@pytest.fixture
+def ceph(cluster):
+    """The cluster, with CephFS mounted. The first test to need it starts it."""
+    skip_without("ceph", "ceph-mon", "ceph-osd", "ceph-mds", "ceph-mgr", "ceph-fuse")
+    log = cluster.folder / "ceph.log"
+    if not log.exists():
+        cluster.sh(f"cd /; {ROOT}/tests/cluster/ceph {cluster.folder} >{log} 2>&1")
+    mounted = cluster.sh(f"srun -w n4 mountpoint {cluster.folder}/cephfs")
+    assert mounted.code == 0, log.read_text()
+    return cluster
+
+
+def write(ceph, nodes, options, mount="cephfs"):
+    counting = (ROOT / "tests/cluster/served.py").read_text()
+    python = python_with(
+        f"{counting}\nif (RANK, PHASE) == (0, 'read'): note_every_restore('{Path.cwd()}/served')"
+    )
+    run = ceph.render(
+        f"{WORKLOAD} {options} --nodes {len(nodes.split(','))} "
+        f"--checkpoint-folder {ceph.folder / mount} --python {python}"
+    )
+    ceph.run_on(nodes, "write")
+    assert records(run)[0]["error"] is None
+    return run
+
+
+def read(ceph, nodes):
+    """Each engine's verdict, once it has been held against the server's counter."""
+    notes = Path("served")
+    notes.write_text("")
+    ceph.run_on(nodes, "read")
+    served = dict(line.split() for line in notes.read_text().splitlines())
+    report = collected("run")
+    verdicts = {}
+    for result in report["results"]:
+        name, rates = result["name"], result["read"]
+        assert rates["verified"], report["findings"]
+        share = int(served[name]) / result["stored_bytes"]
+        truth = "cold" if share > 0.95 else "warm" if share < 0.05 else f"{share:.0%} served"
+        assert rates["cache"] == truth, (name, rates["evidence"])
+        verdicts[name] = truth
+    was_served = "warm" not in verdicts.values()
+    assert report["valid"] == was_served, report["findings"]
+    assert severities(report).get("cold_read") == (None if was_served else "error")
+    return verdicts
+
+
+def test_shifted_shards_a_second_read_and_other_nodes(ceph):
+    write(ceph, "n1,n2", f"{ALL_ENGINES} --ranks-per-node 2")
+    assert read(ceph, "n1,n2") == ALL_COLD  # The usual run: the read gets the writers' nodes.
+    assert read(ceph, "n1,n2") == COLD_IF_DIRECT
+    assert "nodes that have neither written nor read" in message_of(collected("run"), "cold_read")
+    assert read(ceph, "n3,n4") == ALL_COLD
+
+
+def test_the_same_node_and_one_where_another_program_has_read(ceph):
+    run = write(ceph, "n1", ALL_ENGINES)
+    assert read(ceph, "n1") == COLD_IF_DIRECT
+    assert "evict" not in collected(run)["results"][0]["read"]["cure"]
+    ceph.sh(f"srun -w n2 find {checkpoint_folder(run)} -type f -exec cksum {{}} +").expect(0)
+    assert read(ceph, "n2") == COLD_IF_DIRECT
+
+
+def test_no_eviction(ceph):
+    write(ceph, "n1", f"{ALL_ENGINES} --evict none")
+    assert read(ceph, "n1") == COLD_IF_DIRECT
+    assert "evict" not in message_of(collected("run"), "cold_read")
+    assert read(ceph, "n2") == ALL_COLD
+
+
+def test_containers_that_share_one_client_are_not_other_nodes(ceph):
+    write(ceph, "n1", "--engine hdf5", mount="for-all/cephfs")
+    assert read(ceph, "n2") == {"hdf5": "warm"}
+    # With the page cache emptied, only the records can tell what the client still holds.
+    files = f"find {checkpoint_folder('run')} -type f"
+    ceph.sh(f"{files} -exec dd if={{}} iflag=nocache count=0 ';'").expect(0)
+    assert read(ceph, "n3") == {"hdf5": "warm"}
+    advice = message_of(collected("run"), "cold_read")
+    assert "had written or read those bytes" in advice and "a mount of their own" in advice
+    assert "--avoid-writers" not in advice
