@@ -81,6 +81,8 @@ def _left_on_disk(run: "RunDir") -> str | None:
 def _next_command(run: "RunDir", standings: "Standings") -> str | None:
     if standings.read.done:
         return "collect"
+    if any(each.out_of_time for each in standings) and not run.plan.settings.elastic:
+        return None  # The same scripts would run out of time again.
     is_busy = standings.read.live or (standings.write.live and run.plan.site.is_local)
     return None if is_busy else "submit"
 
@@ -89,9 +91,9 @@ def _next_command(run: "RunDir", standings: "Standings") -> str | None:
 @run_argument
 def cancel(run_path: str) -> None:
     """Cancel both jobs."""
-    from hpcckpt.jobs import submit
+    from hpcckpt.jobs.cancel import cancel as cancel_jobs
 
-    submit.cancel(open_run(run_path), click.echo)
+    cancel_jobs(open_run(run_path), click.echo)
 
 
 @click.command()

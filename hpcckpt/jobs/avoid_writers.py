@@ -7,6 +7,8 @@ from hpcckpt.records.rundir import RunDir
 
 def avoidable_writers(run: RunDir) -> list[str]:
     """The writers' hosts, if the read job can certainly run without them."""
+    if run.plan.settings.nodelist:
+        return []  # The read job names nodes of its own.
     writes = History.of(run).series_writes
     hosts = sorted({node.host for each in writes for node in each.record.hosts})
     if hosts and run.scheduler.can_run_without(hosts, run.script("read"), run.plan.read.nodes):
@@ -16,6 +18,8 @@ def avoidable_writers(run: RunDir) -> list[str]:
 
 def move_queued_read(run: RunDir) -> str:
     """For the end of the write job. Says what it did."""
+    if run.plan.settings.nodelist:
+        return "the read job has nodes of its own in --nodelist."
     jobs = run.scheduler.find(run.job_name("read"))
     if not jobs:
         return "no read job is queued yet; hpcckpt submit RUN will keep it off these nodes."

@@ -1,4 +1,4 @@
-"""Queues what a run still lacks, waits for it, and cancels it."""
+"""Queues what a run still lacks, and waits for it."""
 
 import shlex
 import time
@@ -12,16 +12,23 @@ from hpcckpt.plan.plan import Script
 from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.records.standing import Progress, Standing
+from hpcckpt.records.standing import Progress, Standing, Standings
 from hpcckpt.schedulers.base import Refused
 from hpcckpt.storage.locks import exclusively
 
 Say = Callable[[str], None]
 _SLOWEST_POLL = 60.0
 _MOST_FAILED_POLLS = 6
+_PAUSES_WHILE_ENDING = (1, 2, 3, 4, 5, 10, 15)  # Slurm gives a job 30 s to end, and PBS 10 s.
 
 
 class Unfinished(Failure):
+    exit_code = 3
+
+
+class StillEnding(Failure):
+    """Unlike after Unfinished, there is no job that --wait could wait for."""
+
     exit_code = 3
 
 
@@ -44,7 +51,9 @@ def submit_missing(run: RunDir, say: Say, read_only: bool = False) -> bool:
     with exclusively(run.path / ".submit.lock") as free:
         if not free:
             raise Unfinished(f"another hpcckpt is submitting {run.path} right now.")
-        write, read = survey(run).standings
+        write, read = survey(run).standings if read_only else _after_ending_jobs(run, say)
+        if write.is_ending:
+            raise Unfinished(f"write job {write.job_id} is {write.detail}.")
         if write.in_doubt or read.in_doubt:
             raise Unfinished(
                 f"nothing was submitted, since the scheduler does not say whether this run's jobs "
@@ -52,11 +61,37 @@ def submit_missing(run: RunDir, say: Say, read_only: bool = False) -> bool:
             )
         if read.done:
             return False
+        if not read_only and not read.live:
+            _tell_of_ignored_variables(run, say)
         if write.done or write.live:
             _submit_read(run, say, write, read, check=not read_only)
         elif not read_only:
             _submit_both(run, say, read)
         return True
+
+
+def _after_ending_jobs(run: RunDir, say: Say) -> Standings:
+    """Waits for jobs that are on their way out: a read that is queued behind one never runs."""
+    pauses = list(_PAUSES_WHILE_ENDING)
+    while True:
+        standings = survey(run).standings
+        ending = next((each for each in standings if each.is_ending), None)
+        if ending is None:
+            return standings
+        what = f"{ending.phase} job {ending.job_id} is {ending.detail}"
+        if not pauses:
+            raise StillEnding(f"nothing was submitted: {what}. Try again when it has ended.")
+        if len(pauses) == len(_PAUSES_WHILE_ENDING):
+            say(f"The {what}. Waiting for it, up to {sum(pauses)} s.")
+        time.sleep(pauses.pop(0))
+
+
+def _tell_of_ignored_variables(run: RunDir, say: Say) -> None:
+    if ignored := run.scheduler.ignored_variables(run.script(run.plan.script_of("write"))):
+        say(
+            f"Warning: ignoring {', '.join(ignored)}: the scripts decide that. To ask for it, use "
+            "an option of hpcckpt, or extra_directives or launcher_args in a profile."
+        )
 
 
 def _check_checkpoints(run: RunDir) -> None:
@@ -122,7 +157,10 @@ def _submit(run: RunDir, say: Say, script: Script, after: str | None) -> str:
     avoids = script == "read" and run.plan.settings.avoid_writers and not after
     try:
         job_id = run.scheduler.submit(
-            run.script(script), after, avoidable_writers(run) if avoids else ()
+            run.script(script),
+            run.job_name(script),
+            after,
+            avoidable_writers(run) if avoids else (),
         )
     except Refused as refusal:
         found = run.scheduler.find(run.job_name(script)) if refusal.may_have_queued else []
@@ -150,6 +188,9 @@ def wait(run: RunDir, say: Say, read_is_queued: bool) -> None:
             return
         if seen != last_seen:
             say(f"{time.strftime('%H:%M:%S')}  {seen}")
+        elif stuck := next((each for each in (write, read) if each.cannot_start), None):
+            # Seen twice, since a scheduler may give such a reason for a moment.
+            raise Unfinished(_cannot_start(run, stuck))
         if not read_is_queued and (write.done or seen != last_seen) and not write.in_doubt:
             try:
                 submit_missing(run, say, read_only=True)
@@ -170,6 +211,16 @@ def wait(run: RunDir, say: Say, read_is_queued: bool) -> None:
         pause = min(pause * 1.5, _SLOWEST_POLL)
 
 
+def _cannot_start(run: RunDir, standing: Standing) -> str:
+    path = shlex.quote(str(run.path))
+    return (
+        f"{standing.phase} job {standing.job_id} cannot start as things stand: {standing.detail}.\n"
+        "It stays queued, since that may change, as when a file system or a node comes back.\n"
+        f"  To wait again:  hpcckpt submit --wait {path}\n"
+        f"  To give up:     hpcckpt cancel {path}"
+    )
+
+
 def _sleep_until_records_change(run: RunDir, seconds: float) -> None:
     """Looking at files costs the scheduler nothing."""
 
@@ -179,18 +230,3 @@ def _sleep_until_records_change(run: RunDir, seconds: float) -> None:
     before, deadline = statuses(), time.monotonic() + seconds
     while time.monotonic() < deadline and statuses() == before:
         time.sleep(1)
-
-
-def cancel(run: RunDir, say: Say) -> None:
-    # The read goes first, so that it cannot start in between.
-    standings = reversed(survey(run).standings)
-    live = dict.fromkeys(each.job_id for each in standings if each.live and each.job_id)
-    for job_id in live:
-        run.scheduler.cancel(job_id)
-        say(f"Cancelled job {job_id}.")
-    if live:
-        ledger = Ledger.load(run)
-        ledger.cancelled += live
-        ledger.save(run)
-    else:
-        say("No job of this run is queued or running.")

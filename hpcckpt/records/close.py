@@ -12,7 +12,7 @@ import msgspec
 
 from hpcckpt.records.launch import Ending, Launch
 from hpcckpt.records.metadata import Status
-from hpcckpt.schedulers.launchers import killed_task
+from hpcckpt.schedulers.launchers import killed_task, refusal_to_start
 
 EXIT_CODES: dict[Status, int] = {"ok": 0, "stopped": 75, "failed": 1}
 ABORT_NOTICE = "hpcckpt: ending the other ranks"
@@ -23,16 +23,18 @@ def close(launch: Launch, of_script: Ending, job_was_signalled: bool) -> Ending:
     if launch.load().status == "ok":
         return Ending("ok")
     first = of_script if launch.claim_ending(of_script) else launch.ending() or of_script
-    ending = first if job_was_signalled else _blame_a_killed_rank(launch, first)
+    ending = first if job_was_signalled else _cause_in_log(launch, first)
     launch.close(ending)
     if ending.error and (ending is of_script or ending is not first):
         print(f"hpcckpt: {ending.error}", flush=True)
     return ending
 
 
-def _blame_a_killed_rank(launch: Launch, ending: Ending) -> Ending:
+def _cause_in_log(launch: Launch, ending: Ending) -> Ending:
     """A killed rank records nothing. The others record only that the launcher ended them."""
     log = launch.log.read_text(errors="replace") if launch.log.exists() else ""
+    if refusal := refusal_to_start(log):
+        return Ending("failed", f"the ranks were not started: {refusal}")
     # What follows the notice is the work of our own abort.
     if killed := killed_task(log.partition(ABORT_NOTICE)[0]):
         phase = launch.name.partition("-")[2]

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from hpcckpt.errors import InputError
 from hpcckpt.plan.plan import Phase, Plan, Script
@@ -38,7 +38,9 @@ class RunDir(NamedTuple):
     @property
     def scheduler(self) -> Scheduler:
         settings = self.plan.settings
-        return self.plan.site.traits(self.path, settings.account, settings.walltime)
+        return self.plan.site.traits(
+            self.path, settings.walltime, settings.nodelist, settings.exclude
+        )
 
     @property
     def launch_lock(self) -> Path:
@@ -52,6 +54,10 @@ class RunDir(NamedTuple):
 
     def job_name(self, script: Script) -> str:
         return f"hpcckpt-{self.plan.run_id}-{script}"
+
+    @property
+    def job_names(self) -> set[str]:
+        return {self.job_name(script) for script in get_args(Script)}
 
     def launches(self) -> list[Launch]:
         found = (self.path / "invocations").glob("*")

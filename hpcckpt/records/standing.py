@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hpcckpt import text
 from hpcckpt.plan.plan import Phase
 from hpcckpt.records.history import History
+from hpcckpt.records.metadata import Metadata
 from hpcckpt.schedulers.base import JobState
 
 
@@ -36,6 +37,9 @@ class Standing(NamedTuple):
     job_id: str = ""
     log: Path | None = None
     has_started: bool = False  # A launch of it is on record.
+    is_ending: bool = False  # Its job lives, but is cancelled or has failed.
+    cannot_start: bool = False  # Its job is queued, and the scheduler sees no way to run it.
+    out_of_time: bool = False
 
     @property
     def done(self) -> bool:
@@ -80,7 +84,11 @@ def _standing(history: History, phase: Phase, job: Job | None) -> Standing:
     job_id = job.id if job else record.job_id if record else ""
 
     progress, detail = Progress.NOT_SUBMITTED, ""
-    if record and running:
+    is_ending = job is not None and _is_ending(job, record)
+    if job and is_ending:
+        progress = Progress.RUNNING
+        detail = "cancelled, and still ending" if job.state.cancelled else "still ending"
+    elif record and running:
         in_doubt = job is not None and job.state.state == "unknown"
         progress = Progress.UNKNOWN if in_doubt else Progress.RUNNING
         detail = f"{text.count(len(record.steps), 'step')} done"
@@ -99,4 +107,22 @@ def _standing(history: History, phase: Phase, job: Job | None) -> Standing:
 
     run = history.run
     log = shown.launch.log if shown else run.scheduler_log(run.plan.script_of(phase))
-    return Standing(phase, progress, detail, job_id, log if log.exists() else None, bool(shown))
+    return Standing(
+        phase,
+        progress,
+        detail,
+        job_id,
+        log if log.exists() else None,
+        has_started=bool(shown),
+        is_ending=is_ending,
+        cannot_start=job is not None and job.state.cannot_start,
+        out_of_time=job is not None and job.state.out_of_time,
+    )
+
+
+def _is_ending(job: Job, record: Metadata | None) -> bool:
+    """Schedulers call a job running for some seconds after its end has begun."""
+    if job.state.state != "running":
+        return False
+    status = record.status if record and record.job_id == job.id else None
+    return status != "ok" and (job.state.cancelled or job.state.is_ending or status == "failed")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hpcckpt.schedulers.base import Scheduler
 
-_NOT_SCHEDULERS = {"__init__", "base", "launchers"}
+_NOT_SCHEDULERS = {"__init__", "base", "launchers", "slurm_variables"}
 SCHEDULERS = sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - _NOT_SCHEDULERS)
 
 

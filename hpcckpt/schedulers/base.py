@@ -15,6 +15,10 @@ class JobState(NamedTuple):
     state: Literal["queued", "held", "running", "ended", "unknown"]
     detail: str = ""
     cancelled: bool = False
+    name: str | None = None  # Of the job that has this id now, if the scheduler knows one.
+    is_ending: bool = False  # It still runs, but only to be cleaned up.
+    out_of_time: bool = False  # It was ended at its walltime.
+    cannot_start: bool = False  # It waits for something that waiting alone will not bring.
 
 
 class Demand(NamedTuple):
@@ -39,8 +43,9 @@ class Scheduler(abc.ABC):
     """The scheduler of one run. Its class variables are its traits."""
 
     run_dir: Path
-    account: str
     walltime: int
+    nodelist: str = ""
+    excluded: str = ""
 
     title: ClassVar[str]
     # There is no queue: a job runs on this machine, and `submit` returns when it has ended.
@@ -55,16 +60,20 @@ class Scheduler(abc.ABC):
     host_file_in_shell: ClassVar[str] = ""  # For a launcher that cannot find the job's nodes.
     unset_in_job: ClassVar[tuple[str, ...]] = ()
     unsafe_in_paths: ClassVar[str] = ""
+    # What a job's log says if it was ended at its walltime: a regular expression, with {id} for
+    # the job's id. The log outlasts the scheduler's memory of the job.
+    out_of_time_in_log: ClassVar[str] = ""
 
     @abc.abstractmethod
     def by_hand(self, first: str, then: str | None) -> list[str]:
         """The lines to type, given the quoted paths of the scripts."""
 
     @abc.abstractmethod
-    def submit(self, script: Path, after: str | None = None, avoid: Sequence[str] = ()) -> str:
+    def submit(self, script: Path, name: str, after: str | None, avoid: Sequence[str]) -> str:
         """The job's id. With `after`, it starts only if that job succeeds.
 
-        `avoid` names hosts, and is empty unless the scheduler can exclude nodes.
+        The job gets this name, whatever a user's template says. `avoid` names hosts to exclude
+        beside those that the script does, and is empty unless the scheduler can exclude nodes.
         """
 
     @abc.abstractmethod
@@ -77,6 +86,10 @@ class Scheduler(abc.ABC):
         """The ids of this user's live jobs with that name, however they were submitted."""
         return []
 
+    def ignored_variables(self, script: Path) -> list[str]:
+        """As NAME=VALUE, the user's variables for this scheduler that `submit` will not obey."""
+        return []
+
     def check_limits(self, demand: Demand) -> None:  # noqa: B027  (not every one can be asked)
         """Refuses a request that the scheduler would accept and never run."""
 
@@ -85,7 +98,7 @@ class Scheduler(abc.ABC):
         return False
 
     def exclude(self, job_id: str, hosts: Sequence[str]) -> None:
-        """Keeps a queued job off these hosts."""
+        """Keeps a queued job off these hosts, as well as those that it excludes already."""
         raise Failure(f"{self.title} cannot exclude nodes.")
 
     def check_paths(self) -> None:

@@ -32,6 +32,7 @@ class Launcher(NamedTuple):
     version_marks: tuple[str, ...] = ()  # One of these is in what `mpiexec --version` prints.
     needs_its_own_mpi: bool = False  # It may not start an MPI that pip has installed.
     killed_rank: str = ""  # Its line about a rank that died of SIGKILL, as a regular expression.
+    refusal: str = ""  # Likewise, its line about why it has started no rank.
 
 
 def _srun(start: Start) -> list[str]:
@@ -81,16 +82,36 @@ def _open_mpi(start: Start) -> list[str]:
 
 
 LAUNCHERS = {
-    "srun": Launcher("srun", _srun, killed_rank=r"\S+: tasks? [\d,-]+: (?:Killed|Out Of Memory)"),
+    "srun": Launcher(
+        "srun",
+        _srun,
+        killed_rank=r"\S+: tasks? [\d,-]+: (?:Killed|Out Of Memory)",
+        refusal=r"srun: error: (?:Invalid MPI type|Unable to create step).*",
+    ),
     "hydra": Launcher("mpiexec", _hydra, ("HYDRA",)),
     "openmpi": Launcher("mpiexec", _open_mpi, ("Open MPI", "OpenRTE"), needs_its_own_mpi=True),
-    "pals": Launcher("mpiexec", _pals, ("revision",), needs_its_own_mpi=True),
+    "pals": Launcher(
+        "mpiexec",
+        _pals,
+        ("revision",),
+        needs_its_own_mpi=True,
+        killed_rank=r"\S+: rank \d+ died from signal 9\b",
+    ),
 }
 
 
 def killed_task(log: str) -> str | None:
     """What a launcher has said in this log about a rank that was killed."""
-    for launcher in LAUNCHERS.values():
-        if launcher.killed_rank and (found := re.search(launcher.killed_rank, log)):
+    return _first_match([launcher.killed_rank for launcher in LAUNCHERS.values()], log)
+
+
+def refusal_to_start(log: str) -> str | None:
+    """What a launcher has said in this log about why it started no rank."""
+    return _first_match([launcher.refusal for launcher in LAUNCHERS.values()], log)
+
+
+def _first_match(patterns: Sequence[str], log: str) -> str | None:
+    for pattern in filter(None, patterns):
+        if found := re.search(pattern, log):
             return found[0]
     return None

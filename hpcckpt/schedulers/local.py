@@ -27,11 +27,12 @@ class Local(Scheduler):
     is_local = True
     commands = ("bash",)
     job_id_in_shell = "$$@$HOSTNAME"
+    out_of_time_in_log = "job {id} exceeded its walltime"
 
     def by_hand(self, first: str, then: str | None) -> list[str]:
         return [f"bash {first} &&", f"bash {then}"] if then else [f"bash {first}"]
 
-    def submit(self, script: Path, after: str | None = None, avoid: Sequence[str] = ()) -> str:
+    def submit(self, script: Path, name: str, after: str | None, avoid: Sequence[str]) -> str:
         command = ["bash", str(script)]
         show_command(command)
         job = subprocess.Popen(
@@ -43,9 +44,13 @@ class Local(Scheduler):
             preexec_fn=_end_with_parent,
         )
         relay = subprocess.Popen(["cat"], stdin=job.stdout, stdout=2, start_new_session=True)
+        job_id = f"{job.pid}@{socket.gethostname()}"
         try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                job.wait(self.walltime)
+            job.wait(self.walltime)
+        except subprocess.TimeoutExpired:
+            log = self.run_dir / "logs" / f"{script.stem}.out"
+            with contextlib.suppress(OSError), log.open("a") as file:
+                print(f"job {job_id} exceeded its walltime", file=file)
         finally:  # Also on Ctrl-C.
             job.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -56,7 +61,7 @@ class Local(Scheduler):
             relay.kill()
             relay.wait()
             show_reply(Reply(job.wait(), "", ""))
-        return f"{job.pid}@{socket.gethostname()}"
+        return job_id
 
     def query(self, job_id: str) -> JobState:
         if job_id.partition("@")[2] != socket.gethostname():

@@ -13,6 +13,8 @@ from hpcckpt.schedulers.base import JobState, Refused, Scheduler
 _JOB_ID = re.compile(r"^(\d+(?:\.[\w.-]+)?)\s*$", re.MULTILINE)
 _FINISHED, _UNKNOWN_ID = 35, 153
 _DELETED = "91"  # The substate after qdel.
+_OUT_OF_TIME = "-29"
+_CANNOT_START = re.compile("Can Never Run|too many failed attempts to run")
 _ENDINGS = {-29: "walltime exceeded", -27: "out of memory", 271: "deleted", 265: "killed"}
 
 
@@ -25,6 +27,7 @@ class Pbs(Scheduler):
     job_id_in_shell = "${PBS_JOBID-}"
     host_file_in_shell = '"$PBS_NODEFILE"'
     unsafe_in_paths = "\"'\\:"  # In -o, a colon ends a host name.
+    out_of_time_in_log = "PBS: job killed: walltime"
 
     @staticmethod
     def select_with(select: object, hosts: Sequence[str]) -> str:
@@ -45,11 +48,11 @@ class Pbs(Scheduler):
         if not str(self.run_dir).isascii():
             raise InputError(f"PBS takes only ASCII in a log's path, not {self.run_dir}.")
 
-    def submit(self, script: Path, after: str | None = None, avoid: Sequence[str] = ()) -> str:
+    def submit(self, script: Path, name: str, after: str | None, avoid: Sequence[str]) -> str:
         options = ["-W", f"depend=afterok:{after}"] if after else []
         # With PBS_DPREFIX set, qsub would not see the directives.
-        env = {name: value for name, value in os.environ.items() if name != "PBS_DPREFIX"}
-        reply = call("qsub", *options, str(script), env=env)
+        env = {key: value for key, value in os.environ.items() if key != "PBS_DPREFIX"}
+        reply = call("qsub", *options, "-N", name, str(script), env=env)
         ids = _JOB_ID.findall(reply.out)
         if not reply.ok or not ids:
             raise Refused(reply.complaint)
@@ -59,16 +62,8 @@ class Pbs(Scheduler):
         reply = call("qstat", "-x", "-f", "-F", "json", job_id)
         if "job history" in reply.err:  # Where it is off, -x hides even running jobs.
             reply = call("qstat", "-f", "-F", "json", job_id)
-        state, comment = _field("job_state", reply.out), _field("comment", reply.out)
-        if state in ("F", "X"):
-            was_deleted = _field("substate", reply.out) == _DELETED
-            return JobState("ended", _ending(_field("Exit_status", reply.out)), was_deleted)
-        if state == "H":
-            return JobState("held", comment or "waits for the write job")
-        if state in ("Q", "W", "T", "M"):
-            return JobState("queued", comment)
-        if state:
-            return JobState("running")
+        if _field("job_state", reply.out):
+            return _state(reply.out)
         if reply.code in (_FINISHED, _UNKNOWN_ID):
             return JobState("ended", "PBS no longer knows it")
         return JobState("unknown", reply.complaint)
@@ -80,6 +75,26 @@ class Pbs(Scheduler):
     def find(self, job_name: str) -> list[str]:
         reply = call("qselect", "-u", getpass.getuser(), "-N", job_name)
         return _JOB_ID.findall(reply.out)
+
+
+def _state(reply: str) -> JobState:
+    letter, comment = _field("job_state", reply), _field("comment", reply)
+    exit_status = _field("Exit_status", reply)
+    job = JobState(
+        "running",
+        name=_field("Job_Name", reply) or None,
+        cancelled=_field("substate", reply) == _DELETED,
+        out_of_time=exit_status == _OUT_OF_TIME,
+    )
+    cannot_start = bool(_CANNOT_START.search(comment))
+    if letter in ("F", "X"):
+        return job._replace(state="ended", detail=_ending(exit_status))
+    if letter == "H":
+        detail = comment or "waits for the write job"
+        return job._replace(state="held", detail=detail, cannot_start=cannot_start)
+    if letter in ("Q", "W", "T", "M"):
+        return job._replace(state="queued", detail=comment, cannot_start=cannot_start)
+    return job._replace(is_ending=letter == "E")
 
 
 def _field(name: str, reply: str) -> str:

@@ -39,9 +39,10 @@ def qsub():
     parser = argparse.ArgumentParser("qsub")
     for required in "NAqo":
         parser.add_argument(f"-{required}", required=True)
-    for optional in "jrkW":
+    for optional in "jrk":
         parser.add_argument(f"-{optional}", default="")
-    parser.add_argument("-l", action="append")
+    for repeated in "lW":
+        parser.add_argument(f"-{repeated}", action="append", default=[])
     job = parser.parse_args([word for line in directives for word in shlex.split(line)] + options)
     resources = dict(each.split("=", 1) for each in job.l)
     if resources.keys() != {"select", "walltime", "place", "filesystems"}:
@@ -52,7 +53,10 @@ def qsub():
     if waiting and (job.q == "debug" or (home / "one-job-limit").exists()):
         refuse("qsub: would exceed queue generic's per-user limit of jobs in 'Q' state", 38)
     job_id = f"{len(os.listdir(jobs)) + 1}.polaris-pbs-01.hsn.cm.polaris.alcf.anl.gov"
-    after = job.W.removeprefix("depend=afterok:")
+    attributes = dict(each.split("=", 1) for each in job.W)
+    if attributes.keys() - {"depend", "umask"}:
+        refuse("qsub: Undefined attribute", 2)
+    after = attributes.get("depend", "").removeprefix("afterok:")
     update(job_id, job_state="H" if after else "Q", Job_Name=job.N)
     worker = [sys.executable, __file__, home, "execute", job_id, script, job.o, after]
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)

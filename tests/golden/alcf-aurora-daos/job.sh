@@ -6,6 +6,7 @@
 #PBS -q debug
 #PBS -o /home/user/run/logs/job.out
 #PBS -j oe
+#PBS -W umask=022
 #PBS -r n
 #PBS -l place=scatter
 #PBS -l filesystems=home:flare:daos_user_fs

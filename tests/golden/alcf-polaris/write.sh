@@ -6,6 +6,7 @@
 #PBS -q capacity
 #PBS -o /home/user/run/logs/write.out
 #PBS -j oe
+#PBS -W umask=022
 #PBS -r n
 #PBS -l place=scatter
 #PBS -l filesystems=home:eagle

@@ -6,6 +6,7 @@
 #PBS -q main
 #PBS -o /home/user/run/logs/read.out
 #PBS -j oe
+#PBS -W umask=022
 #PBS -r n
 
 # hpcckpt run 0123abcd: read.sh. The settings are in plan.json, beside this script.

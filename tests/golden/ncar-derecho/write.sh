@@ -6,6 +6,7 @@
 #PBS -q main
 #PBS -o /home/user/run/logs/write.out
 #PBS -j oe
+#PBS -W umask=022
 #PBS -r n
 
 # hpcckpt run 0123abcd: write.sh. The settings are in plan.json, beside this script.

@@ -5,6 +5,7 @@
 #PBS -A PROJECT
 #PBS -o /home/user/run/logs/write.out
 #PBS -j oe
+#PBS -W umask=022
 #PBS -r n
 #PBS -l place=scatter:excl
 
