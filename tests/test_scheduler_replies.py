@@ -87,6 +87,15 @@ def test_while_squeue_times_out_an_older_job_in_sacct_decides_nothing(monkeypatc
     assert changes() == []
 
 
+def test_no_read_is_queued_while_squeue_cannot_say_whether_one_was_by_hand(monkeypatch):
+    name = with_write_job_7(monkeypatch, "slurm").job_name("write")
+    only_by_id = f"if [[ $* == *'-j 7'* ]]; then echo 'RUNNING|None|main|{name}'; exit; fi"
+    stand_ins(monkeypatch, squeue=f"{only_by_id}; {TIMED_OUT}")
+    hpcckpt("submit run --skip-checks").expect(3, "nothing was submitted", "timed out")
+    hpcckpt("cancel run").expect(3, "Cancelled job 7", "whether there is a read job")
+    assert changes() == ["scancel 7"]
+
+
 @pytest.mark.parametrize("started", [False, True])
 @pytest.mark.parametrize("site", ["slurm", "pbs"])
 def test_another_job_with_our_id_is_left_alone(monkeypatch, site, started):

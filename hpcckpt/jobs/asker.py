@@ -9,7 +9,7 @@ from hpcckpt.plan.plan import Phase, Script
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.standing import Job
-from hpcckpt.schedulers.base import JobState
+from hpcckpt.schedulers.base import JobState, NoAnswer
 
 
 class Asker:
@@ -77,7 +77,12 @@ class Asker:
         if live := _first_live(known):
             return live
         names = map(self._run.job_name, sorted(scripts))
-        by_hand = [self.job(each) for name in names for each in self._run.scheduler.find(name)]
+        try:
+            by_hand = [self.job(each) for name in names for each in self._run.scheduler.find(name)]
+        except NoAnswer as silence:
+            # A run that shows no sign of use may have been rendered this very moment.
+            is_in_use = self._ledger.jobs or history.launches
+            by_hand = [Job("", JobState("unknown", str(silence)))] if is_in_use else []
         return _first_live(by_hand) or next(iter(known), None)
 
 

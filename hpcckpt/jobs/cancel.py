@@ -8,11 +8,15 @@ from hpcckpt.records.rundir import RunDir
 
 def cancel(run: RunDir, say: Say) -> None:
     # The read goes first, so that it cannot start in between.
-    standings = reversed(survey(run).standings)
+    standings = survey(run).standings[::-1]
     live = dict.fromkeys(each.job_id for each in standings if each.live and each.job_id)
-    if not live:
+    left_alone = [
+        f"the scheduler does not say whether there is a {each.phase} job. Try again later."
+        for each in standings
+        if each.in_doubt and not each.job_id
+    ]
+    if not live and not left_alone:
         say("No job of this run is queued or running.")
-    left_alone = []
     for job_id in live:
         state = run.scheduler.query(job_id)
         if state.state == "unknown":

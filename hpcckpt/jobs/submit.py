@@ -13,7 +13,7 @@ from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.standing import Progress, Standing, Standings
-from hpcckpt.schedulers.base import Refused
+from hpcckpt.schedulers.base import NoAnswer, Refused
 from hpcckpt.storage.locks import exclusively
 
 Say = Callable[[str], None]
@@ -57,7 +57,7 @@ def submit_missing(run: RunDir, say: Say, read_only: bool = False) -> bool:
         if write.in_doubt or read.in_doubt:
             raise Unfinished(
                 f"nothing was submitted, since the scheduler does not say whether this run's jobs "
-                f"live ({write.detail or read.detail}). Try again later."
+                f"live ({(write if write.in_doubt else read).detail}). Try again later."
             )
         if read.done:
             return False
@@ -163,7 +163,10 @@ def _submit(run: RunDir, say: Say, script: Script, after: str | None) -> str:
             avoidable_writers(run) if avoids else (),
         )
     except Refused as refusal:
-        found = run.scheduler.find(run.job_name(script)) if refusal.may_have_queued else []
+        try:
+            found = run.scheduler.find(run.job_name(script)) if refusal.may_have_queued else []
+        except NoAnswer:
+            found = []
         if not found:
             raise
         job_id = found[-1]

@@ -1,11 +1,13 @@
 """What hpcckpt asks of a scheduler."""
 
 import abc
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
+from hpcckpt.commands import Reply
 from hpcckpt.errors import Failure, InputError
 
 
@@ -36,6 +38,17 @@ class Refused(Failure):
     def __init__(self, complaint: str) -> None:
         super().__init__(complaint)
         self.may_have_queued = "timed out" in complaint.lower()
+
+
+class NoAnswer(Failure):
+    """The scheduler is there, but is down or too busy to answer."""
+
+
+def check_answered(reply: Reply) -> None:
+    """A machine that lacks the command, such as a laptop, passes: it has no jobs."""
+    silence = "timed out|unable to contact|cannot connect"
+    if not reply.ok and re.search(silence, reply.err, re.IGNORECASE):
+        raise NoAnswer(reply.complaint)
 
 
 @dataclass
@@ -83,7 +96,10 @@ class Scheduler(abc.ABC):
     def cancel(self, job_id: str) -> None: ...
 
     def find(self, job_name: str) -> list[str]:
-        """The ids of this user's live jobs with that name, however they were submitted."""
+        """The ids of this user's live jobs with that name, however they were submitted.
+
+        It may raise NoAnswer.
+        """
         return []
 
     def ignored_variables(self, script: Path) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hpcckpt.commands import call
 from hpcckpt.errors import Failure, InputError
-from hpcckpt.schedulers.base import JobState, Refused, Scheduler
+from hpcckpt.schedulers.base import JobState, Refused, Scheduler, check_answered
 
 _JOB_ID = re.compile(r"^(\d+(?:\.[\w.-]+)?)\s*$", re.MULTILINE)
 _FINISHED, _UNKNOWN_ID = 35, 153
@@ -74,6 +74,7 @@ class Pbs(Scheduler):
 
     def find(self, job_name: str) -> list[str]:
         reply = call("qselect", "-u", getpass.getuser(), "-N", job_name)
+        check_answered(reply)
         return _JOB_ID.findall(reply.out)
 
 

@@ -10,7 +10,7 @@ from hpcckpt import text
 from hpcckpt.commands import Reply, call
 from hpcckpt.errors import Failure, InputError, unknown
 from hpcckpt.parsing.hosts import expand
-from hpcckpt.schedulers.base import Demand, JobState, Refused, Scheduler
+from hpcckpt.schedulers.base import Demand, JobState, Refused, Scheduler, check_answered
 from hpcckpt.schedulers.slurm_variables import (
     directives_of,
     environment_for,
@@ -98,6 +98,7 @@ class Slurm(Scheduler):
 
     def find(self, job_name: str) -> list[str]:
         reply = self._call("squeue", "-h", "-u", getpass.getuser(), "-n", job_name, "-o", "%i|%j")
+        check_answered(reply)
         return re.findall(rf"^(\d+)\|{job_name}$", reply.out, re.MULTILINE)
 
     def ignored_variables(self, script: Path) -> list[str]:
