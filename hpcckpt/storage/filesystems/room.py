@@ -19,5 +19,6 @@ def free_room(folder: Path) -> Room:
     return Room(
         "free",
         bytes=usage.f_bavail * usage.f_frsize if usage.f_blocks else None,
-        files=usage.f_favail if usage.f_files else None,
+        # CephFS has no limit on files, and says -1.
+        files=usage.f_favail if usage.f_files and usage.f_favail >= 0 else None,
     )
