@@ -109,3 +109,8 @@ def test_slurms_variables_are_obeyed_or_named(monkeypatch, options, variables, p
     for variable in variables.split():
         assert (variable in Path("seen").read_text().splitlines()) == passed_on
         assert (variable in said) == told
+
+
+def test_a_reservation_on_pbs_is_free_of_the_limits_of_the_sites_queues():
+    plan = plan_of("site=alcf-polaris", "account=X", "nodes=550", "reservation=R12")
+    assert plan.settings.queue == "R12" and plan.queue.takes_two

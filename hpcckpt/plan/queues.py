@@ -24,6 +24,9 @@ def choose_queue(plan: Plan, attended: bool = False) -> tuple[Queue | None, int]
     needed = settings.walltime or max(estimates.job_seconds(plan), site.min_walltime)
     margin = 20 if site.is_local else 2  # Here a long limit costs nothing.
     wanted = settings.walltime or math.ceil(needed * margin / 300) * 300
+    if settings.reservation and site.traits.reservation_is_a_queue:
+        # The site's queues and their limits play no part. The queue of R12.server is R12.
+        return Queue(name=settings.reservation.partition(".")[0]), wanted
     if not site.queues:
         return (Queue(name=settings.queue) if settings.queue else None), wanted
 
