@@ -16,6 +16,7 @@ from tests.support import (
     hpcckpt,
     in_second_step,
     launch,
+    on_call,
     python_with,
     records,
     rendered,
@@ -131,3 +132,30 @@ def test_a_cause_that_lands_while_the_scheduler_is_asked_is_kept(monkeypatch):
     gone = "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1"
     stand_ins(monkeypatch, squeue=f"{ends}; {gone}", sacct="true")
     hpcckpt("status", run).expect(1, "no module")
+
+
+def local_site_with(line):
+    Path("site.toml").write_text(f'extends = "local"\nsetup = ["{line}"]')
+    return f"{QUICK} --site site.toml"
+
+
+def test_a_set_up_line_that_exits_is_a_failure():
+    launch(rendered(local_site_with("exit 0")), "write").expect(1, "set-up line failed: exit 0")
+
+
+def test_status_leaves_a_job_alone_that_has_changed_its_folder():
+    Path("elsewhere").mkdir()
+    python = in_second_step("write", "time.sleep(600)")
+    run = rendered(f"{local_site_with(f'cd {Path.cwd()}/elsewhere')} --python", python)
+    script = start("bash", run / "write.sh")
+    until(lambda: steps_done(run, 0))
+    hpcckpt("status", run).expect(3, "running")
+    hpcckpt("cancel", run).expect(0, "Cancelled")
+    assert script.wait(60) == 1
+
+
+def test_a_hang_in_a_library_that_holds_the_gil_ends_the_job():
+    hang = "import ctypes; ctypes.PyDLL(None).sleep(3600)"
+    python = python_with(on_call(2, "write", hang, rank=0))
+    run = rendered(f"{QUICK} --ranks-per-node 1 --timeout 2 --python", python)
+    launch(run, "write").expect(1, "a rank hung inside a library", "in faulty")

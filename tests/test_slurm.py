@@ -94,7 +94,7 @@ def test_a_killed_job_does_not_stay_running(cluster):
     until(lambda: steps_done("run", 1))
     cluster.sh(f"scancel --full --signal KILL {records('run')[1]['job_id']}").expect(0)
     cluster.drain()
-    cluster.sh("hpcckpt collect run").expect(1, "002-read failed")
+    cluster.sh("hpcckpt collect run").expect(1, "002-read was cancelled")
     Path("run/mended").touch()
     cluster.sh("hpcckpt submit run --wait").expect(0)
     assert [record["phase"] for record in records("run")] == ["write", "read", "read"]

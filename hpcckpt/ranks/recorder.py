@@ -3,7 +3,7 @@
 import contextlib
 import importlib.metadata
 import platform
-import threading
+import time
 from collections.abc import Sequence
 
 import msgspec
@@ -12,12 +12,15 @@ from mpi4py import MPI
 
 from hpcckpt import __version__, text
 from hpcckpt.engines import ENGINES
+from hpcckpt.errors import Failure
 from hpcckpt.plan.plan import Plan
 from hpcckpt.ranks.series import Opened
 from hpcckpt.records.launch import Ending, Launch
 from hpcckpt.records.metadata import Client, Step, now
 from hpcckpt.records.samples import NodeSample
 from hpcckpt.storage.filesystems.mounts import Mount, mount_of
+
+_ABORT_WAIT = 10.0
 
 
 class Recorder:
@@ -77,7 +80,8 @@ class Recorder:
         if self._launch.is_ending():
             if ending := self._launch.ending():  # That save may have replaced it.
                 self._launch.close(ending)
-            threading.Event().wait()
+            time.sleep(_ABORT_WAIT)
+            raise Failure("this launch was closed from outside.")
 
 
 def _versions(plan: Plan) -> dict[str, str]:

@@ -5,6 +5,7 @@ python -m hpcckpt.records.close LAUNCH STATUS CAUSE JOB_SIGNAL
 It closes the launch's record, prints the cause if no rank has, and exits as EXIT_CODES says.
 """
 
+import re
 import sys
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from hpcckpt.schedulers.launchers import killed_task, refusal_to_start
 
 EXIT_CODES: dict[Status, int] = {"ok": 0, "stopped": 75, "failed": 1}
 ABORT_NOTICE = "hpcckpt: ending the other ranks"
+# What faulthandler prints as it ends a rank. The main thread comes last, innermost call first.
+_GUARDS_LAST_RESORT = re.compile(r"Timeout \([\d:.]+\)!.*first\):\s+File ([^\n]+)", re.DOTALL)
 _USUAL_CAUSE = "Too little memory is the usual cause; hpcckpt datasize tells what a node needs"
 
 
@@ -23,14 +26,14 @@ def close(launch: Launch, of_script: Ending, job_was_signalled: bool) -> Ending:
     if launch.load().status == "ok":
         return Ending("ok")
     first = of_script if launch.claim_ending(of_script) else launch.ending() or of_script
-    ending = first if job_was_signalled else _cause_in_log(launch, first)
+    ending = first if job_was_signalled else _cause_in_log(launch, first, of_script)
     launch.close(ending)
     if ending.error and (ending is of_script or ending is not first):
         print(f"hpcckpt: {ending.error}", flush=True)
     return ending
 
 
-def _cause_in_log(launch: Launch, ending: Ending) -> Ending:
+def _cause_in_log(launch: Launch, ending: Ending, of_script: Ending) -> Ending:
     """A killed rank records nothing. The others record only that the launcher ended them."""
     log = launch.log.read_text(errors="replace") if launch.log.exists() else ""
     if refusal := refusal_to_start(log):
@@ -39,7 +42,10 @@ def _cause_in_log(launch: Launch, ending: Ending) -> Ending:
     if killed := killed_task(log.partition(ABORT_NOTICE)[0]):
         phase = launch.name.partition("-")[2]
         cause = f"a rank was killed in the {phase} phase: {killed}. {_USUAL_CAUSE}"
-        return Ending(ending.status, cause)
+        return msgspec.structs.replace(ending, error=cause)
+    if ending is of_script and (stuck := _GUARDS_LAST_RESORT.search(log)):
+        cause = f"a rank hung inside a library, at {stuck[1]} (--timeout sets the limit)"
+        return msgspec.structs.replace(ending, error=cause)
     if ending.signalled:
         guess = "The job was not cancelled, so perhaps another rank was killed first"
         return msgspec.structs.replace(ending, error=f"{ending.error}. {guess}. {_USUAL_CAUSE}")

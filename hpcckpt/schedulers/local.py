@@ -73,12 +73,13 @@ class Local(Scheduler):
             process.terminate()
 
     def _process(self, job_id: str) -> "psutil.Process | None":
-        """Process ids are reused; the script is the one that works in the run directory."""
+        """Process ids are reused; a script works in the run directory, or is read from it."""
         import psutil  # Slow to import, and most commands need only the traits.
 
         try:
             process = psutil.Process(int(job_id.partition("@")[0]))
-            return process if self.run_dir.samefile(process.cwd()) else None
+            folders = [process.cwd(), *(Path(file.path).parent for file in process.open_files())]
+            return process if self.run_dir.resolve() in map(Path, folders) else None
         except psutil.AccessDenied:
             return process
         except (psutil.Error, OSError, ValueError):
