@@ -15,7 +15,8 @@ lint: $(VENV)/.installed-dev
 	"$(BIN)/ruff" check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
-	"$(BIN)/shellcheck" .ci/run tests/own-network tests/cluster/* tests/golden/*/*.sh
+	"$(BIN)/shellcheck" .ci/run tests/own-network tests/cluster/start tests/cluster/ceph \
+		tests/cluster/two-networks tests/golden/*/*.sh
 
 bench: $(VENV)/.installed-local
 	tests/own-network "$(BIN)/python" -m benchmarks $(ARGS)

@@ -78,8 +78,11 @@ class Local(Scheduler):
 
         try:
             process = psutil.Process(int(job_id.partition("@")[0]))
-            folders = [process.cwd(), *(Path(file.path).parent for file in process.open_files())]
-            return process if self.run_dir.resolve() in map(Path, folders) else None
+            folders = [
+                Path(process.cwd()),
+                *(Path(file.path).parent for file in process.open_files()),
+            ]
+            return process if self.run_dir.resolve() in folders else None
         except psutil.AccessDenied:
             return process
         except (psutil.Error, OSError, ValueError):
