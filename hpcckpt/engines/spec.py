@@ -39,6 +39,9 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         """Folders count as files, as they do in a quota. An estimate errs high."""
         raise NotImplementedError
 
+    def check_options(self) -> None:
+        """Raises InputError if the options cannot work in any run."""
+
     def check(self, written: Layout, reading: Layout) -> None:
         """Raises InputError if the options cannot work with these layouts."""
 

@@ -19,7 +19,7 @@ _GPU_POOL_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTIO
 
 
 def check_plan(plan: Plan) -> None:
-    for check in (_options, check_job_options, _placement, _engines, _memory, _gpus):
+    for check in (_options, check_job_options, _placement, _memory, _gpus, _engines):
         check(plan)
 
 
@@ -66,6 +66,8 @@ def _how_to_shrink(plan: Plan) -> str:
 
 def _options(plan: Plan) -> None:
     settings = plan.settings
+    for spec in plan.specs:
+        spec.check_options()
     unable = sorted({spec.name for spec in plan.specs if not spec.can_insist_on_direct})
     if settings.o_direct and unable:
         able = " and ".join(name for name, spec in ENGINES.items() if spec.can_insist_on_direct)

@@ -144,7 +144,7 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
             files += 3 + chunks * self.writing_devices(written) * files_per_chunk
         return files
 
-    def check(self, written: Layout, reading: Layout) -> None:
+    def check_options(self) -> None:
         sizes = {"--chunk-size": self.chunk_size, "--target-file-size": self.target_file_size}
         for flag, size in sizes.items():
             if 0 < size < _SMALLEST_CHUNK:
@@ -152,6 +152,8 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
                     f"{flag} {size} is below {text.size(_SMALLEST_CHUNK)}; is a unit missing? "
                     f"Write {size}MiB, for instance."
                 )
+
+    def check(self, written: Layout, reading: Layout) -> None:
         if self.single_replica_restore and reading.replicas == 1:
             raise InputError("a single-replica restore needs replicas. Add --replicas 2 or more.")
         for stored, wanted in zip(written.leaves, reading.leaves, strict=True):
