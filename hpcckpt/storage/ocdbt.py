@@ -1,0 +1,140 @@
+"""The index of an OCDBT store, which maps keys to stretches of large files.
+
+The format is that of TensorStore's `ocdbt` driver. TensorStore reads it for us, but it cannot
+write an index for files that it has not written itself.
+"""
+
+import bisect
+import struct
+import time
+import uuid
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import tensorstore
+from fastcrc import crc32
+
+from hpcckpt.storage import durable
+
+MANIFEST = "manifest.ocdbt"
+_NODE_FILE = "d/index"
+_MANIFEST_MAGIC, _NODE_MAGIC = 0x0CDB3A2A, 0x0CDB20DE
+# Orbax's configuration, which it requires of every store that it merges.
+_MOST_INLINE_BYTES, _MOST_NODE_BYTES, _VERSION_TREE_ARITY_LOG2 = 1024, 100_000_000, 4
+_SINGLE_MANIFEST, _ZSTD, _ZSTD_LEVEL = 0, 1, 0
+
+
+class Stretch(NamedTuple):
+    """Where a value lies."""
+
+    file: str  # Relative to the store's folder.
+    offset: int
+    length: int
+
+
+Value = Stretch | bytes  # The index holds small values itself.
+
+
+def write_index(folder: Path, values: Mapping[str, Value]) -> None:
+    """Writes a store of one node, whose files are in `folder/d`, and fsyncs it with its folders."""
+    node = _leaf_node({key.encode(): value for key, value in values.items()})
+    stretches = [value for value in values.values() if isinstance(value, Stretch)]
+    config = (
+        uuid.uuid4().bytes
+        + _varints([_SINGLE_MANIFEST, _MOST_INLINE_BYTES, _MOST_NODE_BYTES])
+        + bytes([_VERSION_TREE_ARITY_LOG2])
+        + _varints([_ZSTD])
+        + struct.pack("<i", _ZSTD_LEVEL)
+    )
+    versions, generation, root_height, file_number, offset, older_versions = 1, 1, 0, 0, 0, 0
+    only_version = (
+        _varints([versions, generation, root_height, file_number, offset, len(node)])
+        + _varints([len(values), len(node), sum(stretch.length for stretch in stretches)])
+        + struct.pack("<Q", time.time_ns())
+    )
+    manifest = config + _file_table([_NODE_FILE]) + only_version + _varints([older_versions])
+    (folder / _NODE_FILE).write_bytes(node)
+    (folder / MANIFEST).write_bytes(_framed(_MANIFEST_MAGIC, manifest))
+    for path in (folder / _NODE_FILE, folder / MANIFEST, folder / "d", folder):
+        durable.fsync(path)
+
+
+def look_up(folder: Path, keys: Collection[str]) -> dict[str, Value]:
+    """Those of the keys that the store has. It reads only the nodes that may hold one."""
+    base = tensorstore.KvStore.open({"driver": "file", "path": f"{folder}/"}).result()
+    root = tensorstore.ocdbt.dump(base).result()["versions"][-1]["root"]
+    found: dict[str, Value] = {}
+    wanted = sorted(key.encode() for key in keys)
+    pending = [(root["location"], b"", wanted)] if "location" in root else []
+    while pending:
+        location, prefix, wanted = pending.pop()
+        node = tensorstore.ocdbt.dump(base, location).result()
+        entries = node["entries"]
+        if node["height"] == 0:
+            by_key = {prefix + entry["key"]: entry for entry in entries}
+            found |= {key.decode(): _value(by_key[key]) for key in wanted if key in by_key}
+            continue
+        # A child holds the keys from its own up to its right neighbour's.
+        starts = [bisect.bisect_left(wanted, prefix + entry["key"]) for entry in entries]
+        for entry, start, stop in zip(entries, starts, [*starts[1:], len(wanted)], strict=True):
+            if start < stop:
+                below = prefix + entry["subtree_common_prefix"]
+                pending.append((entry["location"], below, wanted[start:stop]))
+    return found
+
+
+def _value(entry: Mapping[str, str | bytes]) -> Value:
+    if isinstance(inline := entry.get("inline_value"), bytes):
+        return inline
+    _, base_path, relative_path, offset, length = str(entry["indirect_value"]).split(":")
+    return Stretch(base_path + relative_path, int(offset), int(length))
+
+
+def _leaf_node(values: dict[bytes, Value]) -> bytes:
+    """Each figure is a column over the entries. No key leaves out a prefix that it shares."""
+    keys = sorted(values)
+    ordered = [values[key] for key in keys]
+    stretches = [value for value in ordered if isinstance(value, Stretch)]
+    files = sorted({stretch.file for stretch in stretches})
+    height = 0
+    columns = [
+        bytes([height]),
+        _file_table(files),
+        _varints([len(keys)]),
+        _varints(0 for _ in keys[1:]),
+        _varints(map(len, keys)),
+        *keys,
+        _varints(v.length if isinstance(v, Stretch) else len(v) for v in ordered),
+        _varints(isinstance(value, Stretch) for value in ordered),
+        _varints(files.index(stretch.file) for stretch in stretches),
+        _varints(stretch.offset for stretch in stretches),
+        *(value for value in ordered if isinstance(value, bytes)),
+    ]
+    return _framed(_NODE_MAGIC, b"".join(columns))
+
+
+def _file_table(files: list[str]) -> bytes:
+    paths = [file.encode() for file in files]
+    shared_prefixes, base_lengths = [0] * (len(paths) - 1), [0] * len(paths)
+    return _varints([len(paths), *shared_prefixes, *map(len, paths), *base_lengths]) + b"".join(
+        paths
+    )
+
+
+def _framed(magic: int, body: bytes) -> bytes:
+    version_and_compression = _varints([0, 0])
+    length = 4 + 8 + len(version_and_compression) + len(body) + 4
+    content = struct.pack(">I", magic) + struct.pack("<Q", length) + version_and_compression + body
+    return content + struct.pack("<I", crc32.iscsi(content))
+
+
+def _varints(numbers: Iterable[int]) -> bytes:
+    """Seven bits a byte, lowest first; the top bit says that more follow."""
+    encoded = bytearray()
+    for number in numbers:
+        while number >= 0x80:
+            encoded.append(number & 0x7F | 0x80)
+            number >>= 7
+        encoded.append(number)
+    return bytes(encoded)
