@@ -22,7 +22,7 @@ pytestmark = pytest.mark.xdist_group("slurm")
 WORKLOAD = "--size 16MiB --checkpoints 1 --keep"
 ALL_COLD = dict.fromkeys(ENGINES, "cold")
 COLD_IF_DIRECT = {
-    name: "cold" if spec.can_insist_on_direct else "warm" for name, spec in ENGINES.items()
+    name: "cold" if spec().uses_o_direct else "warm" for name, spec in ENGINES.items()
 }
 
 

@@ -52,7 +52,7 @@ def caches(report):
 def test_a_read_straight_after_its_write_is_warm_and_invalid_even_with_hpc():
     line = f"run --size 4MiB --checkpoints 1 {ALL_ENGINES} --evict none --hpc --restore-in-loop"
     report = hpcckpt(f"{line} --run-dir run --json").expect(1).json
-    bypasses = {name: spec.can_insist_on_direct for name, spec in ENGINES.items()}
+    bypasses = {name: spec().uses_o_direct for name, spec in ENGINES.items()}
     assert caches(report) == {name: "cold" if bypasses[name] else "warm" for name in ENGINES}
     assert severities(report) == {"cold_read": "error", "restore_in_loop_cache": "warning"}
     assert checkpoint_folder("run").exists()

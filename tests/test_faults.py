@@ -329,3 +329,32 @@ def test_clean_follows_no_symlink_and_needs_the_mark():
     (folder / mark.name).write_text(original)
     hpcckpt("clean", run).expect(1, "left alone")
     assert precious.read_text() == "mine"
+
+
+def test_a_packed_save_that_is_killed_at_any_stage_is_whole_or_absent():
+    script = """
+import os, sys, jax, numpy
+from hpcckpt.direct import DirectCheckpointer
+state = {"w": jax.numpy.arange(2**18), "step": 7}
+moment, name = sys.argv[1:]
+real = getattr(os, moment)
+def die(*arguments):
+    real(*arguments)
+    subject = os.readlink(f"/proc/self/fd/{arguments[0]}") if moment != "rename" else arguments[0]
+    if name in str(subject):
+        os.kill(os.getpid(), 9)
+setattr(os, moment, die)
+with DirectCheckpointer() as checkpointer:
+    checkpointer.save(f"after-{moment}", state)
+"""
+    moments = [("pwritev", "values"), ("fsync", "manifest"), ("rename", "orbax-checkpoint")]
+    for moment in moments:
+        shell(sys.executable, "-c", script, *moment).expect(-9)
+    assert [name for name in os.listdir() if "checkpoint-tmp" not in name] == ["after-rename"]
+    check = """
+import os, numpy
+from orbax.checkpoint import v1
+state = v1.load(os.path.abspath("after-rename"))
+assert state["step"] == 7 and numpy.array_equal(state["w"], numpy.arange(2**18))
+"""
+    shell(sys.executable, "-c", check).expect(0)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from datetime import datetime
 from pathlib import Path
 
@@ -130,8 +131,8 @@ def test_replicas_share_the_writing_only_when_asked(replicated):
     assert shares("default", "ocdbt.process_{}/d/*") == shares("hdf5", "rank-{}.*") == [1, 0]
     assert shares("parallel", "ocdbt.process_{}/d/*") == [0.5, 0.5]
     assert shares("raw parallel", "rank-{}.*") == [0.5, 0.5]
-    chunks = [len(replicated.sizes(name, "c.*")) for name in ("direct", "direct parallel")]
-    assert chunks[1] > 1.5 * chunks[0]
+    assert shares("direct", "ocdbt.process_direct{}/d/values") == [1, 0]
+    assert shares("direct parallel", "ocdbt.process_direct{}/d/values") == [0.5, 0.5]
 
 
 def test_a_single_replica_restore_reads_once(replicated):
@@ -225,8 +226,32 @@ os.fsync, os.rename = fsync, rename
     for checkpoint in checkpoint_folder(run).glob("*/*/step-1"):
         commit = calls.index(f"rename {checkpoint}")
         early = [call for call in calls[:commit] if call.startswith(f"fsync {checkpoint}.")]
-        data = [p for p in files_below(checkpoint) if p.name.startswith(("rank", "c.", "zarr"))]
+        data = [p for p in files_below(checkpoint) if re.search("rank-|process_direct", str(p))]
         assert data
         for path in data:
             assert any(call.endswith(f"/{path.relative_to(checkpoint)}") for call in early)
         assert f"fsync {checkpoint.parent}" in calls[commit:]
+
+
+def test_the_io_options_shape_the_system_calls():
+    log = Path("calls").absolute()
+    python = python_with(f"""
+import fcntl, threading
+real = os.pwritev
+def pwritev(descriptor, buffers, offset):
+    direct = bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
+    seen = sum(map(len, buffers)), threading.current_thread().name, direct
+    print(*seen, file=open({str(log)!r}, "a"))
+    return real(descriptor, buffers, offset)
+os.pwritev = pwritev
+""")
+    line = "--engine raw,orbax-direct --no-checksums --io-threads 1 --io-block 64KiB --buffered"
+    report = hpcckpt(f"run --size 4MiB --checkpoints 1 {line} --json --python", python).expect(0)
+    assert {(r["read"]["o_direct"], r["read"]["cache"]) for r in report.json["results"]} == {
+        (False, "cold")
+    }
+    sizes, threads, direct = zip(*map(str.split, log.read_text().splitlines()), strict=True)
+    assert 64 * KIB <= max(map(int, sizes)) < 128 * KIB
+    assert (set(threads), set(direct)) == ({"hpcckpt-io_0"}, {"False"})
+    hpcckpt("render --engine raw --io-block 16").expect(2, "is a unit missing?")
+    hpcckpt("render --engine raw --buffered --o-direct").expect(2, "unless buffered")

@@ -10,15 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcckpt.storage import transfer
 from hpcckpt.storage.boxes import extent, whole, within
 from hpcckpt.storage.memory import PAGE, allocate
-from hpcckpt.storage.transfer import StoredBox, Transfer, packed
+from hpcckpt.storage.transfer import IoOptions, StoredBox, Transfer, packed
 
-
-@pytest.fixture(autouse=True)
-def _small_blocks(monkeypatch):
-    monkeypatch.setattr(transfer, "BLOCK", 2 * PAGE)
+SMALL_BLOCKS = IoOptions(block=2 * PAGE)
 
 
 def empty(shape, misalignment):
@@ -26,36 +22,46 @@ def empty(shape, misalignment):
     return allocate(4 * (count + misalignment)).view(np.uint32)[misalignment:].reshape(shape)
 
 
-def round_trip(shape, box, misalignment=0):
+def round_trip(shape, box, misalignment=0, checksums=False, options=SMALL_BLOCKS):
     data, path = empty(shape, misalignment), Path(tempfile.mkdtemp(dir="."), "file")
     data[...] = np.arange(1, data.size + 1).reshape(shape)
-    (_, offset), size = packed([3, data.nbytes])
-    writing, target = Transfer(), empty(extent(box), misalignment)
-    writing.write({path: [np.ones(3, np.uint8), data]})
-    Transfer().read([(StoredBox(path, size, offset, whole(shape)), box, target)])
-    assert path.read_bytes()[offset:] == data.tobytes()
-    assert np.array_equal(target, data[within(box, whole(shape))])
+    trailer = 4 if checksums else 0
+    (_, offset), size = packed([3 + trailer, data.nbytes + trailer])
+    writing, target, first = Transfer(options), empty(extent(box), misalignment), allocate(3)
+    writing.write({path: [np.ones(3, np.uint8), data]}, checksums)
+    Transfer(options).read(
+        [
+            (StoredBox(path, size, offset, whole(shape), checksums), box, target),
+            (StoredBox(path, size, 0, whole([3]), checksums), whole([3]), first),
+        ]
+    )
+    assert path.read_bytes()[offset : size - trailer] == data.tobytes()
+    assert np.array_equal(target, data[within(box, whole(shape))]) and first.tolist() == [1, 1, 1]
     return writing
 
 
-@given(st.lists(st.integers(1, 50), max_size=3), st.integers(0, 1), st.data())
-def test_any_box_of_any_array_at_any_alignment(shape, misalignment, data):
+@given(st.lists(st.integers(1, 50), max_size=3), st.integers(0, 1), st.booleans(), st.data())
+def test_any_box_of_any_array_at_any_alignment(shape, misalignment, checksums, data):
     starts = [data.draw(st.integers(0, length - 1)) for length in shape]
     box = tuple((n, data.draw(st.integers(n + 1, m))) for n, m in zip(starts, shape, strict=True))
+    options = IoOptions(
+        block=data.draw(st.sampled_from([2, 512])) * PAGE, buffered=data.draw(st.booleans())
+    )
     for part in (box, whole(shape)):
-        round_trip(shape, part, misalignment)
+        written = round_trip(shape, part, misalignment, checksums, options)
+        assert written.direct_bytes == (0 if options.buffered else written.bytes)
 
 
 @pytest.mark.parametrize("most", [PAGE, 1000])  # The second leaves O_DIRECT unaligned.
 def test_short_reads_and_writes(monkeypatch, most):
-    pwrite, preadv = os.pwrite, os.preadv
+    pwritev, preadv = os.pwritev, os.preadv
 
-    def short(real, descriptor, buffer, offset):
-        return min(real(descriptor, buffer, offset), most)
+    def short(real, descriptor, buffers, offset):
+        return min(real(descriptor, buffers, offset), most)
 
-    monkeypatch.setattr(os, "pwrite", lambda *args: short(pwrite, *args))
+    monkeypatch.setattr(os, "pwritev", lambda *args: short(pwritev, *args))
     monkeypatch.setattr(os, "preadv", lambda *args: short(preadv, *args))
-    assert round_trip((9001,), ((0, 9001),)).bytes == 4 * 9001 + 3
+    assert round_trip((9001,), ((0, 9001),), checksums=True).bytes == 4 * 9001 + 3
 
 
 @pytest.mark.parametrize("size", [0, 5, 5 * PAGE + 1])

@@ -1,14 +1,16 @@
 """Orbax's own checkpointer, set up with the direct handler."""
 
 import os
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import orbax.checkpoint as ocp
 from orbax.checkpoint import v1
 
 from hpcckpt.direct.handler import DirectArrayHandler
+from hpcckpt.direct.names import check_distinct
 from hpcckpt.storage import durable
 
 
@@ -17,7 +19,15 @@ def all_processes() -> ocp.options.MultiprocessingOptions:
     return ocp.options.MultiprocessingOptions(active_processes=set(range(jax.process_count())))
 
 
-def pytree_handler(**options: Any) -> Any:
+class _CheckingHandler(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
+    """Sees the whole tree, which a handler of one type of leaf does not."""
+
+    async def async_save(self, directory: object, args: ocp.args.PyTreeSave) -> object:
+        check_distinct(args.item)
+        return await super().async_save(directory, args)
+
+
+def pytree_handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
     """For an Orbax Checkpointer or CheckpointManager. Options are DirectArrayHandler's."""
     handlers = ocp.type_handlers
     kept = [kind for kind in handlers.supported_types() if kind is not jax.Array]
@@ -25,16 +35,20 @@ def pytree_handler(**options: Any) -> Any:
         *((kind, handlers.get_type_handler(kind)) for kind in kept),
         (jax.Array, DirectArrayHandler(**options)),
     )
-    return ocp.PyTreeCheckpointHandler(
-        use_ocdbt=False,
-        use_zarr3=True,
-        type_handler_registry=registry,
-        multiprocessing_options=all_processes(),
-    )
+    layout = {
+        "use_ocdbt": True,
+        "use_zarr3": True,
+        "type_handler_registry": registry,
+        "multiprocessing_options": all_processes(),
+    }
+    return ocp.PyTreeCheckpointHandler(handler_impl=_CheckingHandler(**layout), **layout)
 
 
 class DirectCheckpointer:
-    """Saves in the background and commits by renaming, as Orbax does."""
+    """Saves in the background and commits by renaming, as Orbax does.
+
+    As a context manager it waits for the last save on the way out.
+    """
 
     def __init__(self, *, timeout_seconds: int = 1200, **options: Any) -> None:
         self._saving: Path | None = None
@@ -44,11 +58,19 @@ class DirectCheckpointer:
             multiprocessing_options=all_processes(),
         )
 
-    def save(self, path: str | os.PathLike[str], tree: Any) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.wait()
+
+    def save(self, path: str | os.PathLike[str], tree: object) -> None:
         """Returns once the arrays are on the host. Every process must call it."""
         self.wait()
-        self._orbax.save(Path(path).absolute(), args=ocp.args.PyTreeSave(tree))
-        self._saving = Path(path).absolute()
+        folder = _local_folder(path)
+        check_distinct(tree)  # Before Orbax makes its temporary folder.
+        self._orbax.save(folder, args=ocp.args.PyTreeSave(tree))
+        self._saving = folder
 
     def wait(self) -> None:
         """Returns once the last save is durable and committed, or raises its error."""
@@ -57,20 +79,63 @@ class DirectCheckpointer:
         if saved:
             sync_metadata(saved)
 
-    def restore(self, path: str | os.PathLike[str], like: Any, *, pad: bool = False) -> Any:
-        """`like` is a tree of arrays or jax.ShapeDtypeStruct with the shardings to restore onto.
+    def restore(
+        self,
+        path: str | os.PathLike[str],
+        abstract_state: object = None,
+        *,
+        like: object = None,
+        pad: bool = False,
+    ) -> Any:
+        """`abstract_state` is a tree of arrays or jax.ShapeDtypeStruct with the shardings wanted.
 
-        With `pad`, a leaf of another shape is cut or filled with zeros.
+        `like` is another name for it. With neither, the arrays get the shardings that they were
+        saved with. With `pad`, a leaf of another shape is cut or filled with zeros.
         """
         self.wait()
-        folder = Path(path).absolute()
-        if not (folder / "_METADATA").exists():  # Another writer's layout.
+        folder, target = _local_folder(path), like if abstract_state is None else abstract_state
+        tree = _tree_folder(folder)
+        if tree is None:  # Another layout, which stock Orbax reads or explains.
             context = v1.Context()
             context.array.loading.enable_padding_and_truncation = pad
             with context:
-                return v1.load(folder, like)
-        restore_args = ocp.checkpoint_utils.construct_restore_args(like, strict=not pad)
-        return self._orbax.restore(folder, args=ocp.args.PyTreeRestore(like, restore_args))
+                return v1.load(folder, target)
+        stored = None if target is not None else self._orbax.metadata(tree).item_metadata.tree
+        return self._orbax.restore(tree, args=restore_arguments(target, stored, pad))
+
+
+def restore_arguments(target: object, stored: object, pad: bool) -> ocp.args.PyTreeRestore:
+    """Without a target, the `stored` metadata gives the shardings."""
+    if target is None:
+        return ocp.args.PyTreeRestore(restore_args=jax.tree.map(_as_saved, stored))
+    restore_args = ocp.checkpoint_utils.construct_restore_args(target, strict=not pad)
+    return ocp.args.PyTreeRestore(target, restore_args)
+
+
+def _local_folder(path: str | os.PathLike[str]) -> Path:
+    # pathlib has folded the two slashes of a URL into one by the time that a Path gets here.
+    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):
+        raise ValueError(
+            f"{os.fspath(path)} is a URL, and DirectCheckpointer needs a mounted file system. "
+            "Use stock Orbax for an object store."
+        )
+    return Path(path).absolute()
+
+
+def _tree_folder(checkpoint: Path) -> Path | None:
+    """The checkpoint itself, or its only item, as v1 and a CheckpointManager lay it out."""
+    if (checkpoint / "_METADATA").exists():
+        return checkpoint
+    items = list(checkpoint.glob("*/_METADATA"))
+    is_committed = ".orbax-checkpoint-tmp" not in checkpoint.name
+    return items[0].parent if len(items) == 1 and is_committed else None
+
+
+def _as_saved(stored: object) -> ocp.RestoreArgs:
+    sharding = getattr(stored, "sharding", None)
+    if sharding is None:
+        return ocp.RestoreArgs()
+    return ocp.ArrayRestoreArgs(sharding=sharding.to_jax_sharding())
 
 
 def metadata_files(tree: Path) -> list[Path]:

@@ -3,9 +3,13 @@
 from typing import Annotated
 
 from hpcckpt.engines.spec import EngineSpec, Options
-from hpcckpt.parsing.keys import switch
+from hpcckpt.errors import InputError
+from hpcckpt.parsing import parsers
+from hpcckpt.parsing.keys import Key, switch
+from hpcckpt.text import GIB, MIB
 from hpcckpt.workload.layout import Layout
 
+_BLOCK_UNIT = 64 * 2**10  # The largest page size in use, which O_DIRECT's blocks must keep to.
 AsyncSave = Annotated[bool, switch("Save in the background.", "async_checkpointing")]
 
 
@@ -33,3 +37,30 @@ class ReplicaAwareSpec(EngineSpec, frozen=True, kw_only=True):
 
     def sweep(self, written: Layout) -> list[Options]:
         return [{"replica_parallel": not self.replica_parallel}] if written.replicas > 1 else []
+
+
+class DirectIoSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
+    """An engine that moves its bytes with hpcckpt's own parallel I/O."""
+
+    io_threads: Annotated[int, Key(parsers.whole(1, 1024), "I/O threads of each rank.", "N")] = 8
+    io_block: Annotated[int, Key(parsers.size, "Bytes in one read or write.", "SIZE")] = 16 * MIB
+    buffered: Annotated[bool, switch("Go through the page cache, not by O_DIRECT.")] = False
+
+    @property
+    def uses_o_direct(self) -> bool:
+        return not self.buffered
+
+    def check_options(self) -> None:
+        if self.io_block % _BLOCK_UNIT or not 0 < self.io_block <= GIB:
+            raise InputError(
+                f"--io-block {self.io_block} is not a multiple of 64KiB up to 1GiB; is a unit "
+                "missing? Write 16MiB, for instance."
+            )
+
+    def sweep(self, written: Layout) -> list[Options]:
+        return [
+            {"buffered": not self.buffered},
+            {"io_threads": min(4 * self.io_threads, 1024)},
+            {"io_block": MIB if self.io_block != MIB else 16 * MIB},
+            *super().sweep(written),
+        ]

@@ -27,7 +27,6 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
     runtime: ClassVar[str | None] = None
     needs_file_locks: ClassVar[bool] = False
     can_use_gpus: ClassVar[bool] = False
-    can_insist_on_direct: ClassVar[bool] = False  # It honours --o-direct.
     is_ceiling: ClassVar[bool] = False  # The other engines' rates are given as shares of its own.
     joins_default_sweep: ClassVar[bool] = False  # `tune` tries it unasked.
 
@@ -60,6 +59,11 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def replicas_share_writing(self) -> bool:
         """Whether a shard's bytes may come from any of its replicas, and not the first alone."""
+        return False
+
+    @property
+    def uses_o_direct(self) -> bool:
+        """Whether it tries O_DIRECT, and so can honour --o-direct."""
         return False
 
     @property

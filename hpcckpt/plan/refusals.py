@@ -68,10 +68,12 @@ def _options(plan: Plan) -> None:
     settings = plan.settings
     for spec in plan.specs:
         spec.check_options()
-    unable = sorted({spec.name for spec in plan.specs if not spec.can_insist_on_direct})
+    unable = sorted({v.name for v in plan.variants if not v.spec.uses_o_direct})
     if settings.o_direct and unable:
-        able = " and ".join(name for name, spec in ENGINES.items() if spec.can_insist_on_direct)
-        raise InputError(f"--o-direct: {' and '.join(unable)} cannot honour it; {able} can.")
+        able = " and ".join(name for name, spec in ENGINES.items() if spec().uses_o_direct)
+        raise InputError(
+            f"--o-direct: {' and '.join(unable)} cannot honour it; {able} can, unless buffered."
+        )
     if settings.avoid_writers and (settings.one_job or not plan.site.traits.can_exclude_nodes):
         raise InputError("--avoid-writers needs Slurm and two jobs. Leave it out.")
     if settings.stripe_size % 2**16:

@@ -53,7 +53,9 @@ def default_sweep(settings: Settings, written: Layout) -> list[Change]:
     changes = [Change({})]
     for engine in settings.engine:
         spec = ENGINES[engine](**_options_of(engine, settings))
-        changes += [Change(options, [engine]) for options in spec.sweep(written)]
+        for options in spec.sweep(written):
+            if msgspec.structs.replace(spec, **options).uses_o_direct or not settings.o_direct:
+                changes.append(Change(options, [engine]))
     joining = [name for name, spec in ENGINES.items() if spec.joins_default_sweep]
     return [*changes, Change({}, joining)]
 

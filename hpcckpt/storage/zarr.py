@@ -1,59 +1,113 @@
-"""The files of a zarr array that is stored as a folder of chunks."""
+"""A zarr array: its header, and the keys of its chunks."""
 
+import enum
 import json
+import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hpcckpt.storage.boxes import Box, cell_box, cells_touching
 
-_PLAIN_CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}]
+HEADER_NAMES = ("zarr.json", ".zarray")  # Of zarr 3 and zarr 2.
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC32C = {"name": "crc32c"}
+
+
+class Trailer(enum.IntEnum):
+    """What follows a chunk's bare bytes. The value is its length."""
+
+    NONE = 0
+    CHECKSUM = 4
+    SHARD_INDEX = 20  # Stock Orbax wraps each zarr 3 chunk in a shard of one.
 
 
 class ZarrArray(NamedTuple):
-    folder: Path
+    name: str
     shape: tuple[int, ...]
     chunk_shape: tuple[int, ...]
     dtype: str
-    plain: bool = True  # Each chunk file is the bare bytes of its box.
+    trailer: Trailer | None  # None if a chunk is not its bare bytes, as when it is compressed.
     key_prefix: tuple[str, ...] = ("c",)
-    separator: str = "."  # With dots, a leaf is one folder, whatever its rank.
+    separator: str = "."  # With dots, a leaf in a plain folder is one folder, whatever its rank.
 
     @classmethod
-    def open(cls, folder: Path) -> "ZarrArray":
-        if not (folder / "zarr.json").exists() and (folder / ".zarray").exists():
-            old = json.loads((folder / ".zarray").read_bytes())
-            shapes = tuple(old["shape"]), tuple(old["chunks"])
-            return cls(folder, *shapes, old["dtype"], False, (), old["dimension_separator"])
-        header = json.loads((folder / "zarr.json").read_bytes())
+    def parse(cls, name: str, content: bytes) -> "ZarrArray":
+        header = json.loads(content)
+        shape = tuple(header["shape"])
+        if header["zarr_format"] == 2:
+            is_bare = header["order"] == "C" and not (header["compressor"] or header["filters"])
+            trailer = Trailer.NONE if is_bare else None
+            separator = header.get("dimension_separator", ".")
+            return cls(
+                name, shape, tuple(header["chunks"]), header["dtype"], trailer, (), separator
+            )
         keys = header["chunk_key_encoding"]
+        chunk_shape = header["chunk_grid"]["configuration"]["chunk_shape"]
         return cls(
-            folder,
-            tuple(header["shape"]),
-            tuple(header["chunk_grid"]["configuration"]["chunk_shape"]),
+            name,
+            shape,
+            tuple(chunk_shape),
             header["data_type"],
-            plain=header["codecs"] == _PLAIN_CODECS and keys["name"] == "default",
+            _trailer(header["codecs"], chunk_shape) if keys["name"] == "default" else None,
             separator=keys.get("configuration", {}).get("separator", "/"),
         )
 
     def header(self) -> bytes:
-        zero: Any = {"bool": False, "complex64": [0, 0], "complex128": [0, 0]}.get(self.dtype, 0)
+        zeros: dict[str, object] = {"bool": False, "complex64": [0, 0], "complex128": [0, 0]}
         header = {
             "zarr_format": 3,
             "node_type": "array",
             "shape": self.shape,
             "data_type": self.dtype,
-            "fill_value": zero,
+            "fill_value": zeros.get(self.dtype, 0),
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.chunk_shape}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "codecs": _PLAIN_CODECS,
+            "codecs": [_BYTES, _CRC32C] if self.trailer is Trailer.CHECKSUM else [_BYTES],
         }
-        return json.dumps(header).encode()
+        return json.dumps(header, separators=(",", ":")).encode()
 
-    def chunks(self, box: Box) -> Iterator[tuple[Path, Box]]:
-        """The file and the box of each chunk that overlaps this one."""
+    def chunks(self, box: Box) -> Iterator[tuple[str, Box]]:
+        """The key and the box of each chunk that overlaps this one."""
         for cell in cells_touching(box, self.chunk_shape, self.shape):
-            yield self.folder / self._key(cell), cell_box(cell, self.chunk_shape)
+            last_part = self.separator.join([*self.key_prefix, *map(str, cell)]) or "0"
+            yield key_prefix(self.name) + last_part, cell_box(cell, self.chunk_shape)
 
-    def _key(self, cell: Sequence[int]) -> str:
-        return self.separator.join([*self.key_prefix, *map(str, cell)]) or "0"
+
+def key_prefix(name: str) -> str:
+    """What all keys of the array of this name begin with, as TensorStore has it."""
+    return name if not name or name.endswith("/") else f"{name}/"
+
+
+def contiguous_chunk_shape(shape: Sequence[int], item_size: int, target: int) -> tuple[int, ...]:
+    """Cuts a C-ordered array evenly into stretches of about `target` bytes or fewer."""
+    for axis, length in enumerate(shape):
+        row_bytes = math.prod(shape[axis + 1 :]) * item_size
+        if row_bytes > target:
+            continue
+        small = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
+        divisors = {*small, *(length // n for n in small)}
+        fitting = [n for n in divisors if n * row_bytes <= target]
+        # Whole pages can be written from where they lie, with no copy.
+        near = [n for n in fitting if n * row_bytes >= target // 8]
+        rows = max([n for n in near if n * row_bytes % 4096 == 0] or near or [0])
+        if length in fitting:
+            rows = length
+        elif not rows:  # A prime length: one large chunk is better than thousands of tiny ones.
+            rows = min(divisors - set(fitting))
+        return (*[1] * axis, rows, *shape[axis + 1 :])
+    return tuple(1 for _ in shape)
+
+
+def _trailer(codecs: list[dict[str, object]], chunk_shape: list[int]) -> Trailer | None:
+    # TensorStore leaves the byte order out for types of one byte.
+    bare: list[object] = [[_BYTES], [{"name": "bytes"}]]
+    if codecs in bare:
+        return Trailer.NONE
+    if codecs[:1] in bare and codecs[1:] == [_CRC32C]:
+        return Trailer.CHECKSUM
+    shard_of_one = {"chunk_shape": chunk_shape, "index_codecs": [_BYTES, _CRC32C]}
+    wrapped = [
+        [{"name": "sharding_indexed", "configuration": shard_of_one | {"codecs": inner}}]
+        for inner in bare
+    ]
+    return Trailer.SHARD_INDEX if codecs in wrapped else None

@@ -1,5 +1,6 @@
 """For engines that hold the state as a tree of sharded jax.Array."""
 
+import errno
 import functools
 import logging
 import operator
@@ -11,11 +12,12 @@ import jax
 import numpy as np
 
 from hpcckpt.direct.handler import assemble
+from hpcckpt.direct.reading import Shard, files_holding
+from hpcckpt.direct.stores import store_in
 from hpcckpt.engines.engine import Engine, Spec
 from hpcckpt.engines.jax_common.runtime import shardings
 from hpcckpt.storage.boxes import Box, from_slices
 from hpcckpt.storage.memory import Array
-from hpcckpt.storage.zarr import ZarrArray
 from hpcckpt.workload.state import Place, State
 
 Tree = dict[str, Any]  # Nested, with an array or its shape at each leaf.
@@ -56,13 +58,15 @@ class JaxTree(Engine[Spec, Tree]):
         return any(stored.shape != wanted.shape for stored, wanted in pairs)
 
     def chunk_files(self, folder: Path) -> list[Path]:
-        """This rank's files, where each leaf is a folder of chunks."""
-        files = []
-        for leaf in self.reading.leaves:
-            array = ZarrArray.open(folder / leaf.name.replace("/", "."))
-            for box in self.reading.boxes(leaf, self.ranks.rank):
-                files += [path for path, _ in array.chunks(box)]
-        return files
+        """The files that hold this rank's shards, unless they are packed and compressed."""
+        store = store_in(folder, self.ranks.rank)
+        arrays = store.arrays([leaf.name.replace("/", ".") for leaf in self.reading.leaves])
+        shards = []
+        for leaf, array in zip(self.reading.leaves, arrays, strict=True):
+            if array is None:
+                raise FileNotFoundError(errno.ENOENT, f"{leaf.name} is missing", str(folder))
+            shards += [Shard(array, box) for box in self.reading.boxes(leaf, self.ranks.rank)]
+        return files_holding(store, shards)
 
     def _nested(self, values: Iterable[object]) -> Tree:
         tree: Tree = {}

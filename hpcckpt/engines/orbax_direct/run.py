@@ -37,10 +37,10 @@ class OrbaxDirect(JaxTree[OrbaxDirectSpec]):
     def _checkpointer(self) -> DirectCheckpointer:
         return DirectCheckpointer(
             timeout_seconds=self.timeout_seconds,
-            replica_parallel=self.spec.replica_parallel,
             insist_on_direct=self.insist_on_direct,
             on_stage=self.begin_stage,
             on_transfer=self._note_own_io,
+            **self.spec.handler_options,
         )
 
     def _note_own_io(self, transfer: Transfer) -> None:

@@ -1,37 +1,51 @@
 """What the login node knows of `orbax-direct`."""
 
+from typing import Annotated
+
+import msgspec
+
 from hpcckpt.engines.jax_common import JAX_RUNTIME, ORBAX_PACKAGES
-from hpcckpt.engines.options import AsyncSave, ReplicaAwareSpec
+from hpcckpt.engines.options import AsyncSave, DirectIoSpec
+from hpcckpt.engines.spec import Options
+from hpcckpt.parsing.keys import switch
 from hpcckpt.text import MIB
 from hpcckpt.workload.layout import Layout
 
-_METADATA_FILES = 5
+_METADATA_FILES = 9
+_FILES_PER_RANK = 5  # The values, their index, its manifest, and two folders.
 
 
-class OrbaxDirectSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
+class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
     name = "orbax-direct"
     packages = ORBAX_PACKAGES
     runtime = JAX_RUNTIME
     needs_file_locks = True
     can_use_gpus = True
-    can_insist_on_direct = True
     joins_default_sweep = True
 
     async_save: AsyncSave = True
+    checksums: Annotated[bool, switch("Store and verify a CRC-32C of each chunk.")] = True
+
+    @property
+    def handler_options(self) -> Options:
+        """The arguments of DirectCheckpointer. The engine and the advice both use them."""
+        options: Options = msgspec.structs.asdict(self)
+        del options["async_save"]
+        return options
 
     def rank_memory(self, written: Layout, held: Layout) -> int:
         return held.rank_bytes + 270 * MIB
 
     def files_per_checkpoint(self, written: Layout) -> int:
-        folder_and_header = 2
-        per_leaf = folder_and_header + self.writing_devices(written)
-        return _METADATA_FILES + len(written.leaves) * per_leaf
+        return _METADATA_FILES + _FILES_PER_RANK * written.ranks
 
     def code_to_paste(self) -> str:
+        usual = OrbaxDirectSpec().handler_options
+        changed = [f"{k}={v}" for k, v in self.handler_options.items() if v != usual[k]]
         lines = [
             "from hpcckpt.direct import DirectCheckpointer",
             "",
-            f"checkpointer = DirectCheckpointer(replica_parallel={self.replica_parallel})",
+            f"checkpointer = DirectCheckpointer({', '.join(changed)})",
             "checkpointer.save(path, state)",
             "checkpointer.wait()",
             "restored = checkpointer.restore(path, abstract_state)",

@@ -10,7 +10,7 @@ from hpcckpt.engines.file_per_rank import Entry, FilePerRank
 from hpcckpt.engines.raw.spec import RawSpec
 from hpcckpt.storage.boxes import extent
 from hpcckpt.storage.memory import PAGE, Array, as_bytes
-from hpcckpt.storage.transfer import StoredBox, Transfer, packed
+from hpcckpt.storage.transfer import IoOptions, StoredBox, Transfer, packed
 from hpcckpt.workload.models import ITEM_SIZES
 from hpcckpt.workload.state import State, allocate
 
@@ -24,7 +24,7 @@ class Raw(FilePerRank[RawSpec]):
     suffix = ".bin"
 
     def write_file(self, path: Path, contents: dict[Entry, Array]) -> Moved:
-        transfer = Transfer(self.insist_on_direct, self.begin_stage)
+        transfer = Transfer(self._io, self.begin_stage)
         transfer.write({path: list(contents.values())})
         return Moved(transfer.bytes, transfer.direct_bytes, transfer.synced_bytes)
 
@@ -32,7 +32,7 @@ class Raw(FilePerRank[RawSpec]):
         _ = self._indexes  # Worked out before the clock starts.
         target = allocate(self.reading, self.ranks.rank)
         for shard in target.values():
-            as_bytes(shard)[::PAGE] = 0  # Page faults are the client's cost, not the storage's.
+            touch_pages(shard)
         return target
 
     def restore(self, path: Path, target: State) -> Restored:
@@ -42,9 +42,14 @@ class Raw(FilePerRank[RawSpec]):
             for entry, place in self.entries_to_read[rank]:
                 stored = StoredBox(file, index.size, index.offsets[entry], entry.piece.box)
                 reads.append((stored, place.box, target[place]))
-        transfer = Transfer(self.insist_on_direct)
+        transfer = Transfer(self._io)
         transfer.read(reads)
         return Restored(Moved(transfer.bytes, transfer.direct_bytes), target.items())
+
+    @property
+    def _io(self) -> IoOptions:
+        spec = self.spec
+        return IoOptions(spec.io_threads, spec.io_block, spec.buffered, self.insist_on_direct)
 
     @functools.cached_property
     def _indexes(self) -> dict[int, _FileIndex]:
@@ -59,6 +64,11 @@ class Raw(FilePerRank[RawSpec]):
     def _entry_bytes(self, entry: Entry) -> int:
         item_size = ITEM_SIZES[self.written.leaves[entry.leaf].dtype]
         return math.prod(extent(entry.piece.box)) * item_size
+
+
+def touch_pages(shard: Array) -> None:
+    """Page faults are the client's cost, not the storage's, so they come before the clock."""
+    as_bytes(shard)[::PAGE] = 0
 
 
 ENGINE = Raw

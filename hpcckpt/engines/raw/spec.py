@@ -1,13 +1,12 @@
 """What the login node knows of `raw`."""
 
-from hpcckpt.engines.options import ReplicaAwareSpec
+from hpcckpt.engines.options import DirectIoSpec
 from hpcckpt.text import MIB
 from hpcckpt.workload.layout import Layout
 
 
-class RawSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
+class RawSpec(DirectIoSpec, frozen=True, kw_only=True):
     name = "raw"
-    can_insist_on_direct = True
     is_ceiling = True
 
     def rank_memory(self, written: Layout, held: Layout) -> int:

@@ -69,7 +69,7 @@ def _changes_for_a_new_run(causes: Set[NodeRead], plan: Plan) -> Iterator[str]:
         own = "a mount" if filesystem.cache_per_mount else "a kernel"
         yield f"on nodes that each have {own} of their own, as these containers do not"
     if filesystem.direct_bypasses_cache and not any(read.direct for read in causes):
-        able = " or ".join(name for name, spec in ENGINES.items() if spec.can_insist_on_direct)
+        able = " or ".join(name for name, spec in ENGINES.items() if spec().uses_o_direct)
         yield f"with --engine {able}, whose O_DIRECT bypasses the cache"
 
 

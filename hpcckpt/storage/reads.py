@@ -1,0 +1,98 @@
+"""Works out which stretches of a file fill an array, and puts what was read in its place."""
+
+import errno
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from fastcrc import crc32
+
+from hpcckpt.storage.boxes import Box, extent, overlap, within
+from hpcckpt.storage.memory import Array, as_bytes
+
+CHECKSUM_BYTES = 4
+_NOWHERE = np.empty(0, np.uint8)
+
+
+class StoredBox(NamedTuple):
+    """A C-ordered box of an array, at an offset of a file."""
+
+    path: Path
+    file_size: int | None  # If it is known, the file must have it.
+    offset: int
+    box: Box
+    checksummed: bool = False  # Its CRC-32C follows it.
+    label: str = ""  # Names it in an error.
+
+
+class Read(NamedTuple):
+    """One stretch of a file, and the elements in it that are wanted."""
+
+    source: StoredBox
+    offset: int
+    data_length: int
+    target: Array
+    start: int = 0  # Of the first wanted element, within the stretch.
+    strides: tuple[int, ...] | None = None  # None if `target` is the bytes of the whole stretch.
+
+    @property
+    def path(self) -> Path:
+        return self.source.path
+
+    @property
+    def length(self) -> int:
+        return self.data_length + (CHECKSUM_BYTES if self.source.checksummed else 0)
+
+    @property
+    def landing(self) -> Array:
+        """The memory into which the stretch can be read as it is, if there is any."""
+        return self.target if self.strides is None else _NOWHERE
+
+    def finish(self, landed: int, rest: Array) -> None:
+        """The first `landed` bytes are in the target already, and `rest` begins with the others."""
+        data, after = rest[: self.data_length - landed], rest[self.data_length - landed :]
+        if self.strides is None:
+            self.target[landed:] = data
+            data = self.target
+        else:
+            shape, dtype = self.target.shape, self.target.dtype
+            self.target[...] = np.ndarray(shape, dtype, data.data, self.start, self.strides)
+        if self.source.checksummed:
+            stored = int.from_bytes(after[:CHECKSUM_BYTES].tobytes(), "little")
+            if crc32.iscsi(data.data) != stored:
+                raise OSError(errno.EIO, f"chunk {self.source.label} fails its checksum")
+
+
+def plan_reads(source: StoredBox, box: Box, array: Array, block: int) -> Iterator[Read]:
+    """The reads that copy what the stored box shares with `box`, which `array` holds."""
+    if (common := overlap(source.box, box)) is not None:
+        yield from _cut(source, common, box, array, block)
+
+
+def _cut(source: StoredBox, part: Box, box: Box, array: Array, block: int) -> Iterator[Read]:
+    """Halves the part until the stretch of file under each piece fits one block."""
+    shape, target = extent(source.box), array[within(part, box)]
+    if part == source.box and target.flags.c_contiguous and source.checksummed:
+        yield Read(source, source.offset, target.nbytes, as_bytes(target))
+        return
+    strides = tuple(math.prod(shape[axis + 1 :]) * array.itemsize for axis in range(len(shape)))
+    corner = (low - base for (low, _), (base, _) in zip(part, source.box, strict=True))
+    start = sum(n * stride for n, stride in zip(corner, strides, strict=True))
+    steps = sum((n - 1) * stride for n, stride in zip(target.shape, strides, strict=True))
+    length = steps + array.itemsize
+    if source.checksummed:  # Only all of it can be checked.
+        yield Read(source, source.offset, math.prod(shape) * array.itemsize, target, start, strides)
+    elif target.flags.c_contiguous and target.nbytes == length:
+        data = as_bytes(target)
+        for first in range(0, length, block):
+            piece = data[first : first + block]
+            yield Read(source, source.offset + start + first, piece.size, piece)
+    elif length <= block:
+        yield Read(source, source.offset + start, length, target, 0, strides)
+    else:
+        axis = next(axis for axis, n in enumerate(target.shape) if n > 1)
+        low, high = part[axis]
+        for half in ((low, (low + high) // 2), ((low + high) // 2, high)):
+            yield from _cut(source, (*part[:axis], half, *part[axis + 1 :]), box, array, block)
