@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from orbax.checkpoint import v1
 
-from hpcckpt.direct import DirectCheckpointer, pytree_handler
+from hpcckpt.direct import DirectArrayHandler, DirectCheckpointer, direct_context, pytree_handler
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 jax.config.update("jax_platforms", "cpu")
@@ -25,6 +25,7 @@ jax.config.update("jax_enable_x64", True)
 DTYPES = ["bool", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float16", "complex64", "complex128"]
 DTYPES += [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 DTYPES += ["float32", "float64"]
+VALUES = "ocdbt.process_direct0/d/values"
 
 
 def sharding(*spec):
@@ -68,11 +69,16 @@ def bits(tree):
 
 
 @settings(max_examples=40)
-@given(st.lists(leaves(), min_size=1, max_size=5), st.booleans())
-def test_both_handlers_restore_every_bit_onto_another_mesh(pairs, replica_parallel):
+@given(st.lists(leaves(), min_size=1, max_size=5), st.booleans(), st.booleans())
+def test_both_handlers_restore_every_bit_onto_another_mesh(
+    monkeypatch, pairs, replica_parallel, checksums
+):
+    monkeypatch.setattr("hpcckpt.direct.handler._CHECKSUMMED_CHUNK_BYTES", 256)
     tree, like = ({"layers": list(column)} for column in zip(*pairs, strict=True))
     moved = []
-    path = saved(tree, replica_parallel=replica_parallel, on_transfer=moved.append)
+    path = saved(
+        tree, replica_parallel=replica_parallel, checksums=checksums, on_transfer=moved.append
+    )
     assert moved[0].bytes == sum(array.nbytes for array in tree["layers"])
     ours = DirectCheckpointer(on_transfer=moved.append).restore(path, like)
     assert bits(ours) == bits(v1.load(path, like)) == bits(tree)
@@ -92,6 +98,7 @@ def test_a_train_state_with_keys_scalars_and_no_target(tree):
     path = saved(state)
     for restored in (
         DirectCheckpointer().restore(path, state),
+        DirectCheckpointer().restore(path),
         ocp.PyTreeCheckpointer().restore(path),
     ):
         assert restored["step"] == 3 and restored["rng"] == key
@@ -115,26 +122,125 @@ def test_it_casts_as_stock_orbax_does(tree):
 
 
 @pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 4096)])
-def test_a_missing_or_short_chunk_is_an_error(tree, damage):
+def test_a_missing_or_short_file_is_an_error(tree, damage):
     path = saved(tree)
-    damage(path / "w/c.2.0")
-    with pytest.raises(Exception, match=r"c\.2\.0"):
+    damage(path / VALUES)
+    with pytest.raises(OSError, match="d/values"):
         DirectCheckpointer().restore(path, tree)
+
+
+@pytest.mark.parametrize("spec", [("b",), (None, "a")], ids=["as saved", "resharded"])
+def test_a_flipped_bit_is_an_error_here_and_in_stock_orbax(tree, spec):
+    path, like = saved(tree), {"w": jax.device_put(tree["w"], sharding(*spec))}
+    content = bytearray((path / VALUES).read_bytes())
+    content[5000] ^= 1
+    (path / VALUES).write_bytes(content)
+    with pytest.raises(OSError, match=r"chunk w/c\.0\.0 fails its checksum"):
+        DirectCheckpointer().restore(path, like)
+    with pytest.raises(Exception) as raised:
+        v1.load(path, like)
+    assert "DATA_LOSS" in str(raised.getrepr())
+
+
+def test_a_resharded_read_takes_little_more_than_it_needs():
+    array = jax.device_put(np.zeros((6 * 2**10, 2**11), "float32"), sharding())
+    path, moved = saved({"w": array}), []
+    like = {"w": jax.ShapeDtypeStruct(array.shape, "float32", sharding=sharding(("a", "b")))}
+    DirectCheckpointer(on_transfer=moved.append).restore(path, like)
+    assert moved[0].bytes <= 1.5 * array.nbytes
+
+
+def test_a_thousand_leaves_make_and_open_as_few_files_as_one(tree, monkeypatch):
+    def files(path):
+        return len(list(path.rglob("*")))
+
+    many = dict.fromkeys(map(str, range(1000)), jax.device_put(np.arange(8.0), sharding()))
+    path, opened, real = saved(many), [], os.open
+    assert files(path) == files(saved(tree))
+    monkeypatch.setattr(os, "open", lambda *args: opened.append(args[0]) or real(*args))
+    assert bits(DirectCheckpointer().restore(path, many)) == bits(many)
+    assert opened == [path / VALUES]
+
+
+@pytest.mark.parametrize(("ocdbt", "zarr3"), list(itertools.product([True, False], repeat=2)))
+def test_uncompressed_stock_checkpoints_take_the_fast_path(tree, ocdbt, zarr3):
+    state = tree | {name: tree["w"].astype(name) for name in ("bfloat16", "int8", "bool")}
+    state |= {"tiny": jax.device_put(np.arange(8.0), sharding("a")), "step": 3}
+    context, path, moved = v1.Context(), Path("stock").absolute(), []
+    saving = context.array.saving
+    saving.use_compression, saving.use_ocdbt, saving.use_zarr3 = False, ocdbt, zarr3
+    saving.use_replica_parallel = False  # Its slices would be so small that the index holds them.
+    with context:
+        v1.save(path, state)
+    restored = DirectCheckpointer(on_transfer=moved.append).restore(path, state)
+    assert restored.pop("step") == state.pop("step") and bits(restored) == bits(state)
+    assert moved[0].direct_bytes >= state["w"].nbytes + state["bfloat16"].nbytes
+
+
+def folder_of_chunks():
+    """A checkpointer as a script may build it around the handler, with no OCDBT."""
+    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, DirectArrayHandler()))
+    options = {"use_ocdbt": False, "use_zarr3": True, "type_handler_registry": registry}
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options))
+
+
+@pytest.mark.parametrize(
+    "names", [["net/~/linear", "net"], ["x/y", "x//y"], ["../up"], ["/absolute"]]
+)
+def test_any_name_restores_and_stays_inside(tree, names, tmp_path):
+    names = [name.replace("/absolute", f"{tmp_path}/outside") for name in names]
+    state = {name: {"w": tree["w"] + number} for number, name in enumerate(names)}
+    path = saved(state)
+    assert bits(DirectCheckpointer().restore(path, state)) == bits(state)
+    assert bits(v1.load(path, state)) == bits(state)
+    assert (os.listdir(), os.listdir(path.parent)) == ([path.parent.name], ["step"])
+
+    if "net" in names:
+        folder_of_chunks().save(tmp_path / "plain", state)
+        assert bits(DirectCheckpointer().restore("plain", state)) == bits(state)
+        assert bits(v1.load(tmp_path / "plain", state)) == bits(state)
+    else:
+        with pytest.raises(ValueError, match="cannot be stored as a folder"):
+            folder_of_chunks().save(tmp_path / "plain", state)
+
+
+def test_leaves_that_would_share_a_name_are_refused(tree):
+    for state in ({"a.b": tree["w"], "a": {"b": np.zeros(3)}}, {"t": tree["w"], "t/": tree["w"]}):
+        with pytest.raises(ValueError, match="would both be stored as"):
+            DirectCheckpointer().save("step", state)
+    assert not os.listdir()
+    with pytest.raises(ValueError, match="would both be stored as"):
+        ocp.Checkpointer(pytree_handler()).save(Path("step").absolute(), state)
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run/1", Path("s3://bucket/run/1")])
+def test_a_url_is_not_taken_for_a_folder(tree, url):
+    for call in (DirectCheckpointer().save, DirectCheckpointer().restore):
+        with pytest.raises(ValueError, match="is a URL"):
+            call(url, tree)
+    assert not os.listdir()
+
+
+def test_a_with_block_commits_its_last_save(tree):
+    with DirectCheckpointer() as checkpointer:
+        checkpointer.save("step", tree)
+    assert Path("step/_METADATA").exists()
+    assert bits(checkpointer.restore("step", abstract_state=tree)) == bits(tree)
 
 
 def test_a_failed_save_raises_and_commits_nothing(tree, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(os, "pwrite", full)
+    monkeypatch.setattr(os, "pwritev", full)
     with pytest.raises(OSError, match="No space left"):
         saved(tree)
     assert not list(Path().glob("*/step"))
 
 
 def test_training_may_donate_its_arrays_while_a_save_is_under_way(tree, monkeypatch):
-    go, real = threading.Event(), os.pwrite
-    monkeypatch.setattr(os, "pwrite", lambda *args: go.wait() and real(*args))
+    go, real = threading.Event(), os.pwritev
+    monkeypatch.setattr(os, "pwritev", lambda *args: go.wait() and real(*args))
     step = jax.jit(lambda state: jax.tree.map(lambda a: a + 1, state), donate_argnums=0)
     state, checkpointer = step(tree), DirectCheckpointer()
     checkpointer.save("step", state)
@@ -150,4 +256,30 @@ def test_a_checkpoint_manager_takes_the_handler(tree):
         manager.save(1, args=ocp.args.PyTreeSave(tree))
         manager.wait_until_finished()
         assert bits(manager.restore(1)) == bits(tree)
-    assert (folder / "1/default/w/c.0.0").read_bytes() == np.arange(1024.0).tobytes()
+    assert (folder / "1/default" / VALUES).read_bytes().startswith(np.arange(1024.0).tobytes())
+
+
+def test_one_line_switches_it_on_for_the_v1_api(tree):
+    path, state, moved = Path("step").absolute(), tree | {"step": 3, "name": "run"}, []
+    with direct_context(on_transfer=moved.append):
+        v1.save_async(path, state).result()
+        assert (path / "state" / VALUES).exists()
+        for restored in (v1.load(path, state), v1.load(path)):
+            assert bits(restored["w"]) == bits(tree["w"]) and restored["step"] == 3
+    assert [transfer.bytes for transfer in moved] == [tree["w"].nbytes] * 3
+    assert bits(v1.load(path, state)["w"]) == bits(tree["w"])
+    assert len(moved) == 3
+
+
+def test_retention_the_latest_step_and_partial_restores_stay_orbaxs(tree):
+    folder, moved = Path("steps").absolute(), []
+    keep = v1.training.preservation_policies.LatestN(2)
+    context = direct_context(on_transfer=moved.append)
+    context.pytree.loading.partial_load = True
+    with context, v1.training.Checkpointer(folder, preservation_policy=keep) as checkpointer:
+        for step in range(4):
+            checkpointer.save(step, {"w": tree["w"] + step, "optimizer": tree})
+        assert checkpointer.latest.step == 3
+        assert bits(checkpointer.load(abstract_state=tree)) == bits({"w": tree["w"] + 3})
+    assert sorted(os.listdir(folder)) == ["2", "3"]
+    assert [transfer.bytes // tree["w"].nbytes for transfer in moved] == [2, 2, 2, 2, 1]

@@ -48,7 +48,8 @@ for code in sys.argv[1:]:
     assert restored["w"].tolist() == [0, 1, 2, 3, 4]
 assert "mpi4py" not in sys.modules
 """
-    shell(sys.executable, "-c", script, *blocks(ROOT / "docs/orbax-direct.md", "python")).expect(0)
+    outcome = shell(sys.executable, "-c", script, *blocks(ROOT / "docs/orbax-direct.md", "python"))
+    assert "warn" not in outcome.expect(0).text.lower()
     assert Path("steps/1").is_dir()
 
 
