@@ -98,3 +98,19 @@ def test_a_threshold_catches_regressions_and_invalid_runs():
     hpcckpt("compare base slow --threshold 10%").expect(1, "run 2 regressed: orbax, read")
     assert "20.00" not in hpcckpt("compare base warm").expect(1, "run 2 is invalid").text
     hpcckpt("compare base").expect(2, "two or more")
+
+
+def test_a_report_says_when_raw_was_not_the_ceiling():
+    def run(name, of_raw):
+        return make_run(
+            name, "engine=raw,orbax", seconds=lambda _, v, n: (2.0 if v else of_raw) + n % 2
+        )
+
+    hpcckpt("collect", run("beaten", 7)).expect(0, "raw was not the ceiling", "orbax wrote at 300%")
+    assert "not the ceiling" not in hpcckpt("collect", run("tied", 2.1)).text
+
+
+def test_tune_sweeps_the_io_options_but_not_against_o_direct():
+    line = "tune --engine raw --render-only"
+    hpcckpt(line).expect(0, "raw buffered=true", "raw io_threads=32", "raw io_block=1MiB")
+    assert "buffered" not in hpcckpt(f"{line} --o-direct").expect(0).text

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from hpcckpt import text
 from hpcckpt.plan.plan import Plan
 from hpcckpt.records.history import History
 from hpcckpt.records.standing import Standings
@@ -77,10 +78,33 @@ def _add_shares_of_raw(results: list[Result]) -> None:
                     own.share_of_raw = own.gib_per_s / ceiling.gib_per_s
 
 
+def _ceiling_notes(results: list[Result]) -> list[str]:
+    """Where every checkpoint of a variant was faster than every one of the ceiling's."""
+    ceiling = next((result for result in results if result.is_ceiling), None)
+    if ceiling is None:
+        return []
+    faster = [
+        f"{result.name} {verb} at {own.share_of_raw:.0%} of its rate"
+        for result in results
+        for verb, own, base in (
+            ("wrote", result.write, ceiling.write),
+            ("read", result.read, ceiling.read),
+        )
+        if own.min_gib_per_s and base.max_gib_per_s and own.min_gib_per_s > base.max_gib_per_s
+    ]
+    if not faster:
+        return []
+    return [
+        f"{ceiling.name} was not the ceiling here: {text.some(faster)}. "
+        f"hpcckpt tune --engine {ceiling.engine} tries its other settings."
+    ]
+
+
 def _notes(report: Report, plan: Plan, mtbf: int) -> list[str]:
     notes = [cold.SCOPE] if any(r.read.cache == "cold" for r in report.results) else []
     if not report.valid:
         return notes
+    notes += _ceiling_notes(report.results)
     if min(statistics.median(r.write.seconds) for r in report.results) < _OVERHEAD_SECONDS:
         notes.append(
             "A save of under a second measures overhead too. Raise --size to measure storage."
