@@ -1,12 +1,11 @@
 """The engines, fio and a plain Orbax script: two ranks, the same size, fsynced and cold."""
 
-import functools
 import json
+import math
 import os
 import shutil
 import statistics
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.figures import HPCCKPT, output_of, row
@@ -22,20 +21,48 @@ _FIO = {
     "fio psync 16M x 16": "--ioengine=psync --bs=16M --numjobs=16",
 }
 _LARGE = 4 * GIB
+_FRESH, _UNCHECKED, _UNCOMPRESSED = (
+    "raw into fresh memory",
+    "orbax-direct unchecked",
+    "orbax uncompressed",
+)
+_VARIANTS = {name: [f"engine={name}"] for name in ENGINES} | {
+    _FRESH: ["engine=raw"],
+    _UNCHECKED: ["engine=orbax-direct", "checksums=false"],
+    _UNCOMPRESSED: ["engine=orbax", "compression=false"],
+}
+# The phase, the contender, what it is held against, and the bounds of their ratio.
+_RATIOS = [
+    ("write", _UNCHECKED, "raw", 0.9),
+    ("write", "orbax-direct", "raw", 0.8),
+    ("read", _UNCHECKED, _FRESH, 0.9),
+    ("read", "orbax-direct", _FRESH, 0.8),
+    *((phase, "orbax-direct", _UNCOMPRESSED, 2.5) for phase in _PHASES),
+    *((phase, "raw", _UNCOMPRESSED) for phase in _PHASES),
+    *((phase, "orbax-direct", "orbax") for phase in _PHASES),
+    *((phase, "orbax", "plain Orbax", 0.95, 1.05) for phase in _PHASES),
+]
+CONTENDERS = [*_FIO, *_VARIANTS, "plain Orbax"]
 
 
-def measure(scratch: Path, size: int, rounds: int) -> list[list[str]]:
-    if not shutil.which("fio"):
+def measure(
+    scratch: Path, size: int, many_leaves: bool, rounds: int, contenders: list[str]
+) -> list[list[str]]:
+    if _FIO.keys() & contenders and not shutil.which("fio"):
         sys.exit("The benchmark needs fio. Install it with your system's package manager.")
-    contenders: dict[str, Callable[[Path, int], Figures]] = {
-        **{name: functools.partial(_fio, flags) for name, flags in _FIO.items()},
-        **{engine: functools.partial(_engine, engine) for engine in reversed(ENGINES)},
-        "plain Orbax": _plain_orbax,
-    }
+    options = _options(size)
+    if many_leaves:
+        options += ["stacked=false", f"model={_deep_model(scratch, size)}"]
     seen: dict[str, list[Figures]] = {name: [] for name in contenders}
     for number in range(rounds):
-        for name in list(contenders)[:: -1 if number % 2 else 1]:  # Drift then favours none.
-            seen[name].append(figures := contenders[name](scratch / "run", size))
+        for name in contenders[:: -1 if number % 2 else 1]:  # Drift then favours none.
+            if name in _FIO:
+                figures = _fio(_FIO[name], scratch / "run", size)
+            elif name in _VARIANTS:
+                figures = _engine(name, scratch / "run", options)
+            else:
+                figures = _plain_orbax(scratch / "run", options)
+            seen[name].append(figures)
             shutil.rmtree(scratch / "run")
             os.sync()
             rates = ", ".join(f"{phase} {figures[phase]:.2f}" for phase in _PHASES)
@@ -47,25 +74,43 @@ def _rows(seen: dict[str, list[Figures]]) -> list[list[str]]:
     def column(name: str, figure: str) -> list[float]:
         return [figures[figure] for figures in seen[name]]
 
-    rows = []
-    for phase, of_raw, of_stock in (("write", 0.85, 2), ("read", 0.75, 7)):
-        fio = max(_FIO, key=lambda name: statistics.median(column(name, phase)))
-        rows += [row(f"{phase} GiB/s, {name}", column(name, phase)) for name in (fio, *ENGINES)]
-        for name, base, *bounds in [
-            ("raw", fio, 1.0),
-            ("orbax-direct", "raw", of_raw),
-            ("orbax-direct", "orbax", of_stock),
-            ("orbax", "plain Orbax", 0.95, 1.05),
-        ]:
+    rows, ratios = [], list(_RATIOS)
+    variants = [name for name in _VARIANTS if name in seen]
+    for phase in _PHASES:
+        fios = sorted(_FIO.keys() & seen, key=lambda name: statistics.median(column(name, phase)))
+        ratios += [(phase, "raw", best, 1.0) for best in fios[-1:]]
+        rows += [
+            row(f"{phase} GiB/s, {name}", column(name, phase)) for name in fios[-1:] + variants
+        ]
+    for phase, name, base, *bounds in ratios:
+        if name in seen and base in seen:
             pairs = zip(column(name, phase), column(base, phase), strict=True)
             rows.append(row(f"{phase}, {name} / {base}", (a / b for a, b in pairs), *bounds))
-        for name, most in (("orbax-direct", 0.5), ("orbax", None)):
-            rows.append(row(f"{phase} CPU s/GiB, {name}", column(name, f"{phase} cpu"), most=most))
-    for name in ("raw", "orbax-direct"):
-        rows.append(row(f"peak memory / allowance, {name}", column(name, "allowed"), most=1))
-    for name in ENGINES:
+    for name in variants:
+        most = 0.5 if name == "orbax-direct" else None
+        rows += [
+            row(f"{p} CPU s/GiB, {name}", column(name, f"{p} cpu"), most=most) for p in _PHASES
+        ]
+        if name in ("raw", "orbax-direct"):
+            rows.append(row(f"peak memory / allowance, {name}", column(name, "allowed"), most=1))
         rows.append(row(f"datasize / peak memory, {name}", column(name, "predicted"), 0.75, 1.25))
     return rows
+
+
+def _deep_model(scratch: Path, size: int) -> Path:
+    """A Llama of about this size with 30 layers, which unstacked is over 1,000 leaves."""
+    layers, bytes_per_parameter = 30, 14
+    hidden = round(math.sqrt(size / bytes_per_parameter / (13 * layers + 8)) / 16) * 16
+    config = {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "intermediate_size": 3 * hidden,
+        "num_attention_heads": 1,
+        "num_hidden_layers": layers,
+        "vocab_size": 4 * hidden,
+    }
+    (scratch / "config.json").write_text(json.dumps(config))
+    return scratch / "config.json"
 
 
 def _checkpoints(size: int) -> int:
@@ -78,9 +123,11 @@ def _options(size: int) -> list[str]:
     return [f"size={size}", f"checkpoints={_checkpoints(size)}", "require_cold=true", *limit]
 
 
-def _engine(engine: str, run: Path, size: int) -> Figures:
-    options = [*_options(size), f"engine={engine}", "--json"]
-    [result] = json.loads(output_of(*HPCCKPT, "run", *options, "--run-dir", run))["results"]
+def _engine(name: str, run: Path, options: list[str]) -> Figures:
+    options = [*options, *_VARIANTS[name], "--json"]
+    fresh = {"PYTHONPATH": str(Path(__file__).with_name("fresh_memory"))} if name == _FRESH else {}
+    report = output_of(*HPCCKPT, "run", *options, "--run-dir", run, env=os.environ | fresh)
+    [result] = json.loads(report)["results"]
     expected = json.loads(output_of(*HPCCKPT, "datasize", *options))
     records = (json.loads(path.read_text()) for path in run.glob("invocations/*/metadata.json"))
     peak = max(step["peak_rank_memory"] for record in records for step in record["steps"])
@@ -92,8 +139,8 @@ def _engine(engine: str, run: Path, size: int) -> Figures:
     }
 
 
-def _plain_orbax(run: Path, size: int) -> Figures:
-    output_of(*HPCCKPT, "render", *_options(size), "--run-dir", run)
+def _plain_orbax(run: Path, options: list[str]) -> Figures:
+    output_of(*HPCCKPT, "render", *options, "--run-dir", run)
     mpiexec = [Path(sys.executable).with_name("mpiexec"), "-n", 2, "-hosts", "127.0.0.1"]
     script = [sys.executable, "-m", "mpi4py", "-m", "benchmarks.plain_orbax", run]
     outputs = {phase: output_of(*mpiexec, "-launcher", "fork", *script, phase) for phase in _PHASES}
