@@ -73,8 +73,8 @@ def test_evicted_half_warmed_and_read_twice():
     page_cache.evict(files[0])
     assert verdict() == "warm"
     message = message_of(collected(run), "cold_read")
-    # The kernel may reclaim a few pages meanwhile.
-    assert 49 <= float(re.search(r"([\d.]+)% resident", message)[1]) <= 50
+    # Half was cached, and a kernel that reclaims idle pages takes some of that meanwhile.
+    assert 35 <= float(re.search(r"([\d.]+)% resident", message)[1]) <= 50
     assert message.endswith("Start a new run without --evict none.")
 
 

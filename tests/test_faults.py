@@ -224,7 +224,9 @@ def test_a_damaged_checkpoint_gets_no_read_rate(engine):
         read = report["results"][0]["read"]
         assert (report["valid"], read["verified"], read["gib_per_s"]) == (False, False, None)
         path.write_bytes(original)
-    if engine != "orbax":  # zstd may or may not notice first.
+    if engine == "orbax-direct":
+        assert "fails its checksum" in message_of(report, "failed_phase")
+    elif engine != "orbax":  # zstd may or may not notice first.
         assert "checkpoint 1" in message_of(report, "wrong_bytes")
 
 
