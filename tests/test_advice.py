@@ -106,7 +106,9 @@ def test_a_report_says_when_raw_was_not_the_ceiling():
             name, "engine=raw,orbax", seconds=lambda _, v, n: (2.0 if v else of_raw) + n % 2
         )
 
-    hpcckpt("collect", run("beaten", 7.0)).expect(0, "raw was not the ceiling", "orbax wrote at 300%")
+    hpcckpt("collect", run("beaten", 7.0)).expect(
+        0, "raw was not the ceiling", "orbax wrote at 300%"
+    )
     assert "not the ceiling" not in hpcckpt("collect", run("tied", 2.1)).text
 
 
