@@ -9,7 +9,7 @@ import numpy as np
 from mpi4py import MPI
 from orbax.checkpoint import v1 as ocp
 
-from hpcckpt.direct.handler import assemble
+from hpcckpt.direct.restoring import assemble
 from hpcckpt.engines.engine import RuntimeSetup
 from hpcckpt.engines.jax_common import runtime as jax_runtime
 from hpcckpt.ranks.meeting import find_meeting_point

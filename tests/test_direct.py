@@ -15,7 +15,13 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from orbax.checkpoint import v1
 
-from hpcckpt.direct import DirectArrayHandler, DirectCheckpointer, direct_context, pytree_handler
+from hpcckpt.direct import (
+    DirectArrayHandler,
+    DirectCheckpointer,
+    direct_context,
+    pytree_handler,
+    standard_handler,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 jax.config.update("jax_platforms", "cpu")
@@ -69,11 +75,13 @@ def bits(tree):
 
 
 @settings(max_examples=40)
-@given(st.lists(leaves(), min_size=1, max_size=5), st.booleans(), st.booleans())
+@given(st.lists(leaves(), min_size=1, max_size=5), st.booleans(), st.booleans(), st.booleans())
 def test_both_handlers_restore_every_bit_onto_another_mesh(
-    monkeypatch, pairs, replica_parallel, checksums
+    monkeypatch, pairs, replica_parallel, checksums, as_on_gpus
 ):
-    monkeypatch.setattr("hpcckpt.direct.handler._CHECKSUMMED_CHUNK_BYTES", 256)
+    monkeypatch.setattr("hpcckpt.direct.devices.has_own_memory", lambda _: as_on_gpus)
+    monkeypatch.setattr("hpcckpt.direct.devices.MOST_PART_BYTES", 2**16)
+    monkeypatch.setattr("hpcckpt.direct.saving._MOST_CHECKSUMMED_BYTES", 256)
     tree, like = ({"layers": list(column)} for column in zip(*pairs, strict=True))
     moved = []
     path = saved(
@@ -142,12 +150,14 @@ def test_a_flipped_bit_is_an_error_here_and_in_stock_orbax(tree, spec):
     assert "DATA_LOSS" in str(raised.getrepr())
 
 
-def test_a_resharded_read_takes_little_more_than_it_needs():
-    array = jax.device_put(np.zeros((6 * 2**10, 2**11), "float32"), sharding())
+@pytest.mark.parametrize("rows", [3 * 2**7, 6 * 2**10], ids=["1.5 MiB shards", "24 MiB shards"])
+def test_a_resharded_read_takes_little_more_than_it_needs(rows):
+    array = jax.device_put(np.zeros((rows, 2**11), "float32"), sharding("a"))
     path, moved = saved({"w": array}), []
-    like = {"w": jax.ShapeDtypeStruct(array.shape, "float32", sharding=sharding(("a", "b")))}
+    thirds = NamedSharding(Mesh(np.array(jax.devices()[:3]), ("c",)), PartitionSpec("c"))
+    like = {"w": jax.ShapeDtypeStruct(array.shape, "float32", sharding=thirds)}
     DirectCheckpointer(on_transfer=moved.append).restore(path, like)
-    assert moved[0].bytes <= 1.5 * array.nbytes
+    assert moved[0].bytes <= 1.35 * array.nbytes
 
 
 def test_a_thousand_leaves_make_and_open_as_few_files_as_one(tree, monkeypatch):
@@ -283,3 +293,18 @@ def test_retention_the_latest_step_and_partial_restores_stay_orbaxs(tree):
         assert bits(checkpointer.load(abstract_state=tree)) == bits({"w": tree["w"] + 3})
     assert sorted(os.listdir(folder)) == ["2", "3"]
     assert [transfer.bytes // tree["w"].nbytes for transfer in moved] == [2, 2, 2, 2, 1]
+
+
+def test_a_manager_takes_standard_save_and_stock_orbax_restores_it(tree):
+    folder, moved = Path("steps").absolute(), []
+    options = ocp.CheckpointManagerOptions(max_to_keep=2)
+    handler = standard_handler(bytes_in_flight=2**20, on_transfer=moved.append)
+    with ocp.CheckpointManager(folder, options=options, item_handlers=handler) as manager:
+        for step in range(3):
+            manager.save(step, args=ocp.args.StandardSave({"w": tree["w"] + 2 - step}))
+        manager.wait_until_finished()
+        restored = manager.restore(manager.latest_step(), args=ocp.args.StandardRestore(tree))
+    assert bits(restored) == bits(tree) and len(moved) == 4
+    assert sorted(os.listdir(folder)) == ["1", "2"]
+    with ocp.CheckpointManager(folder) as stock:
+        assert bits(stock.restore(2)) == bits(tree)

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcckpt.storage.boxes import extent, whole, within
-from hpcckpt.storage.memory import PAGE, allocate
-from hpcckpt.storage.transfer import IoOptions, StoredBox, Transfer, packed
+from hpcckpt.storage.memory import PAGE, allocate, packed
+from hpcckpt.storage.reads import StoredBox
+from hpcckpt.storage.transfer import IoOptions, Transfer
 
 SMALL_BLOCKS = IoOptions(block=2 * PAGE)
 
@@ -78,3 +79,27 @@ def test_nothing_is_overwritten():
     with pytest.raises(FileExistsError):
         Transfer().write({Path("file"): [allocate(1)]})
     assert Path("file").read_text() == "mine"
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 40 * PAGE), st.integers(0, PAGE)), min_size=1), st.booleans()
+)
+def test_appended_arrays_of_any_length_and_address(spans, checksums):
+    path, size, stored = Path(tempfile.mkdtemp(dir="."), "file"), 0, []
+    transfer, trailer = Transfer(IoOptions(block=8 * PAGE)), 4 if checksums else 0
+    for batch in (spans[:2], spans[2:6]):
+        arrays = [allocate(length + skipped)[skipped:] for length, skipped in batch]
+        for array in arrays:
+            array[:] = np.random.default_rng(array.size).integers(0, 256, array.size)
+        for array, offset in zip(
+            arrays, transfer.append(path, size, arrays, checksums), strict=True
+        ):
+            stored.append((StoredBox(path, None, offset, whole(array.shape), checksums), array))
+            size = offset + array.size + trailer
+    transfer.sync({path: size})
+    assert transfer.direct_bytes == transfer.bytes and path.stat().st_size == size
+    for source, array in stored:
+        for skipped in (0, source.offset % PAGE):
+            target = allocate(array.size + skipped)[skipped:]
+            Transfer(SMALL_BLOCKS).read([(source, source.box, target)])
+            assert np.array_equal(target, array)

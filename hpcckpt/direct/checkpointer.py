@@ -28,7 +28,26 @@ class _CheckingHandler(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
 
 
 def pytree_handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
-    """For an Orbax Checkpointer or CheckpointManager. Options are DirectArrayHandler's."""
+    """For PyTreeSave in an Orbax Checkpointer or manager. Options are DirectArrayHandler's."""
+    return _handler(_CheckingHandler, options)
+
+
+def standard_handler(**options: Any) -> ocp.StandardCheckpointHandler:
+    """The same for StandardSave and StandardRestore."""
+    handler = ocp.StandardCheckpointHandler()
+    # It takes no type handlers. A subclass would not do: Orbax records the handler's class in the
+    # checkpoint, and a reader without hpcckpt must know it.
+    if not isinstance(getattr(handler, "_impl", None), ocp.PyTreeCheckpointHandler):
+        raise RuntimeError(
+            f"standard_handler does not know Orbax {ocp.__version__}. Use pytree_handler."
+        )
+    handler._impl = pytree_handler(**options)
+    return handler
+
+
+def _handler(
+    kind: type[ocp.BasePyTreeCheckpointHandler], options: dict[str, Any]
+) -> ocp.PyTreeCheckpointHandler:
     handlers = ocp.type_handlers
     kept = [kind for kind in handlers.supported_types() if kind is not jax.Array]
     registry = handlers.create_type_handler_registry(
@@ -41,7 +60,7 @@ def pytree_handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
         "type_handler_registry": registry,
         "multiprocessing_options": all_processes(),
     }
-    return ocp.PyTreeCheckpointHandler(handler_impl=_CheckingHandler(**layout), **layout)
+    return ocp.PyTreeCheckpointHandler(handler_impl=kind(**layout), **layout)
 
 
 class DirectCheckpointer:
@@ -53,7 +72,7 @@ class DirectCheckpointer:
     def __init__(self, *, timeout_seconds: int = 1200, **options: Any) -> None:
         self._saving: Path | None = None
         self._orbax = ocp.AsyncCheckpointer(
-            pytree_handler(**options),
+            _handler(ocp.BasePyTreeCheckpointHandler, options),
             timeout_secs=timeout_seconds,
             multiprocessing_options=all_processes(),
         )

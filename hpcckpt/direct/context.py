@@ -18,6 +18,9 @@ _saves = itertools.count()  # Every process saves in the same order, so this nam
 def direct_context(**options: Any) -> v1.Context:
     """A v1 Context in which trees of arrays take the direct path. Options are the handler's."""
     context = v1.Context()
+    if options.get("bytes_in_flight"):
+        # The save then writes before it returns, and v1 would make the folder only after that.
+        context.asynchronous.create_directories_asynchronously = False
 
     class DirectPyTreeHandler(_TreeHandler):
         """Orbax makes a handler itself, with no arguments."""

@@ -2,11 +2,10 @@
 
 import asyncio
 import base64
+import functools
 import json
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,17 +13,16 @@ import orbax.checkpoint as ocp
 from orbax.checkpoint.type_handlers import ParamInfo
 
 from hpcckpt.direct.names import check_are_folder_names
-from hpcckpt.direct.reading import Shard, read_shards
+from hpcckpt.direct.restoring import Target, restore
+from hpcckpt.direct.saving import Save, SaveOptions
 from hpcckpt.direct.stores import FolderStore, PackedStore, Store, store_in
 from hpcckpt.storage import durable
-from hpcckpt.storage.boxes import Box, from_slices, within
-from hpcckpt.storage.memory import PAGE, Array
+from hpcckpt.storage.memory import PAGE
 from hpcckpt.storage.stages import BeginStage, Stage
 from hpcckpt.storage.transfer import IoOptions, Transfer
-from hpcckpt.storage.zarr import Trailer, ZarrArray, contiguous_chunk_shape
+from hpcckpt.storage.zarr import ZarrArray
 
-# A reader must take a checksummed chunk whole, and the index has an entry for each.
-_CHECKSUMMED_CHUNK_BYTES = 4 * 2**20
+_LEAST_BYTES_IN_FLIGHT = 2**20
 _USUAL_IO = IoOptions()
 # Taken at import, before anyone registers this handler in its place.
 _STOCK = ocp.type_handlers.get_type_handler(jax.Array)
@@ -32,15 +30,6 @@ _STOCK = ocp.type_handlers.get_type_handler(jax.Array)
 _PLAIN_DTYPES = {"bool", "bfloat16", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2"} | {
     f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)
 }
-
-
-class _OwnChunk(NamedTuple):
-    """A chunk that this process writes: a part of one of its shards."""
-
-    key: str
-    shard: jax.Array
-    shard_box: Box
-    box: Box
 
 
 class DirectArrayHandler(ocp.type_handlers.TypeHandler):  # type: ignore[misc]
@@ -57,6 +46,7 @@ class DirectArrayHandler(ocp.type_handlers.TypeHandler):  # type: ignore[misc]
         *,
         checksums: bool = True,
         replica_parallel: bool = False,
+        bytes_in_flight: int = 0,
         io_threads: int = _USUAL_IO.threads,
         io_block: int = _USUAL_IO.block,
         buffered: bool = False,
@@ -68,8 +58,12 @@ class DirectArrayHandler(ocp.type_handlers.TypeHandler):  # type: ignore[misc]
             raise ValueError(f"io_threads must be positive, and io_block a multiple of {PAGE}.")
         if buffered and insist_on_direct:
             raise ValueError("buffered contradicts insist_on_direct. Keep one.")
-        self._checksums = checksums
-        self._replica_parallel = replica_parallel
+        if bytes_in_flight and bytes_in_flight < _LEAST_BYTES_IN_FLIGHT:
+            raise ValueError(
+                f"bytes_in_flight={bytes_in_flight} is below 1 MiB. It counts bytes: write "
+                "8 * 2**30 for 8 GiB, or 0 for no limit."
+            )
+        self._options = SaveOptions(checksums, replica_parallel, int(bytes_in_flight))
         self._io = IoOptions(io_threads, io_block, buffered, insist_on_direct)
         self._on_stage = on_stage
         self._on_transfer = on_transfer
@@ -101,29 +95,32 @@ class DirectArrayHandler(ocp.type_handlers.TypeHandler):  # type: ignore[misc]
         if not ours:
             return list(stock_commits)
 
-        arrays = [self._describe_array(name, value, is_packed) for name, value in ours.items()]
-        own = [chunk for array in arrays for chunk in self._own_chunks(array, ours[array.name])]
-        # The copies to the host end before this returns, so the caller may then reuse its arrays.
-        for chunk in own:
-            chunk.shard.copy_to_host_async()
-        chunks = {c.key: np.asarray(c.shard)[within(c.box, c.shard_box)] for c in own}
+        save, transfer = Save(ours, is_packed, self._options), Transfer(self._io, self._on_stage)
         shardings = {name: value.sharding for name, value in ours.items()}
+
+        @functools.cache
+        def store() -> Store:  # Orbax may know the folder only once it has made it.
+            kind = PackedStore if is_packed else FolderStore
+            return kind(Path(tree.parent_dir), jax.process_index())
+
+        async def write_early() -> None:
+            await tree.await_path_creation()
+            save.write_early(store(), transfer)
 
         async def commit() -> None:
             await tree.await_path_creation()
             self._on_stage(Stage.CREATE)
-            folder, process = Path(tree.parent_dir), jax.process_index()
-            store = (PackedStore if is_packed else FolderStore)(folder, process)
-            transfer = Transfer(self._io, self._on_stage)
-            store.write(arrays[process :: jax.process_count()], chunks, transfer, self._checksums)
-            chunks.clear()
+            save.finish(store(), transfer)
             self._on_transfer(transfer)
             for future in stock_commits:  # They write the file of shardings too.
                 future.result()
-            if process == 0:
-                _record_shardings(folder, shardings)
+            if jax.process_index() == 0:
+                _record_shardings(store().folder, shardings)
 
-        return [ocp.future.CommitFutureAwaitingContractedSignals(commit(), name="hpcckpt_direct")]
+        if save.must_write_early:
+            await asyncio.to_thread(_once_the_folder_exists(write_early()).result)
+        save.copy_rest()
+        return [_once_the_folder_exists(commit())]
 
     async def deserialize(
         self, infos: Sequence[ParamInfo], args: Sequence[ocp.RestoreArgs] | None = None
@@ -132,71 +129,23 @@ class DirectArrayHandler(ocp.type_handlers.TypeHandler):  # type: ignore[misc]
             return await _STOCK.deserialize(infos, args)
         store = store_in(Path(infos[0].parent_dir), jax.process_index())
         stored = await asyncio.to_thread(store.arrays, [info.name for info in infos])
-        arrays = [_if_readable(array, arg) for array, arg in zip(stored, args, strict=True)]
-        ours = [(array, arg) for array, arg in zip(arrays, args, strict=True) if array]
-        others = [(i, arg) for array, i, arg in zip(arrays, infos, args, strict=True) if not array]
+        targets = [_if_readable(array, arg) for array, arg in zip(stored, args, strict=True)]
+        ours = [target for target in targets if target]
+        others = [(i, arg) for own, i, arg in zip(targets, infos, args, strict=True) if not own]
         read = iter(await asyncio.to_thread(self._read, store, ours) if ours else [])
         by_stock = iter(await _STOCK.deserialize(*zip(*others, strict=True)) if others else [])
-        return [next(read if array else by_stock) for array in arrays]
+        return [next(read if target else by_stock) for target in targets]
 
-    def _piece_shape(self, value: jax.Array) -> list[int]:
-        """What one device writes: its shard, or its replica's slice of that."""
-        shape = list(value.sharding.shard_shape(value.shape))
-        if self._replica_parallel:
-            copies = value.sharding.num_devices * math.prod(shape) // value.size
-            for axis, length in enumerate(shape):
-                if length % copies == 0:
-                    shape[axis] //= copies
-                    break
-        return shape
-
-    def _describe_array(self, name: str, value: jax.Array, is_packed: bool) -> ZarrArray:
-        chunk_shape = tuple(self._piece_shape(value))
-        if self._checksums and is_packed:
-            item_size = value.dtype.itemsize
-            chunk_shape = contiguous_chunk_shape(chunk_shape, item_size, _CHECKSUMMED_CHUNK_BYTES)
-        trailer = Trailer.CHECKSUM if self._checksums else Trailer.NONE
-        return ZarrArray(name, value.shape, chunk_shape, value.dtype.name, trailer)
-
-    def _own_chunks(self, array: ZarrArray, value: jax.Array) -> list[_OwnChunk]:
-        pieces = array._replace(chunk_shape=tuple(self._piece_shape(value)))
-        chunks = []
-        for shard in value.addressable_shards:
-            shard_box = from_slices(shard.index, value.shape)
-            for replica, (_, piece) in enumerate(pieces.chunks(shard_box)):
-                if replica == shard.replica_id:
-                    chunks += [
-                        _OwnChunk(k, shard.data, shard_box, b) for k, b in array.chunks(piece)
-                    ]
-        return chunks
-
-    def _read(
-        self, store: Store, wanted: list[tuple[ZarrArray, ocp.ArrayRestoreArgs]]
-    ) -> list[jax.Array]:
-        shapes = [tuple(arg.global_shape or array.shape) for array, arg in wanted]
-        shards = []
-        for (array, arg), shape in zip(wanted, shapes, strict=True):
-            indexes = arg.sharding.addressable_devices_indices_map(shape).values()
-            boxes = dict.fromkeys(from_slices(index, shape) for index in indexes)
-            shards += [Shard(array, box) for box in boxes]
+    def _read(self, store: Store, targets: list[Target]) -> list[jax.Array]:
         transfer = Transfer(self._io)
-        on_host: dict[str, dict[Box, Array]] = {}
-        for shard, data in zip(shards, read_shards(store, shards, transfer), strict=True):
-            on_host.setdefault(shard.array.name, {})[shard.box] = data
+        arrays = restore(store, targets, transfer, self._options.bytes_in_flight)
         self._on_transfer(transfer)
-        return [
-            assemble(shape, arg.sharding, on_host.get(array.name, {}))
-            for (array, arg), shape in zip(wanted, shapes, strict=True)
-        ]
+        return arrays
 
 
-def assemble(
-    shape: tuple[int, ...], sharding: jax.sharding.Sharding, shards: dict[Box, Array]
-) -> jax.Array:
-    """A jax.Array from this process's shards. On the CPU it shares their memory."""
-    return jax.make_array_from_callback(
-        shape, sharding, lambda index: shards[from_slices(index or (), shape)]
-    )
+def _once_the_folder_exists(work: Coroutine[None, None, None]) -> ocp.future.Future:
+    """Starts the work in the background."""
+    return ocp.future.CommitFutureAwaitingContractedSignals(work, name="hpcckpt_direct")
 
 
 def _is_local(info: ParamInfo) -> bool:
@@ -214,8 +163,8 @@ def _can_write(value: jax.Array, arg: ocp.SaveArgs) -> bool:
     )
 
 
-def _if_readable(array: ZarrArray | None, arg: ocp.RestoreArgs) -> ZarrArray | None:
-    """The stored array, if it can be read as it lies: no codec, cast or change of shape."""
+def _if_readable(array: ZarrArray | None, arg: ocp.RestoreArgs) -> Target | None:
+    """What to make, if the array can be read as it lies: no codec, cast or change of shape."""
     if array is None or array.trailer is None:
         return None
     if not isinstance(getattr(arg, "sharding", None), jax.sharding.Sharding):
@@ -226,7 +175,7 @@ def _if_readable(array: ZarrArray | None, arg: ocp.RestoreArgs) -> ZarrArray | N
         return None
     shape = tuple(arg.global_shape or array.shape)
     fits = shape == array.shape or (not arg.strict and len(shape) == len(array.shape))
-    return array if fits else None
+    return Target(array, shape, arg.sharding) if fits else None
 
 
 def _record_shardings(folder: Path, shardings: dict[str, jax.sharding.Sharding]) -> None:

@@ -2,7 +2,7 @@
 
 import abc
 import errno
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import tensorstore
@@ -11,7 +11,7 @@ from hpcckpt.storage import durable, ocdbt
 from hpcckpt.storage.memory import Array
 from hpcckpt.storage.ocdbt import Stretch, Value
 from hpcckpt.storage.reads import CHECKSUM_BYTES
-from hpcckpt.storage.transfer import Transfer, in_parallel, packed
+from hpcckpt.storage.transfer import Transfer, in_parallel
 from hpcckpt.storage.zarr import HEADER_NAMES, ZarrArray, key_prefix
 
 _VALUES_FILE = "d/values"
@@ -26,14 +26,12 @@ class Store(abc.ABC):
         self.folder, self._process = folder, process
 
     @abc.abstractmethod
-    def write(
-        self,
-        headers: Sequence[ZarrArray],
-        chunks: Mapping[str, Array],
-        transfer: Transfer,
-        checksums: bool,
-    ) -> None:
-        """Writes and fsyncs this process's part."""
+    def add(self, chunks: Mapping[str, Array], transfer: Transfer, checksums: bool) -> None:
+        """Writes some of this process's chunks. Their memory is free once it returns."""
+
+    @abc.abstractmethod
+    def finish(self, headers: Sequence[ZarrArray], transfer: Transfer) -> None:
+        """Writes this process's share of the headers, and makes all of its part durable."""
 
     @abc.abstractmethod
     def locate(self, lengths: Mapping[str, int]) -> dict[str, Value]:
@@ -66,30 +64,31 @@ class PackedStore(Store):
 
     driver = "ocdbt"
 
+    def __init__(self, folder: Path, process: int) -> None:
+        super().__init__(folder, process)
+        self._index: dict[str, Value] = {}  # Of what this process has written so far.
+        self._size = 0
+
     @property
     def _own_folder(self) -> Path:
         # Not ocdbt.process_N, where stock handlers keep the leaves that are no jax.Array.
         return self.folder / f"ocdbt.process_direct{self._process}"
 
-    def write(
-        self,
-        headers: Sequence[ZarrArray],
-        chunks: Mapping[str, Array],
-        transfer: Transfer,
-        checksums: bool,
-    ) -> None:
-        if not (headers or chunks):
-            return
-        (self._own_folder / _VALUES_FILE).parent.mkdir(parents=True)
-        transfer.write({self._own_folder / _VALUES_FILE: list(chunks.values())}, checksums)
-        lengths = [data.nbytes + (CHECKSUM_BYTES if checksums else 0) for data in chunks.values()]
-        offsets, _ = packed(lengths)
-        values: dict[str, Value] = {
-            key: Stretch(_VALUES_FILE, offset, length)
-            for key, offset, length in zip(chunks, offsets, lengths, strict=True)
-        }
-        values |= {key_prefix(array.name) + HEADER_NAMES[0]: array.header() for array in headers}
-        ocdbt.write_index(self._own_folder, values)
+    def add(self, chunks: Mapping[str, Array], transfer: Transfer, checksums: bool) -> None:
+        path = self._own_folder / _VALUES_FILE
+        path.parent.mkdir(parents=True, exist_ok=True)
+        offsets = transfer.append(path, self._size, list(chunks.values()), checksums)
+        for (key, data), offset in zip(chunks.items(), offsets, strict=True):
+            length = data.nbytes + (CHECKSUM_BYTES if checksums else 0)
+            self._index[key], self._size = Stretch(_VALUES_FILE, offset, length), offset + length
+
+    def finish(self, headers: Sequence[ZarrArray], transfer: Transfer) -> None:
+        if self._size:
+            transfer.sync({self._own_folder / _VALUES_FILE: self._size})
+        self._index |= {key_prefix(a.name) + HEADER_NAMES[0]: a.header() for a in headers}
+        if self._index:
+            (self._own_folder / _VALUES_FILE).parent.mkdir(parents=True, exist_ok=True)
+            ocdbt.write_index(self._own_folder, self._index)
 
     def locate(self, lengths: Mapping[str, int]) -> dict[str, Value]:
         # The tree's index grows with the job. One that reads what it wrote needs only its own.
@@ -119,24 +118,27 @@ class FolderStore(Store):
 
     driver = "file"
 
-    def write(
-        self,
-        headers: Sequence[ZarrArray],
-        chunks: Mapping[str, Array],
-        transfer: Transfer,
-        checksums: bool,
-    ) -> None:
+    def add(self, chunks: Mapping[str, Array], transfer: Transfer, checksums: bool) -> None:
         files = {self.folder / key: [data] for key, data in chunks.items()}
-        header_files = {self.folder / a.name / HEADER_NAMES[0]: a.header() for a in headers}
-        folders = {path.parent for path in (*files, *header_files)}
-        in_parallel(lambda folder: folder.mkdir(parents=True, exist_ok=True), folders)
-        for path, header in header_files.items():
-            path.write_bytes(header)
+        folders = _make_parents(files)
         transfer.write(files, checksums)
-        in_parallel(durable.fsync, [*header_files, *folders])
+        in_parallel(durable.fsync, folders)
+
+    def finish(self, headers: Sequence[ZarrArray], transfer: Transfer) -> None:
+        files = {self.folder / array.name / HEADER_NAMES[0]: array.header() for array in headers}
+        folders = _make_parents(files)
+        for path, header in files.items():
+            path.write_bytes(header)
+        in_parallel(durable.fsync, [*files, *folders])
 
     def locate(self, lengths: Mapping[str, int]) -> dict[str, Value]:
         return {key: Stretch(key, 0, length) for key, length in lengths.items()}
+
+
+def _make_parents(files: Iterable[Path]) -> set[Path]:
+    folders = {path.parent for path in files}
+    in_parallel(lambda folder: folder.mkdir(parents=True, exist_ok=True), folders)
+    return folders
 
 
 def store_in(folder: Path, process: int) -> Store:

@@ -11,6 +11,17 @@ from hpcckpt.workload.layout import Layout
 
 _BLOCK_UNIT = 64 * 2**10  # The largest page size in use, which O_DIRECT's blocks must keep to.
 AsyncSave = Annotated[bool, switch("Save in the background.", "async_checkpointing")]
+CONCURRENT_GB = "checkpoint_storage_concurrent_gb"
+USUAL_BYTES_IN_FLIGHT = 96 * 10**9  # MaxText's.
+BytesInFlight = Annotated[
+    int,
+    Key(
+        parsers.size,
+        "Most bytes that a rank moves at once; 0 is unlimited.",
+        "SIZE",
+        alias_in_gb=CONCURRENT_GB,
+    ),
+]
 
 
 class ReplicaAwareSpec(EngineSpec, frozen=True, kw_only=True):

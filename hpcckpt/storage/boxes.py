@@ -1,6 +1,7 @@
 """Rectangular parts of arrays, as a (start, stop) for each dimension."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -41,3 +42,15 @@ def cells_touching(
     if (inside := overlap(box, whole(shape))) is not None:
         spans = zip(inside, cell_shape, strict=True)
         yield from itertools.product(*(range(a // size, -(-b // size)) for (a, b), size in spans))
+
+
+def cut(box: Box, cell_shape: Sequence[int], most_elements: int) -> list[Box]:
+    """Halves the box along the lines of a grid, until each part is small enough or in one cell."""
+    if math.prod(extent(box)) > most_elements:
+        for axis, ((start, stop), size) in enumerate(zip(box, cell_shape, strict=True)):
+            first, last = start // size, (stop - 1) // size
+            if first < last:
+                line = (first + last + 1) // 2 * size
+                halves = ((*box[:axis], h, *box[axis + 1 :]) for h in ((start, line), (line, stop)))
+                return [part for half in halves for part in cut(half, cell_shape, most_elements)]
+    return [box]

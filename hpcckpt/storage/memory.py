@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,15 @@ _HUGE_PAGE = 2 * 2**20
 
 def round_up(nbytes: int, unit: int = PAGE) -> int:
     return -(-nbytes // unit) * unit
+
+
+def packed(lengths: Sequence[int]) -> tuple[list[int], int]:
+    """The offsets of arrays that follow each other, each starting on a page; and the last's end."""
+    offsets, end = [], 0
+    for length in lengths:
+        offsets.append(round_up(end))
+        end = offsets[-1] + length
+    return offsets, end
 
 
 def allocate(nbytes: int) -> Array:

@@ -50,11 +50,12 @@ class Read(NamedTuple):
         """The memory into which the stretch can be read as it is, if there is any."""
         return self.target if self.strides is None else _NOWHERE
 
-    def finish(self, landed: int, rest: Array) -> None:
-        """The first `landed` bytes are in the target already, and `rest` begins with the others."""
-        data, after = rest[: self.data_length - landed], rest[self.data_length - landed :]
+    def finish(self, start: int, stop: int, rest: Array) -> None:
+        """The bytes from `start` to `stop` are in the target. `rest` begins with the others."""
+        outside = self.data_length - (stop - start)
+        data, after = rest[:outside], rest[outside:]
         if self.strides is None:
-            self.target[landed:] = data
+            self.target[:start], self.target[stop:] = data[:start], data[start:]
             data = self.target
         else:
             shape, dtype = self.target.shape, self.target.dtype
@@ -67,16 +68,18 @@ class Read(NamedTuple):
 
 def plan_reads(source: StoredBox, box: Box, array: Array, block: int) -> Iterator[Read]:
     """The reads that copy what the stored box shares with `box`, which `array` holds."""
-    if (common := overlap(source.box, box)) is not None:
+    if (common := box if box == source.box else overlap(source.box, box)) is not None:
         yield from _cut(source, common, box, array, block)
 
 
 def _cut(source: StoredBox, part: Box, box: Box, array: Array, block: int) -> Iterator[Read]:
     """Halves the part until the stretch of file under each piece fits one block."""
-    shape, target = extent(source.box), array[within(part, box)]
-    if part == source.box and target.flags.c_contiguous and source.checksummed:
+    target = array if part == box else array[within(part, box)]
+    is_one_read = source.checksummed or target.nbytes <= block
+    if part == source.box and target.flags.c_contiguous and is_one_read:
         yield Read(source, source.offset, target.nbytes, as_bytes(target))
         return
+    shape = extent(source.box)
     strides = tuple(math.prod(shape[axis + 1 :]) * array.itemsize for axis in range(len(shape)))
     corner = (low - base for (low, _), (base, _) in zip(part, source.box, strict=True))
     start = sum(n * stride for n, stride in zip(corner, strides, strict=True))

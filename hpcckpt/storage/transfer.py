@@ -1,12 +1,13 @@
 """Moves arrays between memory and files in large blocks, on several threads, with O_DIRECT.
 
 O_DIRECT takes whole pages at aligned addresses. What is so moves with no copy; the rest, such as
-the end of an array with its checksum, goes through a scratch buffer in the same system call.
+the two ends of an array and its checksum, goes through a scratch buffer in the same system call.
 """
 
 import contextlib
 import ctypes
 import errno
+import itertools
 import os
 import sys
 import threading
@@ -15,18 +16,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-from fastcrc import crc32
-
 from hpcckpt.storage import durable
 from hpcckpt.storage.boxes import Box
-from hpcckpt.storage.memory import PAGE, Array, allocate, as_bytes, round_up
+from hpcckpt.storage.memory import PAGE, Array, allocate, as_bytes, packed, round_up
 from hpcckpt.storage.reads import CHECKSUM_BYTES, Read, StoredBox, plan_reads
+from hpcckpt.storage.routes import Route, in_place
 from hpcckpt.storage.stages import BeginStage, Stage
 
-__all__ = ["IoOptions", "StoredBox", "Transfer", "in_parallel", "packed"]
-
-_MOST_PARTS_IN_A_CALL = 500  # Each takes two of the 1,024 buffers that Linux allows.
+_MOST_PARTS_IN_A_CALL = 340  # Each takes three of the 1,024 buffers that Linux allows.
+_WORTH_A_PAGE = 16 * PAGE  # From this size, a page of padding costs less than a copy.
 _MOST_HELD_OPEN = 64  # A checkpoint can have more files than a process may hold open.
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 _libc = ctypes.CDLL(None)
@@ -66,6 +64,7 @@ class Transfer:
         self._lock = threading.Lock()
         self._thread = threading.local()
         self._held_open: dict[tuple[Path, int], int] = {}
+        self._calls_under_way = 0
         if self._options.insist_on_direct and not self._direct:
             raise OSError(errno.ENOTSUP, "O_DIRECT is required, and this transfer is buffered")
 
@@ -74,25 +73,68 @@ class Transfer:
         writes, sizes, trailer = [], {}, CHECKSUM_BYTES if checksums else 0
         for path, arrays in files.items():
             offsets, sizes[path] = packed([array.nbytes + trailer for array in arrays])
-            for offset, data in zip(offsets, map(as_bytes, arrays), strict=True):
-                step = max(data.size, 1) if checksums else self._options.block
-                for start in range(0, data.size, step):
-                    part = data[start : start + step]
-                    writes.append(_Write(path, offset + start, part.size + trailer, part))
+            for offset, array in zip(offsets, arrays, strict=True):
+                writes += self._cut(_Write(path, offset, array.nbytes + trailer, as_bytes(array)))
         self._begin_stage(Stage.CREATE)
-        self._in_parallel(lambda path: _create(path, sizes[path], self._options.block), files)
-        self._begin_stage(Stage.TRANSFER)
-        with self._closing_files():
-            self._in_parallel(self._write_run, self._runs(writes))
+        self._in_parallel(lambda path: self._extend(path, 0, sizes[path]), files)
+        self._write_all(writes)
+        self.sync(sizes)
+
+    def append(self, path: Path, size: int, arrays: Sequence[Array], checksums: bool) -> list[int]:
+        """Adds arrays to a file of this size, which is new if that is 0. Returns their offsets.
+
+        Each begins as far into a page as it does in memory, so that none needs a copy.
+        """
+        writes, offsets, end, trailer = [], [], size, CHECKSUM_BYTES if checksums else 0
+        for data in map(as_bytes, arrays):
+            lead = data.ctypes.data % PAGE if data.size >= _WORTH_A_PAGE else 0
+            offsets.append(round_up(end) + lead)
+            end = offsets[-1] + data.size + trailer
+            writes += self._cut(_Write(path, offsets[-1], data.size + trailer, data))
+        self._begin_stage(Stage.CREATE)
+        self._extend(path, size, end)
+        self._write_all(writes)
+        return offsets
+
+    def sync(self, sizes: Mapping[Path, int]) -> None:
+        """Cuts each file to its size, since writes end on a page, and fsyncs it."""
         self._begin_stage(Stage.FSYNC)
-        self.synced_bytes += sum(self._in_parallel(lambda path: _finish(path, sizes[path]), files))
+        self.synced_bytes += sum(self._in_parallel(lambda path: _finish(path, sizes[path]), sizes))
 
     def read(self, wanted: Iterable[tuple[StoredBox, Box, Array]]) -> None:
-        """Copies what each stored box shares with the box that an array holds."""
+        """Copies what each stored box shares with the box that an array holds.
+
+        Several threads may call it at once.
+        """
         reads = [read for each in wanted for read in plan_reads(*each, self._options.block)]
         reads.sort(key=lambda read: (str(read.path), read.offset))
         with self._closing_files():
             self._in_parallel(self._read_run, self._runs(reads))
+
+    def _cut(self, whole: _Write) -> list[_Write]:
+        """Into blocks that share no page. What has a checksum stays whole."""
+        path, offset, length, data = whole
+        block = self._options.block
+        if length > data.size or length <= block:
+            return [whole] if length else []
+        starts = [0, *range(block - offset % PAGE, length, block)]
+        return [
+            _Write(path, offset + start, stop - start, data[start:stop])
+            for start, stop in itertools.pairwise([*starts, length])
+        ]
+
+    def _extend(self, path: Path, size: int, new_size: int) -> None:
+        with path.open("r+b" if size else "xb", buffering=0) as file:
+            # Writes that extend a file take turns; into allocated space they run side by side.
+            # Not posix_fallocate, which writes every block where the file system has no support.
+            if new_size - size > self._options.block and sys.platform == "linux":
+                added = round_up(new_size) - size
+                _libc.fallocate(file.fileno(), 0, ctypes.c_int64(size), ctypes.c_int64(added))
+
+    def _write_all(self, writes: list[_Write]) -> None:
+        self._begin_stage(Stage.TRANSFER)
+        with self._closing_files():
+            self._in_parallel(self._write_run, self._runs(writes))
 
     def _runs(self, parts: Sequence[Part]) -> list[list[Part]]:
         """Groups parts that follow each other in a file, so that small ones share a call."""
@@ -107,26 +149,20 @@ class Transfer:
     def _extends(self, run: list[Part], part: Part) -> bool:
         first, last = run[0], run[-1]
         return (
-            part.offset == round_up(last.offset + last.length)
+            part.offset - part.offset % PAGE == round_up(last.offset + last.length)
             and part.path == last.path
             and part.offset - first.offset + part.length
-            <= self._options.block + len(run) * PAGE + PAGE
+            <= self._options.block + 2 * PAGE * (len(run) + 1)
             and len(run) < _MOST_PARTS_IN_A_CALL
         )
 
     def _write_run(self, run: list[_Write]) -> None:
         def write(descriptor: int, direct: bool) -> int:
-            in_place = [_whole_pages(part.data, direct) for part in run]
-            rests = self._scratch([p.length - n for p, n in zip(run, in_place, strict=True)])
-            buffers = []
-            for part, ready, rest in zip(run, in_place, rests, strict=True):
-                copied = part.data.size - ready
-                rest[:copied], rest[copied:] = part.data[ready:], 0
-                if part.length > part.data.size:
-                    checksum = crc32.iscsi(part.data.data).to_bytes(CHECKSUM_BYTES, "little")
-                    rest[copied : copied + CHECKSUM_BYTES] = np.frombuffer(checksum, np.uint8)
-                buffers += [part.data[:ready], rest]
-            _move_all(os.pwritev, descriptor, buffers, run[0].offset, sum(b.size for b in buffers))
+            routes = self._routes(run, [part.data for part in run], direct)
+            for part, route in zip(run, routes, strict=True):
+                route.fill(part.data, with_checksum=part.length > part.data.size)
+            start, end = run[0].offset - routes[0].lead, round_up(run[-1].offset + run[-1].length)
+            _move_all(os.pwritev, descriptor, routes, start, end - start)
             return sum(part.data.size for part in run)
 
         self._with_file(run[0].path, os.O_WRONLY, write)
@@ -136,31 +172,32 @@ class Transfer:
             expected = run[0].source.file_size
             if expected is not None and (size := os.fstat(descriptor).st_size) != expected:
                 raise OSError(errno.EIO, f"holds {size} bytes, not {expected}")
-            leads = [part.offset % PAGE for part in run]  # Only the first can have one.
-            in_place = [
-                part.landing[: 0 if lead else _whole_pages(part.landing, direct)]
-                for part, lead in zip(run, leads, strict=True)
-            ]
-            rests = self._scratch(
-                [n + part.length - b.size for n, part, b in zip(leads, run, in_place, strict=True)]
-            )
-            buffers = [buffer for pair in zip(in_place, rests, strict=True) for buffer in pair]
-            start, end = run[0].offset - leads[0], run[-1].offset + run[-1].length
-            _move_all(os.preadv, descriptor, buffers, start, end - start)
-            for part, lead, landed, rest in zip(run, leads, in_place, rests, strict=True):
-                part.finish(landed.size, rest[lead:])
+            routes = self._routes(run, [part.landing for part in run], direct)
+            start, end = run[0].offset - routes[0].lead, run[-1].offset + run[-1].length
+            _move_all(os.preadv, descriptor, routes, start, end - start)
+            for part, route in zip(run, routes, strict=True):
+                part.finish(route.start, route.stop, route.scratch[route.lead :])
             return sum(part.data_length for part in run)
 
         self._with_file(run[0].path, os.O_RDONLY, read)
 
-    def _scratch(self, lengths: list[int]) -> list[Array]:
-        """A buffer of whole pages for each length. They are this thread's until its next call."""
+    def _routes(self, run: list[Part], memory: list[Array], direct: bool) -> list[Route]:
+        """Their scratch buffers are this thread's until its next call."""
+        spans = [in_place(part.offset, own, direct) for part, own in zip(run, memory, strict=True)]
+        lengths = [
+            round_up(part.offset % PAGE + part.length - (stop - start))
+            for part, (start, stop) in zip(run, spans, strict=True)
+        ]
         offsets, total = packed(lengths)
         if getattr(self._thread, "size", -1) < total:
-            self._thread.size = round_up(total)
-            self._thread.buffer = allocate(self._thread.size)
-        buffer: Array = self._thread.buffer
-        return [buffer[at : at + round_up(n)] for at, n in zip(offsets, lengths, strict=True)]
+            self._thread.size, self._thread.buffer = total, allocate(total)
+        scratch: Array = self._thread.buffer
+        return [
+            Route(part.offset % PAGE, start, stop, own[start:stop], scratch[at : at + length])
+            for part, own, (start, stop), at, length in zip(
+                run, memory, spans, offsets, lengths, strict=True
+            )
+        ]
 
     def _with_file(self, path: Path, flags: int, move: Callable[[int, bool], int]) -> None:
         direct = self._direct
@@ -195,23 +232,18 @@ class Transfer:
 
     @contextlib.contextmanager
     def _closing_files(self) -> Iterator[None]:
+        with self._lock:
+            self._calls_under_way += 1
         try:
             yield
         finally:
-            while self._held_open:
-                os.close(self._held_open.popitem()[1])
+            with self._lock:
+                self._calls_under_way -= 1
+                while self._held_open and not self._calls_under_way:
+                    os.close(self._held_open.popitem()[1])
 
     def _in_parallel(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return in_parallel(work, items, self._options.threads)
-
-
-def packed(lengths: Sequence[int]) -> tuple[list[int], int]:
-    """The offsets of arrays that follow each other, each starting on a page; and the last's end."""
-    offsets, end = [], 0
-    for length in lengths:
-        offsets.append(round_up(end))
-        end = offsets[-1] + length
-    return offsets, end
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 8) -> list[R]:
@@ -223,39 +255,24 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 8) ->
         pool.shutdown(cancel_futures=True)
 
 
-def _whole_pages(data: Array, must_be_aligned: bool) -> int:
-    """How many of its first bytes can move with no copy."""
-    if must_be_aligned and data.ctypes.data % PAGE:
-        return 0
-    return data.size - data.size % PAGE
-
-
 def _move_all(
     call: Callable[[int, list[memoryview], int], int],
     descriptor: int,
-    buffers: list[Array],
+    routes: list[Route],
     offset: int,
     needed: int,
 ) -> None:
     """Repeats preadv or pwritev until `needed` bytes have moved."""
-    views, done = [buffer.data for buffer in buffers if buffer.size], 0
+    views, done = [buffer.data for route in routes for buffer in route.buffers if buffer.size], 0
     while done < needed:
         count = call(descriptor, views, offset + done)
         if count == 0:
             raise OSError(errno.EIO, f"ends at byte {offset + done}, before its data does")
         done += count
-        while views and count >= len(views[0]):
+        while done < needed and views and count >= len(views[0]):
             count -= len(views.pop(0))
-        if views:
+        if done < needed:
             views[0] = views[0][count:]
-
-
-def _create(path: Path, size: int, block: int) -> None:
-    with path.open("xb", buffering=0) as file:
-        # Writes that extend a file take turns; into allocated space they run side by side.
-        # Not posix_fallocate, which writes every block where the file system has no support.
-        if size > block and sys.platform == "linux":
-            _libc.fallocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(round_up(size)))
 
 
 def _finish(path: Path, size: int) -> int:

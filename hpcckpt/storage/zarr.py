@@ -1,9 +1,10 @@
 """A zarr array: its header, and the keys of its chunks."""
 
 import enum
+import functools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hpcckpt.storage.boxes import Box, cell_box, cells_touching
@@ -11,6 +12,7 @@ from hpcckpt.storage.boxes import Box, cell_box, cells_touching
 HEADER_NAMES = ("zarr.json", ".zarray")  # Of zarr 3 and zarr 2.
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC32C = {"name": "crc32c"}
+_KINDS_REMEMBERED = 256  # A model's thousands of leaves have few distinct shapes.
 
 
 class Trailer(enum.IntEnum):
@@ -32,45 +34,69 @@ class ZarrArray(NamedTuple):
 
     @classmethod
     def parse(cls, name: str, content: bytes) -> "ZarrArray":
-        header = json.loads(content)
-        shape = tuple(header["shape"])
-        if header["zarr_format"] == 2:
-            is_bare = header["order"] == "C" and not (header["compressor"] or header["filters"])
-            trailer = Trailer.NONE if is_bare else None
-            separator = header.get("dimension_separator", ".")
-            return cls(
-                name, shape, tuple(header["chunks"]), header["dtype"], trailer, (), separator
-            )
-        keys = header["chunk_key_encoding"]
-        chunk_shape = header["chunk_grid"]["configuration"]["chunk_shape"]
-        return cls(
-            name,
-            shape,
-            tuple(chunk_shape),
-            header["data_type"],
-            _trailer(header["codecs"], chunk_shape) if keys["name"] == "default" else None,
-            separator=keys.get("configuration", {}).get("separator", "/"),
-        )
+        return cls(name, *_parse(content)[1:])
 
     def header(self) -> bytes:
-        zeros: dict[str, object] = {"bool": False, "complex64": [0, 0], "complex128": [0, 0]}
-        header = {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": self.shape,
-            "data_type": self.dtype,
-            "fill_value": zeros.get(self.dtype, 0),
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.chunk_shape}},
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "codecs": [_BYTES, _CRC32C] if self.trailer is Trailer.CHECKSUM else [_BYTES],
-        }
-        return json.dumps(header, separators=(",", ":")).encode()
+        return _header(_nameless(self))
 
-    def chunks(self, box: Box) -> Iterator[tuple[str, Box]]:
+    def chunks(self, box: Box) -> list[tuple[str, Box]]:
         """The key and the box of each chunk that overlaps this one."""
-        for cell in cells_touching(box, self.chunk_shape, self.shape):
-            last_part = self.separator.join([*self.key_prefix, *map(str, cell)]) or "0"
-            yield key_prefix(self.name) + last_part, cell_box(cell, self.chunk_shape)
+        prefix = key_prefix(self.name)
+        return [(prefix + key, chunk) for key, chunk in _chunks(_nameless(self), box)]
+
+
+def _nameless(array: ZarrArray) -> ZarrArray:
+    return ZarrArray("", *array[1:])
+
+
+@functools.lru_cache(_KINDS_REMEMBERED)
+def _chunks(array: ZarrArray, box: Box) -> list[tuple[str, Box]]:
+    return [
+        (
+            array.separator.join([*array.key_prefix, *map(str, cell)]) or "0",
+            cell_box(cell, array.chunk_shape),
+        )
+        for cell in cells_touching(box, array.chunk_shape, array.shape)
+    ]
+
+
+@functools.lru_cache(_KINDS_REMEMBERED)
+def _parse(content: bytes) -> ZarrArray:
+    header = json.loads(content)
+    shape = tuple(header["shape"])
+    if header["zarr_format"] == 2:
+        is_bare = header["order"] == "C" and not (header["compressor"] or header["filters"])
+        trailer = Trailer.NONE if is_bare else None
+        separator = header.get("dimension_separator", ".")
+        return ZarrArray(
+            "", shape, tuple(header["chunks"]), header["dtype"], trailer, (), separator
+        )
+    keys = header["chunk_key_encoding"]
+    chunk_shape = header["chunk_grid"]["configuration"]["chunk_shape"]
+    return ZarrArray(
+        "",
+        shape,
+        tuple(chunk_shape),
+        header["data_type"],
+        _trailer(header["codecs"], chunk_shape) if keys["name"] == "default" else None,
+        separator=keys.get("configuration", {}).get("separator", "/"),
+    )
+
+
+@functools.lru_cache(_KINDS_REMEMBERED)
+def _header(array: ZarrArray) -> bytes:
+    zeros: dict[str, object] = {"bool": False, "complex64": [0, 0], "complex128": [0, 0]}
+    header = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": array.shape,
+        "data_type": array.dtype,
+        "fill_value": zeros.get(array.dtype, 0),
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": array.chunk_shape}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "codecs": [_BYTES, _CRC32C] if array.trailer is Trailer.CHECKSUM else [_BYTES],
+    }
+    return json.dumps(header, separators=(",", ":")).encode()
 
 
 def key_prefix(name: str) -> str:

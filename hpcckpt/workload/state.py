@@ -8,8 +8,7 @@ import numpy as np
 
 from hpcckpt.storage import memory
 from hpcckpt.storage.boxes import Box, extent
-from hpcckpt.storage.memory import Array
-from hpcckpt.storage.transfer import packed
+from hpcckpt.storage.memory import Array, packed
 from hpcckpt.workload import values
 from hpcckpt.workload.layout import Layout
 from hpcckpt.workload.models import ITEM_SIZES

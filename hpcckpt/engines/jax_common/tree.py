@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from hpcckpt.direct.handler import assemble
-from hpcckpt.direct.reading import Shard, files_holding
+from hpcckpt.direct.reading import Reader, Shard
+from hpcckpt.direct.restoring import assemble
 from hpcckpt.direct.stores import store_in
 from hpcckpt.engines.engine import Engine, Spec
 from hpcckpt.engines.jax_common.runtime import shardings
@@ -66,7 +66,7 @@ class JaxTree(Engine[Spec, Tree]):
             if array is None:
                 raise FileNotFoundError(errno.ENOENT, f"{leaf.name} is missing", str(folder))
             shards += [Shard(array, box) for box in self.reading.boxes(leaf, self.ranks.rank)]
-        return files_holding(store, shards)
+        return Reader(store, shards).files
 
     def _nested(self, values: Iterable[object]) -> Tree:
         tree: Tree = {}

@@ -5,7 +5,13 @@ from typing import Annotated
 
 from hpcckpt import text
 from hpcckpt.engines.jax_common import JAX_RUNTIME, ORBAX_PACKAGES
-from hpcckpt.engines.options import AsyncSave, ReplicaAwareSpec
+from hpcckpt.engines.options import (
+    CONCURRENT_GB,
+    USUAL_BYTES_IN_FLIGHT,
+    AsyncSave,
+    BytesInFlight,
+    ReplicaAwareSpec,
+)
 from hpcckpt.engines.spec import Options
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
@@ -15,7 +21,6 @@ from hpcckpt.workload.layout import Layout, Leaf
 from hpcckpt.workload.models import ITEM_SIZES, Shape
 
 _BROADCAST_LIMIT = 1000 * MIB  # MaxText's. Orbax would size it from the whole node's memory.
-_CONCURRENT_GB = "checkpoint_storage_concurrent_gb"
 _UNLIMITED_GB = 10**6
 _METADATA_FILES = 12
 _SMALLEST_CHUNK = 4096
@@ -54,15 +59,7 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
             ("checkpoint_storage_pytree_chunk_size_bytes",),
         ),
     ] = 0
-    bytes_in_flight: Annotated[
-        int,
-        Key(
-            parsers.size,
-            "Most bytes that a rank moves at once; 0 is unlimited.",
-            "SIZE",
-            alias_in_gb=_CONCURRENT_GB,
-        ),
-    ] = 96 * 10**9
+    bytes_in_flight: BytesInFlight = USUAL_BYTES_IN_FLIGHT
     single_replica_restore: Annotated[
         bool, switch("One replica reads and broadcasts.", "enable_single_replica_ckpt_restoring")
     ] = False
@@ -220,7 +217,7 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
             line("ocdbt", self.ocdbt),
             line("zarr3", self.zarr3),
             line("target_file_size", self.file_size),
-            f"{_CONCURRENT_GB}={math.ceil(self.bytes_in_flight / 10**9) or _UNLIMITED_GB}",
+            f"{CONCURRENT_GB}={math.ceil(self.bytes_in_flight / 10**9) or _UNLIMITED_GB}",
             line("single_replica_restore", self.single_replica_restore),
         ]
         needs_flags = "  # Needs a MaxText that has its checkpoint benchmark flags."

@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from hpcckpt.engines.jax_common import JAX_RUNTIME, ORBAX_PACKAGES
-from hpcckpt.engines.options import AsyncSave, DirectIoSpec
+from hpcckpt.engines.options import USUAL_BYTES_IN_FLIGHT, AsyncSave, BytesInFlight, DirectIoSpec
 from hpcckpt.engines.spec import Options
 from hpcckpt.parsing.keys import switch
 from hpcckpt.text import MIB
@@ -24,6 +24,7 @@ class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
     joins_default_sweep = True
 
     async_save: AsyncSave = True
+    bytes_in_flight: BytesInFlight = USUAL_BYTES_IN_FLIGHT
     checksums: Annotated[bool, switch("Store and verify a CRC-32C of each chunk.")] = True
 
     @property
@@ -31,6 +32,8 @@ class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
         """The arguments of DirectCheckpointer. The engine and the advice both use them."""
         options: Options = msgspec.structs.asdict(self)
         del options["async_save"]
+        if self.bytes_in_flight:
+            options["bytes_in_flight"] = max(self.bytes_in_flight, MIB)  # The least that it takes.
         return options
 
     def rank_memory(self, written: Layout, held: Layout) -> int:
@@ -40,7 +43,7 @@ class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
         return _METADATA_FILES + _FILES_PER_RANK * written.ranks
 
     def code_to_paste(self) -> str:
-        usual = OrbaxDirectSpec().handler_options
+        usual = OrbaxDirectSpec(bytes_in_flight=0).handler_options
         changed = [f"{k}={v}" for k, v in self.handler_options.items() if v != usual[k]]
         lines = [
             "from hpcckpt.direct import DirectCheckpointer",

@@ -9,8 +9,9 @@ from hpcckpt.engines.engine import Moved, Restored
 from hpcckpt.engines.file_per_rank import Entry, FilePerRank
 from hpcckpt.engines.raw.spec import RawSpec
 from hpcckpt.storage.boxes import extent
-from hpcckpt.storage.memory import PAGE, Array, as_bytes
-from hpcckpt.storage.transfer import IoOptions, StoredBox, Transfer, packed
+from hpcckpt.storage.memory import PAGE, Array, as_bytes, packed
+from hpcckpt.storage.reads import StoredBox
+from hpcckpt.storage.transfer import IoOptions, Transfer
 from hpcckpt.workload.models import ITEM_SIZES
 from hpcckpt.workload.state import State, allocate
 

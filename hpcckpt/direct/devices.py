@@ -1,0 +1,17 @@
+"""What depends on whether an array lies in a device's own memory, as on a GPU."""
+
+import jax
+
+# Parts of this size move between host and device. Larger ones would gain nothing on any bus.
+MOST_PART_BYTES = 128 * 2**20
+
+
+def has_own_memory(device: jax.Device) -> bool:
+    """Tests make this true of the CPU, whose backend has the same kinds of memory."""
+    return bool(device.platform != "cpu")
+
+
+def is_on_device(sharding: jax.sharding.Sharding) -> bool:
+    """False also for state that a GPU run keeps in host memory."""
+    device = next(iter(sharding.device_set))
+    return has_own_memory(device) and not (sharding.memory_kind or "").endswith("_host")

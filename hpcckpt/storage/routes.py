@@ -1,0 +1,50 @@
+"""How the bytes of one array get between memory and whole pages of a file."""
+
+from typing import NamedTuple
+
+import numpy as np
+from fastcrc import crc32
+
+from hpcckpt.storage.memory import PAGE, Array
+from hpcckpt.storage.reads import CHECKSUM_BYTES
+
+
+class Route(NamedTuple):
+    """The bytes from `start` to `stop` move in place. All the others go through `scratch`.
+
+    That holds the `lead` bytes of the first page that come before the array, the array's two ends,
+    and what follows it.
+    """
+
+    lead: int
+    start: int
+    stop: int
+    middle: Array
+    scratch: Array
+
+    @property
+    def buffers(self) -> tuple[Array, Array, Array]:
+        """In the order of the file."""
+        head = self.lead + self.start if self.middle.size else 0
+        return self.scratch[:head], self.middle, self.scratch[head:]
+
+    def fill(self, data: Array, with_checksum: bool) -> None:
+        """Readies the scratch buffer for a write."""
+        lead, start, stop, _, scratch = self
+        tail = lead + start
+        end = tail + data.size - stop
+        if lead:
+            scratch[:lead], scratch[lead:tail] = 0, data[:start]
+        scratch[tail:end], scratch[end:] = data[stop:], 0
+        if with_checksum:
+            checksum = crc32.iscsi(data.data).to_bytes(CHECKSUM_BYTES, "little")
+            scratch[end : end + CHECKSUM_BYTES] = np.frombuffer(checksum, np.uint8)
+
+
+def in_place(offset: int, data: Array, must_be_aligned: bool) -> tuple[int, int]:
+    """The start and stop of the bytes that are whole pages of the file, and need no copy."""
+    start = -offset % PAGE
+    pages = (data.size - start) // PAGE
+    if pages <= 0 or (must_be_aligned and (data.ctypes.data + start) % PAGE):
+        return 0, 0
+    return start, start + pages * PAGE
