@@ -26,9 +26,13 @@ _FRESH, _UNCHECKED, _UNCOMPRESSED = (
     "orbax-direct unchecked",
     "orbax uncompressed",
 )
+_LIMITED = "orbax-direct as on GPUs, limited"
+_LIMIT = 128 * MIB
+_PATCHES = {_FRESH: "fresh memory", _LIMITED: "as on GPUs"}
 _VARIANTS = {name: [f"engine={name}"] for name in ENGINES} | {
     _FRESH: ["engine=raw"],
     _UNCHECKED: ["engine=orbax-direct", "checksums=false"],
+    _LIMITED: ["engine=orbax-direct", f"bytes_in_flight={_LIMIT}"],
     _UNCOMPRESSED: ["engine=orbax", "compression=false"],
 }
 # The phase, the contender, what it is held against, and the bounds of their ratio.
@@ -93,6 +97,10 @@ def _rows(seen: dict[str, list[Figures]]) -> list[list[str]]:
         ]
         if name in ("raw", "orbax-direct"):
             rows.append(row(f"peak memory / allowance, {name}", column(name, "allowed"), most=1))
+        if name == _LIMITED:
+            most = _LIMIT // MIB + 600
+            rows.append(row(f"MiB beyond the state, {name}", column(name, "beyond"), most=most))
+            continue
         rows.append(row(f"datasize / peak memory, {name}", column(name, "predicted"), 0.75, 1.25))
     return rows
 
@@ -124,9 +132,12 @@ def _options(size: int) -> list[str]:
 
 
 def _engine(name: str, run: Path, options: list[str]) -> Figures:
-    options = [*options, *_VARIANTS[name], "--json"]
-    fresh = {"PYTHONPATH": str(Path(__file__).with_name("fresh_memory"))} if name == _FRESH else {}
-    report = output_of(*HPCCKPT, "run", *options, "--run-dir", run, env=os.environ | fresh)
+    options = [*options, *_VARIANTS[name], "--json"]  # The last value of a setting wins.
+    patch = {}
+    if name in _PATCHES:
+        folder = str(Path(__file__).with_name("patches"))
+        patch = {"PYTHONPATH": folder, "BENCHMARK_PATCH": _PATCHES[name]}
+    report = output_of(*HPCCKPT, "run", *options, "--run-dir", run, env=os.environ | patch)
     [result] = json.loads(report)["results"]
     expected = json.loads(output_of(*HPCCKPT, "datasize", *options))
     records = (json.loads(path.read_text()) for path in run.glob("invocations/*/metadata.json"))
@@ -135,6 +146,7 @@ def _engine(name: str, run: Path, options: list[str]) -> Figures:
         **{phase: result[phase]["gib_per_s"] for phase in _PHASES},
         **{f"{phase} cpu": result[phase]["cpu_seconds_per_gib"] for phase in _PHASES},
         "allowed": peak / (1.15 * expected["bytes_per_rank"] + 600 * MIB),
+        "beyond": (peak - expected["bytes_per_rank"]) / MIB,
         "predicted": expected["memory_bytes_per_rank"] / peak,
     }
 
