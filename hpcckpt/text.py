@@ -1,6 +1,7 @@
 """Numbers and tables as people read them."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 
 GIB = 2**30
 MIB = 2**20
@@ -17,7 +18,12 @@ def duration(seconds: float) -> str:
     for unit, scale in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * scale:
             return f"{seconds / scale:.3g} {unit}" if seconds < 999 * scale else "years"
-    return f"{seconds:.3g} s"
+    return f"{seconds * 1000:.3g} ms" if 0 < seconds < 1 else f"{seconds:.3g} s"
+
+
+def percent(share: float) -> str:
+    """Two significant digits, never in exponent form."""
+    return f"{Decimal(f'{share * 100:.2g}'):f}%"
 
 
 def clock(seconds: int) -> str:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from hpcckpt.config.sources import gather
 from hpcckpt.jobs.render import render
 from hpcckpt.plan.build import build_plan
-from hpcckpt.records.metadata import Node, Step
+from hpcckpt.records.metadata import Node, Step, TracedStep, TrainingSteps
 from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
 from hpcckpt.storage.filesystems.mounts import Mount
 
@@ -13,50 +13,87 @@ START = datetime(2026, 1, 1, tzinfo=UTC)
 START_UP = timedelta(seconds=40)
 
 
-def make_run(path, settings="", gap=1.0, filesystem="lustre", seconds=None, sweep=None, **seen):
-    """`seconds(phase, variant, checkpoint)` times the steps. `seen` sets the cache evidence."""
+def _usual_share(node, number):
+    return 0.9 + node % 10 / 100
+
+
+def make_run(path, settings="", sweep=None, **records):
     asked = ["site=slurm", "hpc=false", f"run_dir={path}", *settings.split()]
     run = render(build_plan(gather({}, asked), sweep))
-    clock = START
-    for phase in ("write", "read"):
-        record = _add_launch(run, phase, clock, filesystem, seconds or (lambda *_: 2.0), seen)
-        clock = record.invocation_end_time + timedelta(seconds=gap)
+    add_records(run, **records)
     return run.path
 
 
-def _add_launch(run, phase, clock, filesystem, seconds_of, seen):
-    plan, layout, launch = run.plan, run.plan.layout(phase), run.new_launch(phase)
+def add_records(
+    run,
+    gap=1.0,
+    filesystem="lustre",
+    start=START,
+    seconds=lambda *_: 2.0,
+    lost=lambda *_: 1.0,
+    node_share=_usual_share,
+    **seen,
+):
+    """`seconds(phase, variant, checkpoint)` times the steps, and `node_share(node, checkpoint)` of
+    that is a node's own. `lost(variant, checkpoint)` is what training loses, under a train step.
+    `seen` sets the cache evidence.
+    """
+    plan, clock = run.plan, start
+    for phase in ("write", "read"):
+        layout, launch = plan.layout(phase), run.new_launch(phase)
+        record = _record_of(launch, layout, clock, filesystem)
+        share = plan.write.padded_bytes // layout.nodes
+        cache = None
+        if phase == "read":
+            cache = CacheEvidence(share, 0, share, 0, Eviction.FADVISE, False, False)
+            cache = cache._replace(**seen)
+        clock += START_UP
+        for number in plan.kept_checkpoints:
+            for variant, spec in enumerate(plan.specs):
+                took, training = seconds(phase, variant, number), None
+                blocking = took / 2
+                if phase == "write" and plan.settings.train_step and spec.can_use_gpus:
+                    training = _training(plan.settings.train_step, lost(variant, number))
+                    blocking = min(took, lost(variant, number)) / 2
+                step = Step(
+                    kind="save" if phase == "write" else "restore",
+                    variant=variant,
+                    checkpoint=number,
+                    start_time=clock,
+                    seconds=took,
+                    blocking_seconds=blocking,
+                    cpu_seconds=1,
+                    peak_rank_memory=1,
+                    logical_bytes=plan.bytes_per_checkpoint,
+                    moved_bytes=share * layout.nodes,
+                    direct_bytes=0,
+                    verified=phase == "read" or None,
+                    training=training,
+                )
+                times = [took * node_share(node, number) for node in range(layout.nodes)]
+                launch.add_step(record, step, [NodeSample(t, share, 0, cache) for t in times])
+                clock += timedelta(seconds=took)
+        record.status, record.invocation_end_time = "ok", clock
+        launch.save(record)
+        clock += timedelta(seconds=gap)
+
+
+def _record_of(launch, layout, clock, filesystem):
     record = launch.load()
     record.invocation_start_time, record.series = clock, "001-write"
     record.hosts = [Node(f"x{n}", f"boot{n}", layout.ranks_per_node) for n in range(layout.nodes)]
     record.filesystem, record.versions = Mount(filesystem), {"jax": "1"}
     record.args["fsync"], record.node_memory_bytes = True, 2**39
-    share = plan.write.padded_bytes // layout.nodes
-    cache = None
-    if phase == "read":
-        cache = CacheEvidence(share, 0, share, 0, Eviction.FADVISE, False, False)._replace(**seen)
-    clock += START_UP
-    for number in plan.kept_checkpoints:
-        for variant in range(len(plan.variants)):
-            seconds = seconds_of(phase, variant, number)
-            step = Step(
-                kind="save" if phase == "write" else "restore",
-                variant=variant,
-                checkpoint=number,
-                start_time=clock,
-                seconds=seconds,
-                blocking_seconds=seconds / 2,
-                cpu_seconds=1,
-                peak_rank_memory=1,
-                logical_bytes=plan.bytes_per_checkpoint,
-                moved_bytes=share * layout.nodes,
-                direct_bytes=0,
-                verified=phase == "read" or None,
-            )
-            # Node 7 is slow, where there is one.
-            times = [seconds * (1 if n == 7 else 0.5 + n % 10 / 100) for n in range(layout.nodes)]
-            launch.add_step(record, step, [NodeSample(time, share, 0, cache) for time in times])
-            clock += timedelta(seconds=seconds)
-    record.status, record.invocation_end_time = "ok", clock
-    launch.save(record)
     return record
+
+
+def _training(step, lost):
+    trace = [(-step, step), (0, step), (step + lost, step + lost), (2 * step + lost, step)]
+    return TrainingSteps(
+        steps=2,
+        seconds=2 * step + lost,
+        baseline_steps=10,
+        baseline_step_seconds=step,
+        baseline_deviation=step / 100,
+        trace=[TracedStep(*each) for each in trace],
+    )

@@ -7,45 +7,134 @@ from pathlib import Path
 import pytest
 
 from hpcckpt.results.advice import interval
-from tests.support import collected, edit_json, hpcckpt, shell
+from tests.support import collected, edit_json, hpcckpt, message_of, shell
 from tests.synthetic import make_run
 
 
 def test_young_and_dalys_interval():
-    advice = interval.optimum(blocking=10, commit=10, restore=0, mtbf=28.8 * 3600)
-    assert advice.seconds == 24 * 60
+    advice = interval.optimum(cost=10, commit=10, restore=0, mtbf=28.8 * 3600, step=0.5)
+    assert (advice.seconds, advice.steps) == (24 * 60, 2880)
     assert advice.lost_share == pytest.approx(0.014, abs=5e-4)
-    assert interval.optimum(blocking=0.01, commit=600, restore=0, mtbf=3600).seconds == 600
+    assert interval.optimum(cost=0.01, commit=600, restore=0, mtbf=3600).seconds == 600
 
 
-def test_the_interval_uses_blocking_time_and_says_what_flatters():
+def test_a_checkpoint_in_flight_at_a_failure_is_lost_too():
+    quick, slow = (interval.optimum(1, commit, 0, 10_000) for commit in (1, 101))
+    assert slow.lost_share - quick.lost_share == pytest.approx(100 / 10_000)
+
+
+def test_the_interval_says_what_it_leaves_out():
     run = make_run("run", seconds=lambda *_: 20.0)
-    hpcckpt("collect --mtbf 28.8h", run).expect(0, "every 24 min", "1.4%", "device-to-host")
-    hpcckpt("collect", run).expect(0, "arXiv:2410.21680")
-    hpcckpt("collect", make_run("tiny", seconds=lambda *_: 0.1)).expect(0, "measures overhead")
+    outcome = hpcckpt("collect --mtbf 28.8h", run)
+    outcome.expect(0, "every 24 min", "1.4%", "only the time blocked", "device-to-host")
+    assert "real model" not in hpcckpt("collect", run).expect(0, "arXiv:2410.21680").text
+    tiny = make_run("tiny", "size=1GiB", seconds=lambda *_: 0.1)
+    hpcckpt("collect", tiny).expect(0, "measures overhead", "not for the real model")
+
+
+def test_the_interval_of_each_engine_uses_its_measured_loss_and_counts_steps():
+    settings = "engine=orbax,orbax-direct,hdf5,raw train_step=500ms mtbf=28.8h platform=gpu"
+    run = make_run("run", settings, seconds=lambda *_: 90.0, lost=lambda v, _: (40, 10)[v])
+    hpcckpt("collect", run).expect(
+        0,
+        "orbax: save every 48 min (5,800 steps).",
+        "orbax-direct: save every 24 min (2,900 steps).",
+        "hdf5: save every 72 min",
+        "lost s",
+        "500 ms steps",
+        "all of a save of hdf5 and raw counts as lost",
+        "in host memory, not on the GPUs, for hdf5 and raw",
+    )
+    assert collected(run)["results"][0]["write"]["training_lost_seconds"] == [40] * 10
 
 
 def test_an_invalid_run_gets_no_advice():
     assert collected(make_run("run", filesystem="tmpfs"))["results"][0]["intervals"] == []
 
 
-def tuned(name, means, sweep):
+def tuned(name, means, sweep, settings="", losses=None):
     def seconds(_, variant, number):
-        return means[variant] + number / 10
+        return means[variant] * (1 + number / 100)
 
-    return collected(make_run(name, "checkpoints=3", seconds=seconds, sweep=sweep))["tuning"]
+    def lost(variant, number):
+        return losses[variant] * (1 + number / 100)
+
+    settings = f"checkpoints=5 {settings}" + (" train_step=1s" if losses else "")
+    return collected(make_run(name, settings, seconds=seconds, lost=lost, sweep=sweep))["tuning"]
 
 
-def test_a_ranking_knows_overlapping_spreads():
-    tuning = tuned("run", [9, 4.1, 4], ["chunk_size=0,64MiB,16MiB"])
-    remarks = [(rank["name"], rank["remark"]) for rank in tuning["ranking"]]
-    assert remarks == [
-        ("orbax chunk_size=16MiB", "fastest"),
-        ("orbax chunk_size=64MiB", "no real difference"),
-        ("orbax", "2.19 times as long"),
+def remarks(tuning):
+    return [(rank["name"], rank["remark"]) for rank in tuning["ranking"]]
+
+
+def maxtext_lines(tuning):
+    lines = (line.partition("#")[0].strip() for line in tuning["maxtext_settings"].splitlines())
+    return dict(line.split("=") for line in lines if line)
+
+
+def test_a_ranking_holds_each_variant_against_the_users_own():
+    tuning = tuned("run", [9.1, 4.05, 4, 9], ["chunk_size=1GiB,64MiB,16MiB"])
+    assert remarks(tuning) == [
+        ("orbax chunk_size=16MiB", "0.44 times as long"),
+        ("orbax chunk_size=64MiB", "0.45 times as long"),
+        ("orbax", "your settings"),
+        ("orbax chunk_size=1GiB", "no real difference"),
     ]
-    settings = [line.partition("  #")[0] for line in tuning["maxtext_settings"].splitlines()]
+    assert tuning["conclusion"].endswith("not shown to beat orbax chunk_size=64MiB.")
+    settings = [f"{key}={value}" for key, value in maxtext_lines(tuning).items()]
     assert hpcckpt("configview --json", *settings).json["settings"]["chunk_size"] == 2**24
+
+
+def test_with_the_loop_the_training_time_lost_ranks_and_not_the_io_time():
+    tuning = tuned("run", [40, 20], ["ocdbt=true,false"], losses=[2, 8])
+    assert [rank["name"] for rank in tuning["ranking"]] == ["orbax", "orbax ocdbt=false"]
+    assert [round(rank["seconds"]) for rank in tuning["ranking"]] == [82, 41]
+    assert not tuning["advises_change"]
+
+
+def test_a_sweep_of_ties_keeps_the_users_settings():
+    tuning = tuned("run", [5, 4.95, 5.05], ["chunk_size=0,64MiB,16MiB"])
+    assert tuning["conclusion"] == "Keep your settings: no variant is really better."
+    assert tuning["winner"] == "orbax" and "chunk_size" not in tuning["maxtext_settings"]
+
+
+@pytest.mark.parametrize("losses", [None, [4, 1]], ids=["no loop", "a loop on shared cores"])
+def test_synchronous_saves_are_never_advised(losses):
+    tuning = tuned("run", [4, 1], ["async_save=true,false"], losses=losses)
+    assert maxtext_lines(tuning)["async_checkpointing"] == "True" and tuning["winner"] == "orbax"
+    assert "stops training" in dict(remarks(tuning))["orbax async_save=false"]
+
+
+def test_maxtext_gets_the_best_variant_that_it_can_run():
+    tuning = tuned("run", [9, 6, 3, 2], ["compression=true,false", "ocdbt=true,false"])
+    assert tuning["winner"] == "orbax ocdbt=false compression=false"
+    assert "cannot run orbax ocdbt=false compression=false" in tuning["maxtext_settings"]
+    assert "# Use orbax ocdbt=false: " in tuning["maxtext_settings"]
+    assert maxtext_lines(tuning)["checkpoint_storage_use_ocdbt"] == "False"
+    for number, settings in enumerate(["compression=false", "bytes_in_flight=1.5GB size=1GiB"]):
+        assert not maxtext_lines(tuned(f"run{number}", [9, 6], ["ocdbt=true,false"], settings))
+
+
+def test_maxtext_is_told_that_replicas_did_not_share_the_writing():
+    lines = maxtext_lines(tuned("run", [4, 9], ["replica_parallel=false,true"], "replicas=2"))
+    assert lines["checkpoint_save_use_replica_parallel"] == "False"
+
+
+def test_an_unlimited_file_size_works_as_maxtext_passes_it_to_orbax():
+    lines = maxtext_lines(tuned("run", [9, 4], ["target_file_size=2GiB,0"]))
+    script = """
+import os, sys, jax, orbax.checkpoint as ocp
+size, state = int(sys.argv[1]), {"w": jax.numpy.arange(2**20)}
+args = ocp.args.PyTreeSave(
+    state, {"w": ocp.SaveArgs(chunk_byte_size=size)}, ocdbt_target_data_file_size=size
+)
+checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_zarr3=True))
+checkpointer.save(os.path.abspath("step"), args=args)
+stored = checkpointer.metadata(os.path.abspath("step")).item_metadata["w"]
+assert tuple(stored.storage.chunk_shape) == (2**20,)
+"""
+    size = lines["checkpoint_storage_target_data_file_size_bytes"]
+    shell(sys.executable, "-c", script, size).expect(0)
 
 
 def test_the_winners_code_runs_and_has_its_effect():
@@ -65,8 +154,9 @@ for index, code in enumerate(sys.argv[1:]):
 
 
 def test_the_default_sweep_runs_in_one_pair_of_jobs():
-    outcome = hpcckpt("tune --size 2MiB --weights-only --checkpoints 1 --run-dir run")
-    outcome.expect(0, "7 variants", "Needs up to", "a job", "too few checkpoints", "# MaxText")
+    line = "tune --size 2MiB --weights-only --checkpoints 1 --train-step 20ms --run-dir run"
+    outcome = hpcckpt(line).expect(0, "7 variants", "Needs up to", "a job", "# MaxText")
+    outcome.expect(0, "Keep your settings", "checkpoints would", "training lost")
     report = json.loads(Path("run/report.json").read_text())
     assert len(report["launches"]) == 2 and len(report["tuning"]["ranking"]) == 7
     assert {(r["read"]["cache"], r["read"]["verified"]) for r in report["results"]} == {
@@ -84,9 +174,52 @@ def test_compare_gives_ratios_and_differences_and_plots_scaling():
     assert comparison["differences"] == {"nodes": [2, 4], "read_nodes": [2, 4], "jax": ["1", "2"]}
     row = comparison["rows"][2]
     assert row["ratio"] == 2
-    assert row["uncertainty"] == pytest.approx(2 * 2 * 2**0.5 * (0.5 / 3) / 4.5)
+    assert 1 < row["low"] < 2 < row["high"] < 3 and row["remark"] == "faster"
     assert ">nodes<" in Path("hpcckpt-scaling.svg").read_text()
-    hpcckpt("compare two two").expect(0, "no real difference", "are the same")
+    hpcckpt("compare two two").expect(0, "cannot tell; about", "are the same")
+    make_run("steady", seconds=lambda _, __, number: 4.0 + number / 100)
+    hpcckpt("compare steady steady").expect(0, "no real difference")
+
+
+def test_a_gate_fails_a_run_that_lacks_one_of_the_baselines_engines():
+    make_run("base", "engine=orbax,raw")
+    make_run("new", "engine=raw")
+    hpcckpt("compare base new").expect(0)
+    hpcckpt("compare base new --threshold 10%").expect(1, "run 2 lacks the baseline's orbax")
+
+
+def test_a_fall_inside_its_own_error_is_no_regression():
+    make_run("base", "checkpoints=3", seconds=lambda _, __, number: (0.2, 0.3, 0.25)[number - 1])
+    make_run("new", "checkpoints=3", seconds=lambda _, __, number: (0.2, 0.55, 0.25)[number - 1])
+    hpcckpt("compare base new --threshold 10%").expect(0, "0.75", "checkpoints would")
+
+
+def test_only_a_node_that_is_really_slow_is_a_finding_and_it_has_a_cost():
+    def run(name, times, checkpoints=5):
+        def share(node, number):
+            return times[node] / max(times) * (1 - node * number / 100)
+
+        settings = f"checkpoints={checkpoints}"
+        return collected(make_run(name, settings, seconds=lambda *_: max(times), node_share=share))
+
+    assert run("near", [0.14, 0.11])["findings"] == []
+    report = run("far", [6.0, 1.0])
+    assert report["valid"] and report["results"][0]["write"]["slow_nodes"] == ["x0"]
+    message = message_of(report, "slow_node")
+    assert "x0 took 6.2 times as long to write" in message and "5.03 s, 84% of its time" in message
+    once = run("once", [6.0, 1.0], checkpoints=1)
+    assert once["findings"] == [] and "x0 took 6.1 times as long" in " ".join(once["notes"])
+
+
+def test_tune_runs_the_loop_and_on_gpus_sweeps_the_transfers_that_fit():
+    def tune(line):
+        return hpcckpt(f"tune --render-only --site slurm {line}").expect(0).text
+
+    assert "100 ms steps" in tune("") and "steps," not in tune("--train-step 0")
+    assert "pinned_transfer" not in tune("")
+    small, large = tune("--platform gpu --size 8GiB"), tune("--platform gpu")
+    assert "pinned_transfer=false" in small and "transfer_limit=" in small
+    assert "copy_on_device=true" in small and "copy_on_device" not in large
 
 
 def test_a_threshold_catches_regressions_and_invalid_runs():

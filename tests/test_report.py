@@ -44,17 +44,32 @@ def in_browser(run):
 
 @pytest.mark.parametrize("nodes", [1, 10_000])
 def test_the_page_is_readable_at_any_scale(nodes):
-    run = make_run(
-        "run", f"nodes={nodes} engine=orbax,raw checkpoints=2 model=llama3-70b bytes_in_flight=0"
-    )
+    settings = f"nodes={nodes} engine=orbax,raw checkpoints=2 model=llama3-70b bytes_in_flight=0"
+    run = make_run("run", settings, node_share=lambda n, _: 1 if n == 7 else 0.5 + n % 10 / 100)
     seen = in_browser(run)
     order = ["VALID", "write GiB/s", "Each checkpoint", "side by side", "Each node", "Timeline"]
     order += ["Were the reads cold?", "Findings", "Settings", "Versions", "hpcckpt submit"]
     places = [seen["text"].index(words) for words in order]
     assert places == sorted(places)
     assert len(seen["heights"]) == 4 and all(80 < height < 400 for height in seen["heights"])
-    assert bool(re.search(r"slow nodes\s+orbax: x7\n", seen["text"])) == (nodes > 7)
+    assert bool(re.search(r"slow_node: x7 took 1.\d times", seen["text"])) == (nodes > 7)
     assert (run / "report.html").stat().st_size < 500_000
+
+
+def test_the_page_of_a_sweep_opens_with_the_answer_and_plots_the_steps():
+    run = make_run(
+        "run", "train_step=1s", ["ocdbt=true,false"], lost=lambda v, n: 9 - 8 * v + n / 50
+    )
+    text = in_browser(run)["text"]
+    order = [
+        "Use orbax ocdbt=false",
+        "use_ocdbt = False",
+        "training lost",
+        "lost s",
+        "through a save",
+    ]
+    places = [text.index(words) for words in order]
+    assert places == sorted(places) and places[0] < 200
 
 
 def test_the_interval_is_not_that_of_the_raw_ceiling():

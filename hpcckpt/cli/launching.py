@@ -24,7 +24,7 @@ from hpcckpt.errors import InputError
 if TYPE_CHECKING:
     from hpcckpt.records.rundir import RunDir
 
-_TUNING_CHECKPOINTS = 5
+_TUNING_DEFAULTS = {"checkpoints": 5, "train_step": "100ms"}
 _wait = click.option("--wait", is_flag=True, help="Wait for both jobs, then collect.")
 _skip = click.option("--skip-checks", is_flag=True, help="Skip the checks of this machine.")
 
@@ -94,10 +94,10 @@ def tune(
     skip_checks: bool,
     **options: Any,
 ) -> None:
-    """Sweep Orbax's settings in one pair of jobs, and rank them."""
+    """Sweep Orbax's settings in one pair of jobs, and rank them by the training time lost."""
     request = request_from(options)
-    if not request.chosen("checkpoints"):
-        request = request_from(options | {"checkpoints": _TUNING_CHECKPOINTS})
+    unset = {name: value for name, value in _TUNING_DEFAULTS.items() if not request.chosen(name)}
+    request = request_from(options | unset)
     rendered = _render(request, sweep, check=not (skip_checks or render_only), wait=wait)
     if render_only:
         _print_lines_to_type(rendered)

@@ -128,6 +128,10 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = 1
 
     per_step_interval: Annotated[float, Key(p.seconds, "Pause between saves.", "TIME")] = 0.0
+    train_step: Annotated[
+        float,
+        Key(p.seconds, "Run training steps of this length through each save; 0 is none.", "TIME"),
+    ] = 0.0
     restore_in_loop: Annotated[
         bool,
         switch(
@@ -206,6 +210,8 @@ def typed_form(name: str, value: object) -> str:
         return str(value).lower()
     if isinstance(value, tuple | list):
         return ",".join(value)
+    if isinstance(value, float) and 0 < value < 1 and value * 1000 == round(value * 1000):
+        return f"{round(value * 1000)}ms"
     if isinstance(value, int) and value:
         for unit, scale in _UNITS.get(KEYS[name].parse, ()):
             if value % scale == 0:

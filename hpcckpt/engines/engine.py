@@ -16,6 +16,7 @@ from hpcckpt.workload.state import Place, State
 T = TypeVar("T")
 Spec = TypeVar("Spec", bound=EngineSpec)
 Held = TypeVar("Held")  # The state, in the form that the engine's users hold it.
+TrainingWork = Callable[[int], None]  # Computes so many units on the state's device, and waits.
 
 
 class Ranks(Protocol):
@@ -59,7 +60,10 @@ class Moved(NamedTuple):
 
 
 class PendingSave(NamedTuple):
-    """A save that has begun. `wait` returns once it is fsynced and committed."""
+    """A save that has begun. `wait` returns once it is fsynced and committed.
+
+    The driver may wait in another thread while it trains, so `wait` must not use `ranks`.
+    """
 
     wait: Callable[[], Moved]
     in_background: bool
@@ -111,6 +115,11 @@ class Engine(abc.ABC, Generic[Spec, Held]):
         These are evicted and probed, so an engine that cannot list them gets no cold read.
         """
         return []
+
+    @property
+    def training_work(self) -> TrainingWork | None:
+        """None for an engine that holds no device state. Its saves count as synchronous."""
+        return None
 
     @property
     def reads_files(self) -> bool:

@@ -52,6 +52,19 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         """The changes that `tune` tries by default, one at a time."""
         return []
 
+    def sweep_on_gpus(self, written: Layout) -> list[Options]:
+        """Those that it adds under --platform gpu."""
+        return []
+
+    @property
+    def copies_on_gpu(self) -> int:
+        """How many copies of its shards a GPU may hold at once."""
+        return 1
+
+    @property
+    def saves_in_background(self) -> bool:
+        return False
+
     def needs_rehearsal(self, written: Layout) -> bool:
         """Whether only a warm-up at full size keeps one-time costs out of the first timing."""
         return False
@@ -71,6 +84,11 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         """Whether a restore needs its runtime's collectives, which connect every pair of ranks."""
         return False
 
+    @property
+    def saves_by_computing(self) -> bool:
+        """Whether a save computes on the global arrays, for which the runtime needs them too."""
+        return False
+
     def code_to_paste(self) -> str | None:
         """Python that saves `state` at `path`, and loads `abstract_state` into `restored`.
 
@@ -78,6 +96,6 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         """
         return None
 
-    def maxtext_settings(self) -> str | None:
-        """The same choice as MaxText's settings, or None if MaxText cannot use this engine."""
+    def maxtext_settings(self, written: Layout) -> str | None:
+        """The same choice as MaxText's settings, or None if MaxText cannot make it."""
         return None

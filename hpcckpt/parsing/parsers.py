@@ -20,6 +20,7 @@ _BYTES = {"": 1, "b": 1} | {
 _SECONDS = {
     name: scale
     for scale, names in (
+        (0.001, "ms msec millisecond milliseconds"),
         (1, "s sec secs second seconds"),
         (60, "m min mins minute minutes"),
         (3600, "h hr hrs hour hours"),
@@ -57,6 +58,7 @@ def _span(text: str) -> float | None:
     if any(unit not in _SECONDS for _, unit in terms):
         return None
     total = sum(float(number) * _SECONDS[unit] for number, unit in terms)
+    total = round(total, 9)  # 300ms is then exactly 0.3.
     return total if total <= _MAX_SECONDS else None
 
 
@@ -65,7 +67,9 @@ def seconds(value: object) -> float:
     text = _word(value)
     span = _span(text + "s" if re.fullmatch(_NUMBER, text) else text)
     if span is None:
-        raise InputError(f"{value!r} is not a duration. Write 30 (seconds), 90s, 5m or 1h30m.")
+        raise InputError(
+            f"{value!r} is not a duration. Write 200ms, 30 (seconds), 90s, 5m or 1h30m."
+        )
     return float(span)
 
 

@@ -107,7 +107,8 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
 
     changes = [Change({})]
     if sweep is not None:
-        changes = parse_sweep(sweep) if sweep else default_sweep(settings, write)
+        copies = estimates.copies_that_fit_a_gpu(site, write)
+        changes = parse_sweep(sweep) if sweep else default_sweep(settings, write, copies)
     variants = variants_for(settings, changes)
     plan = Plan(
         run_id=run_id,
@@ -161,4 +162,7 @@ def _notes(
         if request.chosen(name) and name not in obeyed
     ]
     notes += [note for variant in variants for note in variant.spec.notes(write, read)]
+    on_host = sorted({variant.engine for variant in variants if not variant.spec.can_use_gpus})
+    if on_host and request.settings.platform == "gpu":
+        notes.append(f"The state is in host memory, not on the GPUs, for {' and '.join(on_host)}.")
     return tuple(dict.fromkeys(notes))

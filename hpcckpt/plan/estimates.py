@@ -2,6 +2,8 @@
 
 import math
 
+from hpcckpt.config.sites import Site
+from hpcckpt.errors import InputError
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.variants import Variant
 from hpcckpt.text import GIB, MIB
@@ -15,6 +17,14 @@ _MAKE_OR_VERIFY_RATE = GIB / 2
 _STEP_OVERHEAD = 2
 _START_UP = 300
 _OWN_FILES = 3  # The run's folder, its mark, and the series' folder.
+# The training loop runs undisturbed before each save, and after it for about as long as it took.
+LEAST_BASELINE_STEPS = 5
+LONGEST_BASELINE_SECONDS = 30
+CALIBRATION_STEPS = 32
+# JAX keeps arrays in a pool that is a share of each GPU's memory. Either variable sets that share.
+_DEFAULT_GPU_POOL = 0.75
+GPU_POOL_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_SMALL_GPU = 16 * GIB  # Assumed where the site does not say.
 
 
 def rank_memory(plan: Plan, variant: Variant) -> int:
@@ -27,6 +37,21 @@ def node_memory(plan: Plan) -> int:
         for layout in (plan.write, plan.read)
         for spec in plan.specs
     )
+
+
+def gpu_pool(site: Site) -> float:
+    for name in GPU_POOL_VARIABLES:
+        if typed := site.environment.get(name):
+            try:
+                return float(typed)
+            except ValueError:
+                raise InputError(f"environment.{name}: write {typed!r} as in 0.9.") from None
+    return _DEFAULT_GPU_POOL
+
+
+def copies_that_fit_a_gpu(site: Site, layout: Layout) -> float:
+    pool = (site.gpu_memory or _SMALL_GPU) * gpu_pool(site)
+    return pool / (layout.rank_bytes / layout.devices_per_rank)
 
 
 def disk(plan: Plan) -> int:
@@ -55,10 +80,18 @@ def job_seconds(plan: Plan) -> int:
     passes = 2 if settings.restore_in_loop else 1
     rehearsals = any(map(plan.rehearses, plan.variants))
     write = _step(plan.write) * passes + settings.per_step_interval
+    if settings.train_step:
+        write += baseline_seconds(plan) + min(_step(plan.write), LONGEST_BASELINE_SECONDS)
     write *= settings.checkpoints + rehearsals
+    write += CALIBRATION_STEPS * settings.train_step / variants
     read = _step(plan.read) * (len(plan.kept_checkpoints) + rehearsals)
     phases = [_START_UP + seconds * variants for seconds in (write, read)]
     return math.ceil(sum(phases) if settings.one_job else max(phases))
+
+
+def baseline_seconds(plan: Plan) -> float:
+    """Of the fewest training steps around one save."""
+    return (2 * (LEAST_BASELINE_STEPS + 1) + 1) * plan.settings.train_step
 
 
 def step_timeout(plan: Plan) -> int:

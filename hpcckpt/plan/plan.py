@@ -95,10 +95,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             for job in (self.write, self.read)
         )
         model = "/".join(settings.model.split("/")[-2:]) + (", scaled" if settings.size else "")
+        training = f"{text.duration(settings.train_step)} steps, " if settings.train_step else ""
         return (
             f"{settings.checkpoints} x {text.size(self.bytes_per_checkpoint)} ({model}), {write}"
             f"{f', read by {read}' if read != write else ''}, {settings.platform.upper()}, "
-            f"site {self.site.name}"
+            f"{training}site {self.site.name}"
         )
 
     def stamped_args(self, phase: Phase) -> dict[str, bool | int]:

@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 
 from hpcckpt import text
-from hpcckpt.config.sites import Site
 from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
@@ -13,9 +12,7 @@ from hpcckpt.plan.plan import Plan
 from hpcckpt.storage.filesystems.kinds import FileSystem, kinds_named
 from hpcckpt.storage.locks import lock_error
 
-# JAX keeps arrays in a pool that is a share of each GPU's memory. Either variable sets that share.
-_DEFAULT_GPU_POOL = 0.75
-_GPU_POOL_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_SHORTEST_STEP, _LONGEST_STEP = 0.005, 120
 
 
 def check_plan(plan: Plan) -> None:
@@ -80,6 +77,11 @@ def _options(plan: Plan) -> None:
         raise InputError("--stripe-size: Lustre takes multiples of 64KiB.")
     for filesystem in kinds_named(settings.expect_filesystem):
         check_cold_is_provable(plan, filesystem)
+    if settings.train_step and not _SHORTEST_STEP <= settings.train_step <= _LONGEST_STEP:
+        raise InputError(
+            f"--train-step {text.duration(settings.train_step)} is not from 5 ms to 2 min; a bare "
+            "number is seconds. Write 200ms, for instance."
+        )
     if settings.per_step_interval * (settings.checkpoints - 1) >= settings.walltime:
         raise InputError("the pauses between saves alone outlast --walltime. Raise it.")
 
@@ -122,28 +124,21 @@ def _gpus(plan: Plan) -> None:
                 f"{wanted} devices a node were asked for, and {site.name} has "
                 f"{len(site.gpu_order)} GPUs. Lower --ranks-per-node or --devices-per-rank."
             )
-        share, fraction = layout.rank_bytes // layout.devices_per_rank, _gpu_pool(site)
+        copies = max(spec.copies_on_gpu for spec in plan.specs) if layout is plan.write else 1
+        share = copies * layout.rank_bytes // layout.devices_per_rank
+        fraction = estimates.gpu_pool(site)
         if 0 < site.gpu_memory * fraction < share:
             least = math.ceil(layout.nodes * share / (site.gpu_memory * fraction))
             cure = f"{_how_to_shrink(plan)} (this size needs {least} nodes or more)"
             if plan.settings.division == "closed":  # More nodes would bring no more GPUs.
                 cure = "Use --platform cpu"
             if fraction < (enough := math.ceil(100 * share / site.gpu_memory + 2) / 100) <= 0.95:
-                cure += f", or set environment.{_GPU_POOL_VARIABLES[0]} = {enough} in a profile"
+                variable = estimates.GPU_POOL_VARIABLES[0]
+                cure += f", or set environment.{variable} = {enough} in a profile"
             raise InputError(
                 f"each GPU would hold {text.size(share)}, and JAX's pool is {fraction:.0%} of its "
                 f"{text.size(site.gpu_memory)}. {cure}."
             )
-
-
-def _gpu_pool(site: Site) -> float:
-    for name in _GPU_POOL_VARIABLES:
-        if typed := site.environment.get(name):
-            try:
-                return float(typed)
-            except ValueError:
-                raise InputError(f"environment.{name}: write {typed!r} as in 0.9.") from None
-    return _DEFAULT_GPU_POOL
 
 
 def _engines(plan: Plan) -> None:

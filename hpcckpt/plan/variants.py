@@ -45,16 +45,24 @@ def variants_for(settings: Settings, changes: Sequence[Change]) -> tuple[Variant
                 label = [f"{k}={typed_form(k, v)}" for k, v in options.items() if v != usual[k]]
                 variants.append(Variant(" ".join([engine, *label]), engine, options))
     _check_count(len(variants))
+    # Advice needs the user's own settings to hold the others against.
+    for engine in settings.engine:
+        swept = [variant for variant in variants if variant.engine == engine]
+        if swept and swept[0].spec.code_to_paste() and all(v.name != engine for v in swept):
+            variants.append(Variant(engine, engine, _options_of(engine, settings)))
     return tuple(variants)
 
 
-def default_sweep(settings: Settings, written: Layout) -> list[Change]:
+def default_sweep(settings: Settings, written: Layout, copies_that_fit: float) -> list[Change]:
     """The run's settings, the changes that its engines propose, and the engines that join in."""
     changes = [Change({})]
     for engine in settings.engine:
         spec = ENGINES[engine](**_options_of(engine, settings))
-        for options in spec.sweep(written):
-            if msgspec.structs.replace(spec, **options).uses_o_direct or not settings.o_direct:
+        on_gpus = spec.sweep_on_gpus(written) if settings.platform == "gpu" else []
+        for options in spec.sweep(written) + on_gpus:
+            changed = msgspec.structs.replace(spec, **options)
+            fits = changed.copies_on_gpu <= max(copies_that_fit, spec.copies_on_gpu)
+            if fits and (changed.uses_o_direct or not settings.o_direct):
                 changes.append(Change(options, [engine]))
     joining = [name for name, spec in ENGINES.items() if spec.joins_default_sweep]
     return [*changes, Change({}, joining)]

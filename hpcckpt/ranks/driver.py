@@ -2,26 +2,30 @@
 
 import gc
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from mpi4py import MPI
 
 from hpcckpt import text
-from hpcckpt.engines.engine import AnyEngine, engine_class
+from hpcckpt.engines.engine import AnyEngine, Moved, PendingSave, TrainingWork, engine_class
 from hpcckpt.errors import Failure
+from hpcckpt.plan.estimates import CALIBRATION_STEPS, LONGEST_BASELINE_SECONDS, baseline_seconds
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.variants import Variant
 from hpcckpt.ranks.cache import NodeCache
-from hpcckpt.ranks.clock import Clock
+from hpcckpt.ranks.clock import Clock, Timing
 from hpcckpt.ranks.figures import Figures, step_of
 from hpcckpt.ranks.guard import Guard
 from hpcckpt.ranks.placement import Familiarity
 from hpcckpt.ranks.recorder import Recorder
+from hpcckpt.ranks.training import TrainingLoop, cpu_of_the_save, no_steps_yet, summarise
 from hpcckpt.ranks.world import World
 from hpcckpt.records.folder import CheckpointFolder
-from hpcckpt.records.metadata import Checkpoint, Kind, now
+from hpcckpt.records.metadata import Checkpoint, Kind, TrainingSteps, now
 from hpcckpt.records.samples import CacheEvidence
 from hpcckpt.storage.boxes import extent, overlap, whole
 from hpcckpt.storage.stages import Stage
@@ -30,6 +34,13 @@ from hpcckpt.workload.layout import Layout
 from hpcckpt.workload.models import ITEM_SIZES
 
 _ENGINE_PATIENCE = 30  # So that the guard, whose message says more, gives up first.
+_STEP_PATIENCE = 3  # Times as long as training steps should take.
+_CHECKPOINTS_TRACED = 10
+
+
+class _Saved(NamedTuple):
+    timing: Timing
+    moved: Moved
 
 
 @dataclass
@@ -45,6 +56,7 @@ class Driver:
     clock: Clock = field(default_factory=Clock)
 
     def __post_init__(self) -> None:
+        self._loops: dict[TrainingWork, TrainingLoop] = {}
         self.engines = [
             self.new_engine(variant, self.plan.write, self.layout) for variant in self.plan.variants
         ]
@@ -70,15 +82,65 @@ class Driver:
             state.make(engine.written, self.world.rank, self._seed(checkpoint))
         )
 
-        self._doing("saving", checkpoint)
-        start_time = self._start_clock(Stage.COPY)
-        pending = engine.begin_save(self.path(checkpoint), held)
+        training = None
+        if loop := self._loop_for(engine):
+            start_time, (timing, moved), training = self._save_while_training(
+                checkpoint, held, loop
+            )
+        else:
+            self._doing("saving", checkpoint)
+            start_time = self._start_clock(Stage.COPY)
+            timing, moved = self._finish(self._begin(checkpoint, held))
+        self.world.wait_for_all()  # No rank's next task takes CPU or disk from a slower one.
+        figures = Figures.of_rank(timing, moved, None)
+        self._record("save", checkpoint, start_time, figures, training=training)
+
+    def _begin(self, checkpoint: Checkpoint, held: object) -> PendingSave:
+        pending = self.engines[checkpoint.variant].begin_save(self.path(checkpoint), held)
         if pending.in_background:
             self.clock.unblock()
+        return pending
+
+    def _finish(self, pending: PendingSave) -> _Saved:
         moved = pending.wait()
-        timing = self.clock.stop()
-        self.world.wait_for_all()  # No rank's next task takes CPU or disk from a slower one.
-        self._record("save", checkpoint, start_time, Figures.of_rank(timing, moved, None))
+        return _Saved(self.clock.stop(), moved)
+
+    def _loop_for(self, engine: AnyEngine) -> TrainingLoop | None:
+        work, settings = engine.training_work, self.plan.settings
+        if not (work and settings.train_step):
+            return None
+        if work not in self._loops:
+            limit = settings.timeout + _STEP_PATIENCE * CALIBRATION_STEPS * settings.train_step
+            self.guard.doing("calibrating the training step", limit)
+            self._loops[work] = TrainingLoop(self.world, work, settings.train_step)
+        return self._loops[work]
+
+    def _save_while_training(
+        self, checkpoint: Checkpoint, held: object, loop: TrainingLoop
+    ) -> tuple[datetime, _Saved, TrainingSteps]:
+        leeway = _STEP_PATIENCE * baseline_seconds(self.plan)
+        self._doing("training before", checkpoint, leeway=leeway)
+        before = loop.undisturbed()
+
+        self._doing("saving", checkpoint, leeway=_STEP_PATIENCE * self.plan.settings.train_step)
+        start_time, start = self._start_clock(Stage.COPY), no_steps_yet()
+        pending = self._begin(checkpoint, held)
+        waiter = ThreadPoolExecutor(1, thread_name_prefix="hpcckpt-wait")
+        finishing = waiter.submit(self._finish, pending)
+        waiter.shutdown(wait=False)
+        if not pending.in_background:
+            finishing.result()
+        # `result` raises a failed save's error at once; the other ranks might never be done.
+        through = loop.until(lambda: finishing.done() and bool(finishing.result()), since=start)
+
+        leeway += _STEP_PATIENCE * LONGEST_BASELINE_SECONDS
+        self._doing("training after", checkpoint, leeway=leeway)
+        after = loop.undisturbed(loop.baseline_steps_after(through))
+        timing, moved = finishing.result()
+        if pending.in_background:
+            timing = timing._replace(cpu_seconds=cpu_of_the_save(before, through, after))
+        training = summarise(before, through, after, checkpoint.number <= _CHECKPOINTS_TRACED)
+        return start_time, _Saved(timing, moved), training
 
     def restore(self, checkpoint: Checkpoint, familiarity: Familiarity) -> None:
         engine, path = self.engines[checkpoint.variant], self.path(checkpoint)
@@ -119,11 +181,13 @@ class Driver:
             )
         self.world.wait_for_all()
 
-    def _doing(self, verb: str, checkpoint: Checkpoint, reads: bool = False) -> None:
+    def _doing(
+        self, verb: str, checkpoint: Checkpoint, reads: bool = False, leeway: float = 0
+    ) -> None:
         name = self.plan.variants[checkpoint.variant].name
         self.guard.doing(
             f"{verb} checkpoint {checkpoint.number} ({name})",
-            self.plan.settings.timeout,
+            self.plan.settings.timeout + leeway,
             reading=checkpoint if reads else None,
         )
 
@@ -152,11 +216,12 @@ class Driver:
         start_time: datetime,
         own: Figures,
         verified: bool | None = None,
+        training: TrainingSteps | None = None,
     ) -> None:
         nodes = self.world.by_node(own, Figures.combine)
         if self.recorder:
             nbytes = self.plan.bytes_per_checkpoint
-            step = step_of(kind, checkpoint, start_time, nbytes, nodes, verified)
+            step = step_of(kind, checkpoint, start_time, nbytes, nodes, verified, training)
             self.recorder.add(step, [node.as_sample() for node in nodes])
         self.world.wait_for_all()
 

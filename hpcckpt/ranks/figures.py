@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hpcckpt.engines.engine import Moved
 from hpcckpt.ranks.clock import Timing
-from hpcckpt.records.metadata import Checkpoint, Kind, Step
+from hpcckpt.records.metadata import Checkpoint, Kind, Step, TrainingSteps
 from hpcckpt.records.samples import CacheEvidence, NodeSample, sum_if_known
 from hpcckpt.storage.stages import Stage
 
@@ -80,6 +80,7 @@ def step_of(
     logical_bytes: int,
     nodes: Sequence[Figures],
     verified: bool | None,
+    training: TrainingSteps | None,
 ) -> Step:
     job = Figures.combine(nodes)
     caches = [node.cache for node in nodes if node.cache]
@@ -100,6 +101,7 @@ def step_of(
         resident_bytes=sum_if_known(c.resident_bytes for c in caches) if caches else None,
         fetched_bytes=sum_if_known(c.fetched_bytes for c in caches) if caches else None,
         verified=verified,
+        training=training,
     )
 
 

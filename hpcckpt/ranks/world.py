@@ -1,5 +1,6 @@
 """The ranks of this launch, grouped by node."""
 
+import array
 import socket
 import threading
 import time
@@ -34,8 +35,17 @@ class World:
         return World(self.comm.Split(0, first_rank_of_node + self.local_rank))
 
     def wait_for_all(self) -> None:
+        self._sleep_until_done(self.comm.Ibarrier())
+
+    def all_agree(self, own: bool) -> bool:
+        """Whether it is true on every rank."""
+        flag = array.array("i", [own])
+        self._sleep_until_done(self.comm.Iallreduce(MPI.IN_PLACE, flag, MPI.MIN))
+        return bool(flag[0])
+
+    def _sleep_until_done(self, request: MPI.Request) -> None:
         """Sleeps where MPI would spin, which would take CPU from the ranks still at work."""
-        request, pause = self.comm.Ibarrier(), 2e-5
+        pause = 2e-5
         self.waiting.set()
         while not request.Test():
             time.sleep(pause)

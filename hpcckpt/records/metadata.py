@@ -48,6 +48,24 @@ class Checkpoint(NamedTuple):
     number: int
 
 
+class TracedStep(NamedTuple):
+    """One step of the training loop."""
+
+    end: float  # In seconds from the start of the save.
+    seconds: float
+
+
+class TrainingSteps(msgspec.Struct, frozen=True, kw_only=True):
+    """The stand-in training loop around one save, as rank 0 saw it. All are in lockstep."""
+
+    steps: Annotated[int, msgspec.Meta(ge=1)]  # From the save's start until every rank's commit.
+    seconds: Seconds  # Of those steps, with the stall.
+    baseline_steps: Annotated[int, msgspec.Meta(ge=1)]  # Undisturbed, just before and just after.
+    baseline_step_seconds: Seconds  # Their mean.
+    baseline_deviation: float
+    trace: list[TracedStep] = []  # For a plot. Only the first checkpoints have one.
+
+
 class Step(msgspec.Struct, frozen=True, kw_only=True):
     """One save or restore of one checkpoint, over all ranks."""
 
@@ -67,6 +85,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     resident_bytes: int | None = None
     fetched_bytes: int | None = None
     verified: bool | None = None
+    training: TrainingSteps | None = None
     checksum: int = 0
 
     @property
@@ -79,7 +98,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
 
     def checksum_with(self, samples: bytes, filesystem: Mount) -> int:
         """Covers the figures that results come from, so that damage cannot pass for a rate."""
-        figures = (
+        figures: tuple[object, ...] = (
             self.seconds,
             self.blocking_seconds,
             self.logical_bytes,
@@ -88,6 +107,8 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
             filesystem.type,
             filesystem.source,
         )
+        if self.training:
+            figures += msgspec.structs.astuple(self.training)[:5]
         return zlib.crc32(repr(figures).encode() + samples)
 
 

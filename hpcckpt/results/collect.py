@@ -1,24 +1,19 @@
 """Builds a run's report, and writes it in every form."""
 
-import statistics
 from pathlib import Path
 
 import msgspec
 
-from hpcckpt import text
-from hpcckpt.plan.plan import Plan
 from hpcckpt.records.history import History
 from hpcckpt.records.standing import Standings
 from hpcckpt.records.stored import encode
 from hpcckpt.results.advice import interval, tuning
-from hpcckpt.results.checks import cold
 from hpcckpt.results.checks.rules import run_checks
 from hpcckpt.results.merge import facts_of
+from hpcckpt.results.notes import notes_on
 from hpcckpt.results.report import Report, Result
 from hpcckpt.results.reports import exports
 from hpcckpt.storage.durable import write_atomically
-
-_OVERHEAD_SECONDS = 1.0  # Below this, a save is mostly fixed costs.
 
 
 def collect(history: History, standings: Standings | None = None, mtbf: int = 0) -> Report:
@@ -49,8 +44,8 @@ def collect(history: History, standings: Standings | None = None, mtbf: int = 0)
         mtbfs = interval.mtbfs(mtbf or plan.settings.mtbf, plan.write.nodes)
         for result in report.results:
             result.intervals = [interval.advise(result, each) for each in mtbfs]
-        report.tuning = tuning.rank(report.results) if plan.tuning else None
-    report.notes = [*plan.notes, *_notes(report, plan, mtbf)]
+        report.tuning = tuning.rank(report.results, plan, mtbfs[0]) if plan.tuning else None
+    report.notes = [*plan.notes, *notes_on(report, plan, mtbf or plan.settings.mtbf)]
     return report
 
 
@@ -76,40 +71,3 @@ def _add_shares_of_raw(results: list[Result]) -> None:
             for own, ceiling in ((result.write, raw.write), (result.read, raw.read)):
                 if own.gib_per_s and ceiling.gib_per_s:
                     own.share_of_raw = own.gib_per_s / ceiling.gib_per_s
-
-
-def _ceiling_notes(results: list[Result]) -> list[str]:
-    """Where every checkpoint of a variant was faster than every one of the ceiling's."""
-    ceiling = next((result for result in results if result.is_ceiling), None)
-    if ceiling is None:
-        return []
-    faster = [
-        f"{result.name} {verb} at {own.share_of_raw:.0%} of its rate"
-        for result in results
-        for verb, own, base in (
-            ("wrote", result.write, ceiling.write),
-            ("read", result.read, ceiling.read),
-        )
-        if own.min_gib_per_s and base.max_gib_per_s and own.min_gib_per_s > base.max_gib_per_s
-    ]
-    if not faster:
-        return []
-    return [
-        f"{ceiling.name} was not the ceiling here: {text.some(faster)}. "
-        f"hpcckpt tune --engine {ceiling.engine} tries its other settings."
-    ]
-
-
-def _notes(report: Report, plan: Plan, mtbf: int) -> list[str]:
-    notes = [cold.SCOPE] if any(r.read.cache == "cold" for r in report.results) else []
-    if not report.valid:
-        return notes
-    notes += _ceiling_notes(report.results)
-    if min(statistics.median(r.write.seconds) for r in report.results) < _OVERHEAD_SECONDS:
-        notes.append(
-            "A save of under a second measures overhead too. Raise --size to measure storage."
-        )
-    caveats = [] if mtbf or plan.settings.mtbf else [interval.SOURCE]
-    if plan.settings.platform == "cpu":
-        caveats.append("A CPU run has no device-to-host copy, so its blocking time flatters.")
-    return [*notes, " ".join(caveats)] if caveats else notes

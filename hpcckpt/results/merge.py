@@ -11,8 +11,10 @@ from hpcckpt.records.stored import DamagedRecord
 from hpcckpt.results.checks import cold
 from hpcckpt.results.checks.cold_cures import cure_for
 from hpcckpt.results.checks.facts import Facts
-from hpcckpt.results.rates import TimedStep, measure
-from hpcckpt.results.report import LaunchSummary, Rates, ReadRates, Result
+from hpcckpt.results.nodes import TimedStep
+from hpcckpt.results.rates import measure
+from hpcckpt.results.report import LaunchSummary, ReadRates, Result, WriteRates
+from hpcckpt.results.training import add_training_loss
 from hpcckpt.storage.filesystems.kinds import kind_of
 
 
@@ -64,7 +66,10 @@ class _Merger:
 
         saves = self._steps(writes, "save", index)
         stored = {each.step.checkpoint: each.step.moved_bytes for each in saves}
-        write_rates = measure(Rates(), saves, self._is_whole(write, saves, every_checkpoint))
+        is_whole = self._is_whole(write, saves, every_checkpoint)
+        write_rates = measure(WriteRates(), saves, is_whole, len(plan.variants))
+        if plan.settings.train_step:
+            add_training_loss(write_rates, [each.step for each in saves], plan.settings.train_step)
 
         reads = [history.read] if history.read else []
         restores = self._steps(reads, "restore", index)
@@ -122,7 +127,7 @@ class _Merger:
     ) -> ReadRates:
         plan = self.history.run.plan
         verified = whole and not self.history.wrong_bytes and all(s.step.verified for s in steps)
-        rates = measure(ReadRates(verified=verified), steps, verified)
+        rates = measure(ReadRates(verified=verified), steps, verified, len(plan.variants))
         if not steps:
             return rates
         state = max(plan.write.padded_bytes, 1)

@@ -1,24 +1,14 @@
 """From timed steps to rates."""
 
 import statistics
-from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from hpcckpt.records.metadata import Node, Step
-from hpcckpt.records.samples import NodeSample
-from hpcckpt.results.report import NodeSeconds, Rates
+from hpcckpt.results.nodes import TimedStep, add_nodes
+from hpcckpt.results.report import Rates
 from hpcckpt.text import GIB
 
-SLOW_NODE = 1.25  # Times the median node's seconds.
-_NODES_LISTED = 100
 R = TypeVar("R", bound=Rates)
-
-
-class TimedStep(NamedTuple):
-    step: Step
-    samples: Sequence[NodeSample]
-    hosts: Sequence[Node]
 
 
 def with_rates(rates: R, nbytes: int, seconds: Sequence[float]) -> R:
@@ -30,7 +20,7 @@ def with_rates(rates: R, nbytes: int, seconds: Sequence[float]) -> R:
     return rates
 
 
-def measure(rates: R, timed: Sequence[TimedStep], complete: bool) -> R:
+def measure(rates: R, timed: Sequence[TimedStep], complete: bool, variants: int) -> R:
     steps = [each.step for each in timed]
     rates.seconds = [step.seconds for step in steps]
     rates.blocking_seconds = [step.blocking_seconds for step in steps]
@@ -41,24 +31,5 @@ def measure(rates: R, timed: Sequence[TimedStep], complete: bool) -> R:
         s.logical_bytes / GIB for s in steps
     )
     rates.o_direct = all(step.direct_bytes >= step.moved_bytes > 0 for step in steps)
-
-    totals: dict[str, float] = {}
-    counts: Counter[str] = Counter()
-    for each in timed:
-        for node, sample in zip(each.hosts, each.samples, strict=True):
-            if sample.moved_bytes:
-                totals[node.host] = totals.get(node.host, 0) + sample.seconds
-                counts[node.host] += 1
-    means = [NodeSeconds(host, totals[host] / counts[host]) for host in totals]
-    means.sort(key=lambda node: node.seconds, reverse=True)
-    typical = means[len(means) // 2].seconds if means else 0
-    rates.slow_nodes = [host for host, seconds in means if seconds > SLOW_NODE * typical]
-    rates.node_seconds = _sample(means)
+    add_nodes(rates, timed, tests_of_each_node=2 * variants)
     return rates
-
-
-def _sample(nodes: list[NodeSeconds]) -> list[NodeSeconds]:
-    """Evenly spaced ranks, from the slowest node to the fastest."""
-    if len(nodes) <= _NODES_LISTED:
-        return nodes
-    return [nodes[n * (len(nodes) - 1) // (_NODES_LISTED - 1)] for n in range(_NODES_LISTED)]

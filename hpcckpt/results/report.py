@@ -7,6 +7,7 @@ import msgspec
 
 from hpcckpt.engines import ENGINES
 from hpcckpt.plan.plan import FORMAT
+from hpcckpt.records.metadata import TracedStep
 
 Cache = Literal["cold", "warm", "unproven"]
 
@@ -20,6 +21,15 @@ class Finding(msgspec.Struct, frozen=True):
 class NodeSeconds(NamedTuple):
     host: str
     seconds: float  # The mean over the checkpoints, until its own data had moved.
+
+
+class Slowness(NamedTuple):
+    """The slowest of a phase's slow nodes."""
+
+    host: str
+    ratio: float  # Of its time to the other nodes'.
+    cost_seconds: float  # What all the slow nodes added to a step.
+    doubt: str  # If the test could not tell it from chance, how many checkpoints would.
 
 
 class Rates(msgspec.Struct, kw_only=True):
@@ -38,6 +48,21 @@ class Rates(msgspec.Struct, kw_only=True):
     o_direct: bool = False
     node_seconds: list[NodeSeconds] = []  # Slowest first; a sample, if there are many.
     slow_nodes: list[str] = []
+    slowness: Slowness | None = None
+
+
+class WriteRates(Rates, kw_only=True):
+    """These fields are empty without --train-step."""
+
+    training_lost_seconds: list[float] = []  # For each checkpoint.
+    training_lost_error_seconds: list[float] = []  # How far each may be off.
+    train_step_seconds: float | None = None  # Undisturbed.
+    step_trace: list[TracedStep] = []  # Through the save whose loss is the median.
+
+    @property
+    def cost_seconds(self) -> list[float]:
+        """What each save takes from training, as well as it is known."""
+        return self.training_lost_seconds or self.blocking_seconds
 
 
 class ReadRates(Rates, kw_only=True):
@@ -53,6 +78,7 @@ class Interval(msgspec.Struct, frozen=True):
     mtbf_seconds: float
     seconds: float
     lost_share: float
+    steps: int | None = None  # Under --train-step.
 
 
 class Result(msgspec.Struct, kw_only=True):
@@ -62,7 +88,7 @@ class Result(msgspec.Struct, kw_only=True):
     bytes_per_checkpoint: int
     padding_bytes: int = 0
     stored_bytes: int | None = None
-    write: Rates
+    write: WriteRates
     read: ReadRates
     restore_in_loop: ReadRates | None = None
     intervals: list[Interval] = []
@@ -77,15 +103,17 @@ class Placing(msgspec.Struct, frozen=True):
     seconds: float  # Of a save and a restore: the median, then the range.
     fastest: float
     slowest: float
-    remark: str
+    remark: str  # Against the user's own settings.
+    lost_share: float | None = None  # Of the training time, at its best interval.
 
 
 class Tuning(msgspec.Struct, frozen=True):
     ranking: list[Placing]
-    winner: str
+    winner: str  # The user's own settings, unless a variant is really better.
     conclusion: str
     orbax_code: str
     maxtext_settings: str
+    advises_change: bool
 
 
 class LaunchSummary(msgspec.Struct, kw_only=True):

@@ -14,7 +14,8 @@ import numpy as np
 from hpcckpt.direct.reading import Reader, Shard
 from hpcckpt.direct.restoring import assemble
 from hpcckpt.direct.stores import store_in
-from hpcckpt.engines.engine import Engine, Spec
+from hpcckpt.engines.engine import Engine, Spec, TrainingWork
+from hpcckpt.engines.jax_common import training
 from hpcckpt.engines.jax_common.runtime import shardings
 from hpcckpt.storage.boxes import Box, from_slices
 from hpcckpt.storage.memory import Array
@@ -50,6 +51,10 @@ class JaxTree(Engine[Spec, Tree]):
                 for shard in array.addressable_shards:
                     box = from_slices(shard.index, array.shape)
                     yield Place(index, box), np.asarray(shard.data)
+
+    @property
+    def training_work(self) -> TrainingWork:
+        return training.work
 
     @property
     def pads(self) -> bool:

@@ -93,7 +93,11 @@ class Orbax(JaxTree[OrbaxSpec]):
         }
         # The outer handler takes its limit only in whole GB, and cannot do without one.
         inner = ocp.BasePyTreeCheckpointHandler(
-            save_concurrent_bytes=spec.bytes_in_flight or None, **options
+            save_concurrent_bytes=spec.bytes_in_flight or None,
+            save_device_host_concurrent_bytes=spec.transfer_limit or None,
+            enable_pinned_host_transfer=None if spec.pinned_transfer else False,
+            **({"copy_device_arrays_for_async_transfer": True} if spec.copy_on_device else {}),
+            **options,
         )
         handlers = ocp.DefaultCheckpointHandlerRegistry()
         handlers.add(

@@ -22,6 +22,7 @@ from hpcckpt.workload.models import ITEM_SIZES, Shape
 
 _BROADCAST_LIMIT = 1000 * MIB  # MaxText's. Orbax would size it from the whole node's memory.
 _UNLIMITED_GB = 10**6
+_UNLIMITED_FILE_SIZE = 2**50
 _METADATA_FILES = 12
 _SMALLEST_CHUNK = 4096
 _MEMORY_PER_CHUNK = 8 * 2**10  # TensorStore's bookkeeping, as measured with tiny chunks.
@@ -64,6 +65,34 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
         bool, switch("One replica reads and broadcasts.", "enable_single_replica_ckpt_restoring")
     ] = False
 
+    pinned_transfer: Annotated[
+        bool, switch("On GPUs, copy to pinned host memory.", "enable_pinned_host_transfer")
+    ] = True
+    copy_on_device: Annotated[
+        bool,
+        switch(
+            "Return once the state is copied within the GPU.",
+            "copy_device_arrays_for_async_transfer",
+        ),
+    ] = False
+    transfer_limit: Annotated[
+        int,
+        Key(
+            parsers.size,
+            "Most bytes that a rank has copied to the host at once; 0 is unlimited.",
+            "SIZE",
+            ("transfer_concurrent_bytes",),
+        ),
+    ] = 0
+
+    @property
+    def saves_in_background(self) -> bool:
+        return self.async_save
+
+    @property
+    def copies_on_gpu(self) -> int:
+        return 2 if self.copy_on_device else 1
+
     @property
     def file_size(self) -> int:
         """The target to give Orbax, which would otherwise cap a larger chunk at it."""
@@ -85,6 +114,13 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
             "memory.write_concurrent_bytes": self.bytes_in_flight or None,
             "memory.read_concurrent_bytes": self.bytes_in_flight or None,
         }
+        # Only where they are set, since older releases of Orbax lack some.
+        if not self.pinned_transfer:
+            settings["array.saving.enable_pinned_host_transfer"] = False
+        if self.copy_on_device:
+            settings["memory.copy_device_arrays_for_async_transfer"] = True
+        if self.transfer_limit:
+            settings["memory.transfer_concurrent_bytes"] = self.transfer_limit
         if self.single_replica_restore:
             settings["array.loading.use_load_and_broadcast"] = True
             limit = "array.loading.load_and_broadcast_options.broadcast_memory_limit_bytes"
@@ -143,6 +179,7 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
 
     def check_options(self) -> None:
         sizes = {"--chunk-size": self.chunk_size, "--target-file-size": self.target_file_size}
+        sizes["--transfer-limit"] = self.transfer_limit
         for flag, size in sizes.items():
             if 0 < size < _SMALLEST_CHUNK:
                 raise InputError(
@@ -168,6 +205,10 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
     def restores_by_broadcast(self) -> bool:
         return self.single_replica_restore
 
+    @property
+    def saves_by_computing(self) -> bool:
+        return self.copy_on_device
+
     def notes(self, written: Layout, reading: Layout) -> list[str]:
         notes = super().notes(written, reading)
         if self.single_replica_restore and reading.ranks > _MOST_RANKS_BROADCAST_ON:
@@ -191,9 +232,18 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
             *super().sweep(written),
         ]
 
+    def sweep_on_gpus(self, written: Layout) -> list[Options]:
+        quarter = max(written.rank_bytes // 4 // MIB, 1) * MIB
+        return [
+            {"pinned_transfer": not self.pinned_transfer},
+            {"copy_on_device": not self.copy_on_device},
+            {"transfer_limit": 0 if self.transfer_limit else quarter},
+        ]
+
     def needs_rehearsal(self, written: Layout) -> bool:
-        # Orbax compiles its slicing and its broadcasts for each shape.
-        return written.replicas > 1 and (self.replica_parallel or self.single_replica_restore)
+        # Orbax compiles its slicing, its broadcasts and its copies for each shape.
+        uses_replicas = self.replica_parallel or self.single_replica_restore
+        return (written.replicas > 1 and uses_replicas) or self.copy_on_device
 
     def code_to_paste(self) -> str:
         save = "save_async(path, state).result()" if self.async_save else "save(path, state)"
@@ -208,7 +258,11 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
         ]
         return "\n".join(lines)
 
-    def maxtext_settings(self) -> str:
+    def maxtext_settings(self, written: Layout) -> str | None:
+        changes_transfer = not self.pinned_transfer or self.copy_on_device or self.transfer_limit
+        if not self.compression or changes_transfer or self.bytes_in_flight % 10**9:
+            return None  # It has no setting for those, and takes its limit in whole GB.
+
         def line(option: str, value: object) -> str:
             return f"{keys_of(OrbaxSpec)[option].aliases[0]}={value}"
 
@@ -216,17 +270,16 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
             line("async_save", self.async_save),
             line("ocdbt", self.ocdbt),
             line("zarr3", self.zarr3),
-            line("target_file_size", self.file_size),
-            f"{CONCURRENT_GB}={math.ceil(self.bytes_in_flight / 10**9) or _UNLIMITED_GB}",
+            # MaxText makes it the chunk size too, which must not be 0.
+            line("target_file_size", self.file_size or _UNLIMITED_FILE_SIZE),
+            f"{CONCURRENT_GB}={self.bytes_in_flight // 10**9 or _UNLIMITED_GB}",
             line("single_replica_restore", self.single_replica_restore),
         ]
         needs_flags = "  # Needs a MaxText that has its checkpoint benchmark flags."
         if self.chunk_size:
             lines.append(line("chunk_size", self.chunk_size) + needs_flags)
-        if self.replica_parallel:
-            lines.append(line("replica_parallel", True) + needs_flags)
-        if not self.compression:
-            lines.append("# Compression was off, which MaxText has no setting for.")
+        if written.replicas > 1:  # Left out, it would be on or off by the kind of device.
+            lines.append(line("replica_parallel", self.replica_parallel) + needs_flags)
         return "\n".join(lines)
 
 

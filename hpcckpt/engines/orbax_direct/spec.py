@@ -28,6 +28,10 @@ class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
     checksums: Annotated[bool, switch("Store and verify a CRC-32C of each chunk.")] = True
 
     @property
+    def saves_in_background(self) -> bool:
+        return self.async_save
+
+    @property
     def handler_options(self) -> Options:
         """The arguments of DirectCheckpointer. The engine and the advice both use them."""
         options: Options = msgspec.structs.asdict(self)
@@ -50,7 +54,7 @@ class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
             "",
             f"checkpointer = DirectCheckpointer({', '.join(changed)})",
             "checkpointer.save(path, state)",
-            "checkpointer.wait()",
+            "checkpointer.wait()" + ("  # Training may go on first." if self.async_save else ""),
             "restored = checkpointer.restore(path, abstract_state)",
         ]
         return "\n".join(lines)

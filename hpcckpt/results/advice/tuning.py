@@ -1,58 +1,152 @@
-"""Ranks the variants of a sweep, and spells the winner out for a script and for MaxText."""
+"""Ranks the variants of a sweep, and advises a change only where one is really better."""
 
 import statistics
+from typing import NamedTuple
 
+from hpcckpt import text
 from hpcckpt.engines import ENGINES
 from hpcckpt.engines.spec import EngineSpec
+from hpcckpt.plan.plan import Plan
+from hpcckpt.results import significance
+from hpcckpt.results.advice import interval
 from hpcckpt.results.report import Placing, Result, Tuning
+from hpcckpt.results.significance import Difference
 
-_FEWEST_FOR_A_SPREAD = 3
+
+class _Entrant(NamedTuple):
+    name: str
+    spec: EngineSpec
+    is_users_own: bool
+    io_seconds: list[float]  # Of a save and a restore, for each checkpoint.
+    lost_shares: list[float]  # Empty if no training loop ran.
+
+    @property
+    def costs(self) -> list[float]:
+        return self.lost_shares or self.io_seconds
 
 
-def rank(results: list[Result]) -> Tuning | None:
-    """By the time of a save and a restore. A difference is real if the ranges do not overlap."""
-    times = {
-        r.name: [a + b for a, b in zip(r.write.seconds[::-1], r.read.seconds[::-1], strict=False)]
-        for r in results
-    }
-    usable = [result for result in results if _spec(result).code_to_paste()]
-    if not usable:
+class _Contest(NamedTuple):
+    """Some variants, each held against the user's own."""
+
+    base: _Entrant
+    ordered: list[_Entrant]  # Best first.
+    against_base: dict[str, Difference]
+    winner: _Entrant
+
+
+def rank(results: list[Result], plan: Plan, mtbf: float) -> Tuning | None:
+    """None if a training script could use none of the variants."""
+    entrants = [_entrant(result, plan, mtbf) for result in results]
+    entrants = [each for each in entrants if each.spec.code_to_paste()]
+    if not entrants:
         return None
-    ordered = sorted(usable, key=lambda result: statistics.median(times[result.name]))
-    winner, best = ordered[0], times[ordered[0].name]
-    has_spread = len(best) >= _FEWEST_FOR_A_SPREAD
+    for_maxtext = [each for each in entrants if each.spec.maxtext_settings(plan.write)]
+    comparisons = len(entrants)  # One less against the user's own, and one for the winner.
+    contest = _contest(entrants, comparisons)
+    ranking = [
+        Placing(
+            name=each.name,
+            seconds=statistics.median(each.io_seconds),
+            fastest=min(each.io_seconds),
+            slowest=max(each.io_seconds),
+            remark=_remark(each, contest),
+            lost_share=significance.typical(each.lost_shares) if each.lost_shares else None,
+        )
+        for each in contest.ordered
+    ]
+    maxtext = "# MaxText has no settings for any of these variants."
+    if for_maxtext:
+        stock = contest if for_maxtext == entrants else _contest(for_maxtext, comparisons)
+        maxtext = _maxtext_settings(stock, contest, plan, comparisons)
+    return Tuning(
+        ranking=ranking,
+        winner=contest.winner.name,
+        conclusion=_conclusion(contest, comparisons),
+        orbax_code=contest.winner.spec.code_to_paste() or "",
+        maxtext_settings=maxtext,
+        advises_change=contest.winner is not contest.base,
+    )
 
-    ranking, ties = [], []
-    for result in ordered:
-        own = times[result.name]
-        remark = f"{statistics.median(own) / statistics.median(best):.2f} times as long"
-        if result is winner:
-            remark = "fastest"
-        elif min(own) <= max(best) or not has_spread:
-            remark = "no real difference" if has_spread else "too few checkpoints to tell"
-            ties.append(result.name)
-        ranking.append(Placing(result.name, statistics.median(own), min(own), max(own), remark))
 
-    conclusion = f"The fastest is {winner.name}."
-    if not has_spread:
-        conclusion += f" Use --checkpoints {_FEWEST_FOR_A_SPREAD} or more to tell that from noise."
-    elif usable[0].name in ties:
-        conclusion += f" It shows no real difference from the first variant, {usable[0].name}."
-    code = _spec(winner).code_to_paste() or ""
-    return Tuning(ranking, winner.name, conclusion, code, _maxtext_settings(ordered))
-
-
-def _spec(result: Result) -> EngineSpec:
-    return ENGINES[result.engine](**result.options)
+def _entrant(result: Result, plan: Plan, mtbf: float) -> _Entrant:
+    write, restores = result.write, result.read.seconds
+    # Under --keep-last only the newest were read, and their median stands for the others.
+    restores = [statistics.median(restores)] * (len(write.seconds) - len(restores)) + restores
+    lost_shares = [
+        interval.optimum(lost, commit, restore, mtbf).lost_share
+        for lost, commit, restore in zip(
+            write.training_lost_seconds, write.seconds, restores, strict=False
+        )
+    ]
+    io_seconds = [save + restore for save, restore in zip(write.seconds, restores, strict=True)]
+    return _Entrant(
+        name=result.name,
+        spec=ENGINES[result.engine](**result.options),
+        is_users_own=result.name in plan.settings.engine,  # A change would show in its name.
+        io_seconds=io_seconds[-len(result.read.seconds) :],
+        lost_shares=lost_shares,
+    )
 
 
-def _maxtext_settings(best_first: list[Result]) -> str:
-    """Those of the best variant that MaxText can run."""
-    winner = best_first[0]
-    for result in best_first:
-        settings = _spec(result).maxtext_settings()
-        if settings and result is winner:
-            return settings
-        if settings:
-            return f"# MaxText has no {winner.engine}; this is {result.name}.\n{settings}"
-    return f"# MaxText has no setting for {winner.engine}."
+def _contest(entrants: list[_Entrant], comparisons: int) -> _Contest:
+    base = next((each for each in entrants if each.is_users_own), entrants[0])
+    ordered = sorted(entrants, key=lambda each: significance.typical(each.costs))
+    found = significance.differences([each.costs for each in ordered], base.costs, comparisons)
+    against_base = {each.name: one for each, one in zip(ordered, found, strict=True)}
+    better = (e for e in ordered if against_base[e.name].is_shorter and not _blocks(e, base))
+    return _Contest(base, ordered, against_base, next(better, base))
+
+
+def _blocks(entrant: _Entrant, base: _Entrant) -> bool:
+    """Never advised: where the loop shares cores with a background save, it would seem to win."""
+    return base.spec.saves_in_background and not entrant.spec.saves_in_background
+
+
+def _remark(entrant: _Entrant, contest: _Contest) -> str:
+    if entrant is contest.base:
+        return "your settings" if entrant.is_users_own else "the baseline"
+    difference = contest.against_base[entrant.name]
+    if _blocks(entrant, contest.base) and not difference.is_longer:
+        return "not advised: it stops training for the whole save"
+    if not difference.is_real:
+        return difference.doubt
+    return f"{difference.ratio:.2f} times {'the loss' if entrant.lost_shares else 'as long'}"
+
+
+def _conclusion(contest: _Contest, comparisons: int) -> str:
+    base, winner = contest.base, contest.winner
+    yours = "your settings" if base.is_users_own else base.name
+    others = [e for e in contest.ordered if e not in (base, winner) and not _blocks(e, base)]
+    if winner is base:
+        words = f"Keep {yours}: no variant is really better."
+        for best in others[:1]:
+            difference = contest.against_base[best.name]
+            if difference.ratio < 1 and not difference.is_same:
+                words += f" Whether {best.name} is, this run {difference.cannot_tell()}."
+        return words
+
+    own, before = significance.typical(winner.costs), significance.typical(base.costs)
+    gain = f"a save and a restore take {text.figure(own)} s, against {text.figure(before)} s"
+    if winner.lost_shares:
+        gain = f"it loses {text.percent(own)} of the training time, against {text.percent(before)}"
+    words = f"Use {winner.name}: {gain} with {yours}."
+    rivals = [
+        each.name
+        for each in others
+        if contest.against_base[each.name].is_shorter
+        and not significance.difference(each.costs, winner.costs, comparisons).is_longer
+    ]
+    return f"{words} It was not shown to beat {text.some(rivals)}." if rivals else words
+
+
+def _maxtext_settings(stock: _Contest, overall: _Contest, plan: Plan, comparisons: int) -> str:
+    """Those of the variant to use, among the ones that MaxText can run."""
+    lines = stock.winner.spec.maxtext_settings(plan.write) or ""
+    remarks = []
+    if overall.winner.name not in stock.against_base:
+        remarks.append(f"MaxText cannot run {overall.winner.name}.")
+    if len(stock.ordered) > 1:
+        remarks.append(_conclusion(stock, comparisons))
+    elif remarks:
+        remarks.append(f"These are the settings of {stock.winner.name}.")
+    return "".join(f"# {remark}\n" for remark in remarks) + lines

@@ -1,5 +1,6 @@
 """The validator. Each check is a pure function, whose name is that of its findings."""
 
+import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -10,7 +11,7 @@ from hpcckpt.plan.division import breaches
 from hpcckpt.records.standing import Progress, Standing
 from hpcckpt.results.checks.cold_finding import cold_read
 from hpcckpt.results.checks.facts import Facts
-from hpcckpt.results.report import Finding, LaunchSummary, Result
+from hpcckpt.results.report import Finding, LaunchSummary, Rates, Result, Slowness
 
 MAX_GAP = 30.0
 MEMORY_MULTIPLE = 3
@@ -268,6 +269,29 @@ def node_count(facts: Facts) -> Complaints:
                 f"{launch.name} ran on {text.count(launch.nodes, 'node')}, not the {planned} "
                 "planned. Check the launcher's host list.",
             )
+
+
+@check
+def slow_node(facts: Facts) -> Complaints:
+    """Once for each phase, of the variant that it cost the most."""
+    for phase, noun in (("write", "save"), ("read", "restore")):
+        found: list[tuple[Slowness, Rates, str]] = [
+            (rates.slowness, rates, result.name)
+            for result in facts.results
+            if (rates := getattr(result, phase)).slow_nodes
+        ]
+        if not found:
+            continue
+        slowness, rates, name = max(found, key=lambda each: each[0].cost_seconds)
+        share = slowness.cost_seconds / statistics.fmean(rates.seconds)
+        up_to = "up to " if len(rates.slow_nodes) > 1 else ""
+        yield (
+            "warning",
+            f"{text.some(rates.slow_nodes)} took {up_to}{slowness.ratio:.1f} times as long to "
+            f"{phase} as the other nodes. That cost each {noun} of {name} "
+            f"{text.duration(slowness.cost_seconds)}, {share:.0%} of its time. Check "
+            "its link and its load, or keep the run off it with --exclude or --nodelist.",
+        )
 
 
 @check

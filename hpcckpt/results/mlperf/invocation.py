@@ -10,7 +10,7 @@ from hpcckpt.plan.division import DivisionEntry, JobSize
 from hpcckpt.results.mlperf import files
 from hpcckpt.results.mlperf.rounds import Round, round_of
 from hpcckpt.results.rates import with_rates
-from hpcckpt.results.report import LaunchSummary, Rates, ReadRates
+from hpcckpt.results.report import LaunchSummary, Rates, ReadRates, WriteRates
 from hpcckpt.text import GIB
 
 _DIVISIONS = ("closed", "open")
@@ -22,7 +22,7 @@ class Invocation:
     launch: LaunchSummary
     entry: DivisionEntry
     bytes_per_checkpoint: int
-    write: Rates
+    write: WriteRates
     read: ReadRates
     # When mlpstorage was called and when it returned, to a second. v2.0 has no better times.
     called: datetime | None
@@ -59,7 +59,7 @@ def _invocation(folder: Path, metadata: files.Metadata, summary: files.Summary) 
     size = JobSize(args.num_processes or 0, summary.num_hosts or 1)
 
     nbytes = round((_positive(metric.gib) or 0) * GIB)
-    write, read = Rates(), ReadRates(verified=None)
+    write, read = WriteRates(), ReadRates(verified=None)
     write.seconds, read.seconds = _step_seconds(folder, "save"), _step_seconds(folder, "load")
     _add_rates(write, nbytes, metric.write_gib_per_s, metric.write_seconds)
     _add_rates(read, nbytes, metric.read_gib_per_s, metric.read_seconds)

@@ -11,7 +11,7 @@ import msgspec
 from hpcckpt.plan.division import CLOSED_CHECKPOINTS
 from hpcckpt.results.mlperf.invocation import Invocation
 from hpcckpt.results.rates import with_rates
-from hpcckpt.results.report import Rates, ReadRates
+from hpcckpt.results.report import Rates, ReadRates, WriteRates
 
 R = TypeVar("R", bound=Rates)
 
@@ -57,7 +57,7 @@ def _join(pieces: list[Invocation]) -> Invocation:
     if launch.writes:
         each_write = [each.write for each in pieces for _ in range(each.launch.writes)]
         seconds = [time for each in pieces for time in each.write.seconds]
-        whole.write = _mean(Rates(seconds=seconds), each_write, nbytes)
+        whole.write = _mean(WriteRates(seconds=seconds), each_write, nbytes)
     else:
         each_read = [each.read for each in pieces for _ in range(each.launch.reads)]
         seconds = [time for each in pieces for time in each.read.seconds]

@@ -3,24 +3,44 @@
 import csv
 import io
 import re
+import statistics
 import textwrap
 
 import msgspec
 
 from hpcckpt import text
-from hpcckpt.results.report import Rates, ReadRates, Report, Result, SeveralRuns, Tuning
+from hpcckpt.results.advice import interval
+from hpcckpt.results.report import Rates, ReadRates, Report, Result, SeveralRuns, Tuning, WriteRates
 
 Rows = list[list[str]]
 
 
 def headline_rows(report: Report) -> Rows:
-    rows = [["engine", "size", "write GiB/s", "read GiB/s", "cache", "verified"]]
+    """A column that no result fills is left out."""
+    rows = [
+        ["engine", "size", "write GiB/s", "blocked s", "lost s", "read GiB/s", "cache", "verified"]
+    ]
     for result in report.results:
-        size, read = text.size(result.bytes_per_checkpoint), result.read
-        rows.append([result.name, size, _rate(result.write), *_read_cells(read)])
+        size, write = text.size(result.bytes_per_checkpoint), result.write
+        size = "" if size in report.workload else size
+        cells = [_rate(write), *_training_cells(write), *_read_cells(result.read)]
+        rows.append([result.name, size, *cells])
         if result.restore_in_loop:
-            rows.append(["  restore in loop", "", "", *_read_cells(result.restore_in_loop)])
-    return rows
+            rows.append(["  restore in loop", *[""] * 4, *_read_cells(result.restore_in_loop)])
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:]) or not rows[1:]]
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def _training_cells(write: WriteRates) -> list[str]:
+    """The medians of the time blocked and of the training time lost."""
+    blocked = lost = ""
+    if write.gib_per_s and write.blocking_seconds:
+        blocked = text.figure(statistics.median(write.blocking_seconds))
+    if write.gib_per_s and write.training_lost_seconds:
+        lost = text.figure(statistics.median(write.training_lost_seconds))
+        if error := statistics.median(write.training_lost_error_seconds):
+            lost += f" +/- {error:.2g}"
+    return [blocked, lost]
 
 
 def _read_cells(read: ReadRates) -> list[str]:
@@ -62,15 +82,13 @@ def detail_rows(report: Report) -> Rows:
 
 
 def ranking_rows(tuning: Tuning) -> Rows:
-    return [["variant", "save + restore, s", "range", ""]] + [
-        [
-            r.name,
-            text.figure(r.seconds),
-            f"{text.figure(r.fastest)}-{text.figure(r.slowest)}",
-            r.remark,
-        ]
-        for r in tuning.ranking
-    ]
+    has_losses = tuning.ranking[0].lost_share is not None
+    rows = [["variant", *(["training lost"] if has_losses else []), "save + restore, s", ""]]
+    for each in tuning.ranking:
+        lost = [] if each.lost_share is None else [text.percent(each.lost_share)]
+        median, fastest, slowest = map(text.figure, (each.seconds, each.fastest, each.slowest))
+        rows.append([each.name, *lost, f"{median} ({fastest}-{slowest})", each.remark])
+    return rows
 
 
 def facts(report: Report) -> list[tuple[str, str]]:
@@ -83,7 +101,18 @@ def facts(report: Report) -> list[tuple[str, str]]:
     if result := report.featured:
         whose = f"{result.name}: " if len(report.results) > 1 else ""
         found += [(name, whose + fact) for name, fact in _result_facts(result)]
+    for result in _advised(report):
+        whose = f"{result.name}: " if len(report.results) > 1 else ""
+        found.append(("interval", whose + interval.sentence(result.intervals)))
     return [(name, fact) for name, fact in found if fact]
+
+
+def _advised(report: Report) -> list[Result]:
+    """For each engine, the result whose interval is given. Nobody trains with the ceiling."""
+    featured = report.featured
+    by_engine = {r.engine: r for r in reversed(report.results) if not r.is_ceiling}
+    by_engine |= {featured.engine: featured} if featured else {}
+    return [r for r in report.results if by_engine.get(r.engine) is r and r.intervals]
 
 
 def _result_facts(result: Result) -> list[tuple[str, str]]:
@@ -101,13 +130,6 @@ def _result_facts(result: Result) -> list[tuple[str, str]]:
         twice = f", {text.size(read.reread_bytes)} of it twice by one node"
         amplified = f"{read.amplification:.2f} times the stored bytes"
         found.append(("reads", amplified + (twice if read.reread_bytes else "")))
-    if slow := sorted({*write.slow_nodes, *read.slow_nodes}):
-        found.append(("slow nodes", text.some(slow, 8)))
-    if result.intervals:
-        every = " to ".join(text.duration(each.seconds) for each in result.intervals)
-        lost = " to ".join(f"{each.lost_share * 100:.2g}%" for each in result.intervals)
-        mtbf = " to ".join(text.duration(each.mtbf_seconds) for each in result.intervals)
-        found.append(("interval", f"save every {every}, losing {lost}, at an MTBF of {mtbf}"))
     return found
 
 
@@ -187,18 +209,19 @@ def as_csv(report: Report) -> str:
     """A row for each timed checkpoint."""
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
-    header = (
-        "run_id valid engine variant phase index bytes seconds blocking_seconds gib_per_s cache"
-    )
-    writer.writerow(header.split())
+    header = "run_id valid engine variant phase index bytes seconds blocking_seconds gib_per_s"
+    writer.writerow([*header.split(), "cache", "training_lost_seconds"])
     for result in report.results:
         nbytes = result.bytes_per_checkpoint
         for phase, rates in phases(result):
             run = [report.run_id, str(report.valid).lower(), result.engine, result.name, phase]
             cache = rates.cache if isinstance(rates, ReadRates) else ""
+            losses = rates.training_lost_seconds if isinstance(rates, WriteRates) else []
             for index, times in enumerate(
                 zip(rates.seconds, rates.blocking_seconds, strict=True), 1
             ):
                 rate = nbytes / text.GIB / times[0] if rates.gib_per_s else ""
-                writer.writerow([*run, index, nbytes, *times, rate, cache])
+                writer.writerow(
+                    [*run, index, nbytes, *times, rate, cache, losses[index - 1] if losses else ""]
+                )
     return out.getvalue()

@@ -1,12 +1,8 @@
 """The report's figures, as inline SVG."""
 
 import io
-import os
 from collections.abc import Sequence
 from datetime import datetime
-
-# Login nodes cap a user's threads, and NumPy would start one for every core.
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -39,6 +35,8 @@ def figures(report: Report) -> dict[str, str]:
         drawn["Each checkpoint"] = _each_checkpoint(report)
         if len(report.results) > 1:
             drawn["Engines side by side"] = _engines(report)
+        if any(result.write.step_trace for result in report.results):
+            drawn["Training steps through a save"] = _training_steps(report)
         drawn[f"Each node ({report.featured.name})"] = _nodes(report.featured)
     if any(launch.start_time and launch.end_time for launch in report.launches):
         drawn["Timeline"] = _timeline(report)
@@ -115,6 +113,23 @@ def _engines(report: Report) -> str:
         axes.set(xlabel="GiB/s (line: range)", xlim=(0, axes.get_xlim()[1] * 1.25))
     panels["write"].set_yticks(range(len(report.results)), [r.name for r in report.results])
     panels["write"].invert_yaxis()
+    return _svg(figure)
+
+
+def _training_steps(report: Report) -> str:
+    """Of a sweep, only the advised variant and the first of each engine."""
+    firsts = {result.engine: result for result in reversed(report.results)}
+    figure = Figure(figsize=(9.5, 3.0), layout="constrained")
+    axes = figure.subplots()
+    for index, result in enumerate(report.results):
+        is_shown = result is report.featured or result is firsts[result.engine]
+        if is_shown and (trace := result.write.step_trace):
+            ends, seconds = zip(*trace, strict=True)
+            axes.plot(ends, seconds, ".-", ds="steps-pre", color=f"C{index}", label=result.name)
+    axes.axvline(0, color="black", linestyle=":", linewidth=0.8)
+    axes.set(xlabel="seconds from the start of the save", ylabel="seconds for a step")
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+    _legend(figure, axes)
     return _svg(figure)
 
 

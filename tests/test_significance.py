@@ -1,0 +1,118 @@
+"""How often the advice is wrong, in seeded simulations of the commands' own code."""
+
+import msgspec
+import numpy as np
+import pytest
+
+from hpcckpt.records.metadata import Node
+from hpcckpt.records.samples import NodeSample
+from hpcckpt.results import significance
+from hpcckpt.results.advice.compare import compare
+from hpcckpt.results.advice.tuning import rank
+from hpcckpt.results.nodes import TimedStep, add_nodes
+from hpcckpt.results.rates import with_rates
+from hpcckpt.results.report import Rates, ReadRates, Report, Result, WriteRates
+from tests.support import plan_of
+
+
+@pytest.fixture
+def times():
+    """Draws times with this spread. A tenth of the draws have one checkpoint that stalls."""
+    random = np.random.default_rng(14)
+
+    def draw(count, spread, median=2.0):
+        drawn = median * random.lognormal(0, spread, count)
+        drawn[0] *= 5 if random.random() < 0.1 else 1
+        return drawn.tolist()
+
+    return draw
+
+
+def result(name, saves, restores, losses=()):
+    write = WriteRates(seconds=saves, training_lost_seconds=list(losses))
+    return Result(
+        engine="orbax",
+        name=name,
+        bytes_per_checkpoint=2**30,
+        write=with_rates(write, 2**30, saves),
+        read=with_rates(ReadRates(seconds=restores), 2**30, restores),
+    )
+
+
+def gate_fails(base, new):
+    blank = dict.fromkeys(["gap_seconds", "total_seconds"]) | {"findings": [], "launches": []}
+    folders = {"checkpoint_folder": "c", "run_dir": "r"}
+    report = Report(
+        valid=True,
+        finished=True,
+        hpc=False,
+        results=[base],
+        run_dir="",
+        workload="",
+        settings=folders,
+        **blank,
+    )
+    return bool(compare([report, msgspec.structs.replace(report, results=[new])], 0.1).problems)
+
+
+@pytest.mark.parametrize("spread", [0.1, 0.2])
+@pytest.mark.parametrize("count", [3, 5, 10])
+def test_a_gate_passes_like_runs(times, count, spread):
+    def run():
+        return result("orbax", times(count, spread), times(count, spread))
+
+    assert sum(gate_fails(run(), run()) for _ in range(200)) <= 0.05 * 200
+
+
+def test_a_gate_catches_a_fall_of_30_percent_in_one_phase(times):
+    def run(save):
+        return result("orbax", times(10, 0.1, save), times(10, 0.1))
+
+    assert sum(gate_fails(run(2.0), run(2.0 / 0.7)) for _ in range(400)) >= 0.95 * 400
+
+
+@pytest.mark.parametrize("has_loop", [True, False])
+@pytest.mark.parametrize(("variants", "count"), [(7, 3), (7, 5), (7, 10), (64, 5)])
+def test_tune_keeps_the_settings_among_identical_variants(times, variants, count, has_loop):
+    plan, names = plan_of(), ["orbax", *(f"orbax {n}" for n in range(1, variants))]
+
+    def advises_change():
+        losses = [times(count, 0.2, 0.5) if has_loop else () for _ in names]
+        pairs = zip(names, losses, strict=True)
+        results = [
+            result(name, times(count, 0.15), times(count, 0.15), lost) for name, lost in pairs
+        ]
+        return rank(results, plan, mtbf=86400).advises_change
+
+    assert sum(advises_change() for _ in range(120)) <= 0.05 * 120
+
+
+def test_one_stalled_save_does_not_hide_a_difference(times):
+    faster, slower = times(10, 0.05, 2.1), times(10, 0.05, 6.1)
+    faster[3] = 60.0
+    assert significance.difference(faster, slower, comparisons=7).is_shorter
+
+
+def test_the_checkpoints_that_it_asks_for_do_tell(times):
+    told = []
+    for _ in range(150):
+        first = significance.difference(times(5, 0.15, 2.4), times(5, 0.15))
+        if not first.is_real:
+            count = first.needed()
+            told.append(
+                significance.difference(times(count, 0.15, 2.4), times(count, 0.15)).is_real
+            )
+    assert len(told) > 50 and sum(told) > 0.75 * len(told)
+
+
+@pytest.mark.parametrize("nodes", [2, 8, 300])
+def test_like_nodes_are_not_called_slow(times, nodes):
+    hosts = [Node(f"x{n}", "", 1) for n in range(nodes)]
+
+    def has_slow_nodes():
+        by_step = zip(*(times(5, 0.2) for _ in hosts), strict=True)
+        steps = [TimedStep(None, [NodeSample(t, 1, 0) for t in each], hosts) for each in by_step]
+        add_nodes(rates := Rates(), steps, tests_of_each_node=1)
+        return bool(rates.slow_nodes)
+
+    assert sum(has_slow_nodes() for _ in range(100)) <= 5
