@@ -10,7 +10,7 @@ import sys
 from mpi4py import MPI
 
 from hpcckpt.ranks.guard import Guard
-from hpcckpt.ranks.removal import remove_together
+from hpcckpt.ranks.trees import remove_together
 from hpcckpt.ranks.world import World
 from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.history import History

@@ -12,6 +12,7 @@ from orbax.checkpoint import v1
 from hpcckpt.direct.handler import DirectArrayHandler
 from hpcckpt.direct.names import check_distinct
 from hpcckpt.storage import durable
+from hpcckpt.storage.stages import BeginStage, Stage
 
 
 def all_processes() -> ocp.options.MultiprocessingOptions:
@@ -19,7 +20,20 @@ def all_processes() -> ocp.options.MultiprocessingOptions:
     return ocp.options.MultiprocessingOptions(active_processes=set(range(jax.process_count())))
 
 
-class _CheckingHandler(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
+class ReportingHandler(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
+    """Says when the first process begins to merge the indexes, which Orbax tells only later."""
+
+    def __init__(self, *, on_stage: BeginStage | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self._on_stage = on_stage
+
+    def finalize(self, directory: object) -> None:
+        if self._on_stage:
+            self._on_stage(Stage.COMMIT)
+        super().finalize(directory)
+
+
+class _CheckingHandler(ReportingHandler):
     """Sees the whole tree, which a handler of one type of leaf does not."""
 
     async def async_save(self, directory: object, args: ocp.args.PyTreeSave) -> object:
@@ -45,9 +59,7 @@ def standard_handler(**options: Any) -> ocp.StandardCheckpointHandler:
     return handler
 
 
-def _handler(
-    kind: type[ocp.BasePyTreeCheckpointHandler], options: dict[str, Any]
-) -> ocp.PyTreeCheckpointHandler:
+def _handler(kind: type[ReportingHandler], options: dict[str, Any]) -> ocp.PyTreeCheckpointHandler:
     handlers = ocp.type_handlers
     kept = [kind for kind in handlers.supported_types() if kind is not jax.Array]
     registry = handlers.create_type_handler_registry(
@@ -60,7 +72,8 @@ def _handler(
         "type_handler_registry": registry,
         "multiprocessing_options": all_processes(),
     }
-    return ocp.PyTreeCheckpointHandler(handler_impl=kind(**layout), **layout)
+    inner = kind(on_stage=options.get("on_stage"), **layout)
+    return ocp.PyTreeCheckpointHandler(handler_impl=inner, **layout)
 
 
 class DirectCheckpointer:
@@ -72,7 +85,7 @@ class DirectCheckpointer:
     def __init__(self, *, timeout_seconds: int = 1200, **options: Any) -> None:
         self._saving: Path | None = None
         self._orbax = ocp.AsyncCheckpointer(
-            _handler(ocp.BasePyTreeCheckpointHandler, options),
+            _handler(ReportingHandler, options),
             timeout_secs=timeout_seconds,
             multiprocessing_options=all_processes(),
         )

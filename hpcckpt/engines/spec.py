@@ -1,12 +1,13 @@
 """What the login node knows of an engine. Specs import nothing heavy: no NumPy, JAX or MPI."""
 
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import msgspec
 
 from hpcckpt.workload.layout import Layout
 
 Options = dict[str, bool | int]
+Limit = Literal["client-cpu", "metadata", "slow-node", "storage", "unclear"]  # Of a rate.
 
 
 class Package(NamedTuple):
@@ -88,6 +89,14 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
     def saves_by_computing(self) -> bool:
         """Whether a save computes on the global arrays, for which the runtime needs them too."""
         return False
+
+    def cure_for(self, limit: Limit) -> str | None:
+        """The option to try against this limit, where the engine has one."""
+        return None
+
+    def ior_command(self, written: Layout, checkpoints: int, folder: str) -> str | None:
+        """Shell lines with which IOR does the same I/O, if it can."""
+        return None
 
     def code_to_paste(self) -> str | None:
         """Python that saves `state` at `path`, and loads `abstract_state` into `restored`.

@@ -16,6 +16,8 @@ class Timing(NamedTuple):
     blocking_seconds: float  # Until training could have gone on.
     cpu_seconds: float
     stages: dict[Stage, float]  # They sum to `seconds`.
+    cores: float = 0  # That the rank may use.
+    busy_share: float | None = None  # Of their time, used by any program.
 
     @property
     def own_seconds(self) -> float:

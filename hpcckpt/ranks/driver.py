@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mpi4py import MPI
+from msgspec.structs import replace
 
 from hpcckpt import text
 from hpcckpt.engines.engine import AnyEngine, Moved, PendingSave, TrainingWork, engine_class
@@ -18,11 +19,13 @@ from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.variants import Variant
 from hpcckpt.ranks.cache import NodeCache
 from hpcckpt.ranks.clock import Clock, Timing
+from hpcckpt.ranks.cores import Cores
 from hpcckpt.ranks.figures import Figures, step_of
 from hpcckpt.ranks.guard import Guard
 from hpcckpt.ranks.placement import Familiarity
 from hpcckpt.ranks.recorder import Recorder
 from hpcckpt.ranks.training import TrainingLoop, cpu_of_the_save, no_steps_yet, summarise
+from hpcckpt.ranks.trees import count_together
 from hpcckpt.ranks.world import World
 from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.metadata import Checkpoint, Kind, TrainingSteps, now
@@ -56,6 +59,7 @@ class Driver:
     clock: Clock = field(default_factory=Clock)
 
     def __post_init__(self) -> None:
+        self._cores = Cores(self.world)
         self._loops: dict[TrainingWork, TrainingLoop] = {}
         self.engines = [
             self.new_engine(variant, self.plan.write, self.layout) for variant in self.plan.variants
@@ -93,7 +97,9 @@ class Driver:
             timing, moved = self._finish(self._begin(checkpoint, held))
         self.world.wait_for_all()  # No rank's next task takes CPU or disk from a slower one.
         figures = Figures.of_rank(timing, moved, None)
-        self._record("save", checkpoint, start_time, figures, training=training)
+        self._doing("counting the files of", checkpoint)
+        files = count_together(self.world, self.path(checkpoint))
+        self._record("save", checkpoint, start_time, figures, training=training, files=files)
 
     def _begin(self, checkpoint: Checkpoint, held: object) -> PendingSave:
         pending = self.engines[checkpoint.variant].begin_save(self.path(checkpoint), held)
@@ -103,7 +109,7 @@ class Driver:
 
     def _finish(self, pending: PendingSave) -> _Saved:
         moved = pending.wait()
-        return _Saved(self.clock.stop(), moved)
+        return _Saved(self._stop_clock(), moved)
 
     def _loop_for(self, engine: AnyEngine) -> TrainingLoop | None:
         work, settings = engine.training_work, self.plan.settings
@@ -154,7 +160,7 @@ class Driver:
         fetched_before = self.cache.fetched_so_far()
         start_time = self._start_clock(Stage.TRANSFER)
         restored = engine.restore(path, target)
-        timing = self.clock.stop()
+        timing = self._stop_clock()
         self.world.wait_for_all()
         cache = CacheEvidence(
             probed_bytes=probe.file_bytes,
@@ -173,7 +179,7 @@ class Driver:
         first_wrong_rank = self.world.comm.allreduce(rank if wrong else self.world.size, MPI.MIN)
         figures = Figures.of_rank(timing, restored.moved, cache)
         verified = first_wrong_rank == self.world.size
-        self._record("restore", checkpoint, start_time, figures, verified)
+        self._record("restore", checkpoint, start_time, figures, verified=verified)
         if rank == first_wrong_rank:
             raise Failure(
                 f"{path} was restored with wrong bytes in {text.some(wrong)}, on rank {rank} "
@@ -195,10 +201,17 @@ class Driver:
         return values.seed_of(self.plan.run_id, self.series, checkpoint.variant, checkpoint.number)
 
     def _start_clock(self, first_stage: Stage) -> datetime:
+        self.world.wait_for_all()
+        self._core_times_at_start = self._cores.times()
         self.world.start_together()
         start_time = now()
         self.clock.start(first_stage)
         return start_time
+
+    def _stop_clock(self) -> Timing:
+        timing = self.clock.stop()
+        busy_share = self._cores.times().busy_share_since(self._core_times_at_start)
+        return timing._replace(cores=self._cores.count, busy_share=busy_share)
 
     def _needed_by_node(self, engine: AnyEngine) -> int:
         own = state.places(engine.reading, self.world.rank) if engine.reads_files else []
@@ -215,13 +228,12 @@ class Driver:
         checkpoint: Checkpoint,
         start_time: datetime,
         own: Figures,
-        verified: bool | None = None,
-        training: TrainingSteps | None = None,
+        **more_fields: object,
     ) -> None:
         nodes = self.world.by_node(own, Figures.combine)
         if self.recorder:
             nbytes = self.plan.bytes_per_checkpoint
-            step = step_of(kind, checkpoint, start_time, nbytes, nodes, verified, training)
+            step = replace(step_of(kind, checkpoint, start_time, nbytes, nodes), **more_fields)
             self.recorder.add(step, [node.as_sample() for node in nodes])
         self.world.wait_for_all()
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hpcckpt.engines.engine import Moved
 from hpcckpt.ranks.clock import Timing
-from hpcckpt.records.metadata import Checkpoint, Kind, Step, TrainingSteps
+from hpcckpt.records.metadata import Checkpoint, Kind, Step
 from hpcckpt.records.samples import CacheEvidence, NodeSample, sum_if_known
 from hpcckpt.storage.stages import Stage
 
@@ -23,6 +23,9 @@ class Figures(NamedTuple):
     peak_memory: int
     ranks: int
     cpu_seconds: float
+    cores: float
+    busy_cores: float | None
+    commit_seconds: float
     stage_seconds: dict[Stage, float]  # Summed over the ranks.
     moved: Moved
     cache: CacheEvidence | None  # It describes the whole node.
@@ -36,6 +39,9 @@ class Figures(NamedTuple):
             peak_memory=_peak_memory(),
             ranks=1,
             cpu_seconds=timing.cpu_seconds,
+            cores=timing.cores,
+            busy_cores=None if timing.busy_share is None else timing.busy_share * timing.cores,
+            commit_seconds=timing.stages.get(Stage.COMMIT, 0),
             stage_seconds=timing.stages,
             moved=moved,
             cache=cache,
@@ -47,6 +53,7 @@ class Figures(NamedTuple):
         for part in parts:
             for stage, seconds in part.stage_seconds.items():
                 stage_seconds[stage] += seconds
+        busy = [part.busy_cores for part in parts if part.busy_cores is not None]
         return cls(
             seconds=max(part.seconds for part in parts),
             blocking_seconds=max(part.blocking_seconds for part in parts),
@@ -54,6 +61,9 @@ class Figures(NamedTuple):
             peak_memory=max(part.peak_memory for part in parts),
             ranks=sum(part.ranks for part in parts),
             cpu_seconds=sum(part.cpu_seconds for part in parts),
+            cores=sum(part.cores for part in parts),
+            busy_cores=sum(busy) if len(busy) == len(parts) else None,
+            commit_seconds=max(part.commit_seconds for part in parts),
             stage_seconds=dict(stage_seconds),
             moved=Moved(
                 sum(part.moved.bytes for part in parts),
@@ -70,6 +80,10 @@ class Figures(NamedTuple):
         """They sum to the step, since a rank that is done early waits for the slowest."""
         means = {stage: total / self.ranks for stage, total in self.stage_seconds.items()}
         means[Stage.WAIT] = means.get(Stage.WAIT, 0) + max(0, self.seconds - sum(means.values()))
+        if Stage.COMMIT in means:  # One rank commits, and for that long the others wait for it.
+            waited = min(self.commit_seconds - means[Stage.COMMIT], means[Stage.WAIT])
+            means[Stage.COMMIT] += waited
+            means[Stage.WAIT] -= waited
         return {stage.value: round(means[stage], 6) for stage in Stage if stage in means}
 
 
@@ -79,8 +93,6 @@ def step_of(
     start_time: datetime,
     logical_bytes: int,
     nodes: Sequence[Figures],
-    verified: bool | None,
-    training: TrainingSteps | None,
 ) -> Step:
     job = Figures.combine(nodes)
     caches = [node.cache for node in nodes if node.cache]
@@ -93,6 +105,8 @@ def step_of(
         blocking_seconds=job.blocking_seconds,
         stages=job.mean_stages(),
         cpu_seconds=round(job.cpu_seconds, 4),
+        cores=round(job.cores, 2),
+        busy_share=None if job.busy_cores is None else round(job.busy_cores / job.cores, 3),
         peak_rank_memory=job.peak_memory,
         logical_bytes=logical_bytes,
         moved_bytes=job.moved.bytes,
@@ -100,8 +114,6 @@ def step_of(
         fsynced=job.moved.synced_bytes >= job.moved.bytes > 0 if kind == "save" else None,
         resident_bytes=sum_if_known(c.resident_bytes for c in caches) if caches else None,
         fetched_bytes=sum_if_known(c.fetched_bytes for c in caches) if caches else None,
-        verified=verified,
-        training=training,
     )
 
 

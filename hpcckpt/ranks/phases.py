@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from hpcckpt.ranks.driver import Driver, release_memory
 from hpcckpt.ranks.placement import Familiarity
-from hpcckpt.ranks.removal import remove_together
+from hpcckpt.ranks.trees import remove_together
 from hpcckpt.records.history import Series
 from hpcckpt.records.metadata import Checkpoint
 from hpcckpt.workload import state

@@ -14,11 +14,12 @@ from hpcckpt import __version__, text
 from hpcckpt.engines import ENGINES
 from hpcckpt.errors import Failure
 from hpcckpt.plan.plan import Plan
+from hpcckpt.ranks.cores import describe_cpu
 from hpcckpt.ranks.series import Opened
 from hpcckpt.records.launch import Ending, Launch
 from hpcckpt.records.metadata import Client, Step, now
 from hpcckpt.records.samples import NodeSample
-from hpcckpt.storage.filesystems.mounts import Mount, mount_of
+from hpcckpt.storage.filesystems.mounts import Mount, mount_of, options_of
 
 _ABORT_WAIT = 10.0
 
@@ -37,6 +38,7 @@ class Recorder:
         record.mount_devices = [client.device for client in clients]
         record.versions = _versions(plan)
         record.results_on_same_filesystem = mount_of(self._launch.path) == mount
+        record.mount_options, record.cpu = options_of(mount), describe_cpu()
         record.node_memory_bytes = psutil.virtual_memory().total
         self._save()
 

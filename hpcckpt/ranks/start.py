@@ -18,7 +18,7 @@ from hpcckpt.ranks.driver import Driver
 from hpcckpt.ranks.guard import Guard
 from hpcckpt.ranks.meeting import find_meeting_point
 from hpcckpt.ranks.recorder import Recorder
-from hpcckpt.ranks.removal import remove_together
+from hpcckpt.ranks.trees import remove_together
 from hpcckpt.ranks.world import World
 from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.history import History

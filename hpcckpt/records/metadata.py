@@ -77,6 +77,9 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     blocking_seconds: Seconds
     stages: dict[str, float] = {}  # Mean seconds over the ranks. They sum to `seconds`.
     cpu_seconds: float
+    cores: float | None = None  # That all the ranks together may use.
+    busy_share: float | None = None  # Of those cores' time, used by any program.
+    files: int | None = None  # Of a save: in the checkpoint, with its folders.
     peak_rank_memory: int
     logical_bytes: int
     moved_bytes: int
@@ -132,8 +135,10 @@ class Metadata(msgspec.Struct, kw_only=True):
     versions: dict[str, str] = {}
     platform: str = ""
     filesystem: Mount = Mount()
+    mount_options: str = ""
     results_on_same_filesystem: bool = False
     striping: str = ""
+    cpu: str = ""  # This and the memory are of the first node.
     node_memory_bytes: int = 0
     start_up_seconds: dict[str, float] = {}
     steps: list[Step] = []

@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 import tensorstore
 from orbax.checkpoint import type_handlers, v1
 
-from hpcckpt.direct.checkpointer import all_processes, sync_metadata
+from hpcckpt.direct.checkpointer import ReportingHandler, all_processes, sync_metadata
 from hpcckpt.engines.engine import Moved, PendingSave, Restored
 from hpcckpt.engines.jax_common.tree import JaxTree, Tree
 from hpcckpt.engines.orbax.spec import OrbaxSpec
@@ -92,7 +92,8 @@ class Orbax(JaxTree[OrbaxSpec]):
             ),
         }
         # The outer handler takes its limit only in whole GB, and cannot do without one.
-        inner = ocp.BasePyTreeCheckpointHandler(
+        inner = ReportingHandler(
+            on_stage=self.begin_stage,
             save_concurrent_bytes=spec.bytes_in_flight or None,
             save_device_host_concurrent_bytes=spec.transfer_limit or None,
             enable_pinned_host_transfer=None if spec.pinned_transfer else False,

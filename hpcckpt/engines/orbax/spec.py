@@ -12,7 +12,7 @@ from hpcckpt.engines.options import (
     BytesInFlight,
     ReplicaAwareSpec,
 )
-from hpcckpt.engines.spec import Options
+from hpcckpt.engines.spec import Limit, Options
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import Key, keys_of, switch
@@ -244,6 +244,13 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
         # Orbax compiles its slicing, its broadcasts and its copies for each shape.
         uses_replicas = self.replica_parallel or self.single_replica_restore
         return (written.replicas > 1 and uses_replicas) or self.copy_on_device
+
+    def cure_for(self, limit: Limit) -> str | None:
+        if limit == "client-cpu" and self.compression:
+            return "--no-compression, or --engine orbax-direct"
+        if limit == "metadata" and not self.ocdbt:
+            return "--ocdbt, which packs them into a few"
+        return "--engine orbax-direct" if limit in ("client-cpu", "metadata") else None
 
     def code_to_paste(self) -> str:
         save = "save_async(path, state).result()" if self.async_save else "save(path, state)"

@@ -42,6 +42,13 @@ def mount_of(path: Path) -> Mount:
     return found
 
 
+def options_of(mount: Mount) -> str:
+    import psutil
+
+    found = [each for each in psutil.disk_partitions(all=True) if each.mountpoint == mount.point]
+    return found[-1].opts if found else ""
+
+
 def _devices_in(source: str) -> Iterator[str]:
     """The device, and those that LVM, RAID or encryption has built it from."""
     if source.startswith("/dev/"):

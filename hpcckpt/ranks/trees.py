@@ -1,5 +1,6 @@
-"""Removes checkpoints with all ranks: a parallel file system deletes many files at once quickly."""
+"""Walks and removes checkpoints with all ranks, since one would take long over many files."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,7 +17,7 @@ def remove_together(
     trees, shares = [], None
     if world.rank == 0:
         trees = list_trees()
-        parts = _split(trees, _PARTS_PER_RANK * world.size)
+        parts, _ = _split(trees, _PARTS_PER_RANK * world.size)
         shares = [parts[rank :: world.size] for rank in range(world.size)]
     world.wait_for_all()
     folder.remove_many(world.comm.scatter(shares))
@@ -24,13 +25,30 @@ def remove_together(
     world.from_first(lambda: folder.remove_many(trees))  # Only the upper folders are left.
 
 
-def _split(trees: list[Path], wanted: int) -> list[Path]:
-    """Opens folders, level by level, until there are enough parts or only files."""
-    parts = trees
+def count_together(world: World, tree: Path) -> int:
+    """Its files and folders, itself among them. Only rank 0 gets the whole count."""
+    opened, shares = 0, None
+    if world.rank == 0:
+        parts, opened = _split([tree], _PARTS_PER_RANK * world.size)
+        shares = [parts[rank :: world.size] for rank in range(world.size)]
+    world.wait_for_all()
+    own: list[Path] = world.comm.scatter(shares)
+    below = sum(len(folders) + len(files) for part in own for _, folders, files in os.walk(part))
+    world.wait_for_all()
+    return opened + (world.comm.reduce(len(own) + below) or 0)
+
+
+def _split(trees: list[Path], wanted: int) -> tuple[list[Path], int]:
+    """Opens folders, level by level, until there are enough parts or only files.
+
+    It also says how many it opened.
+    """
+    parts, opened = trees, 0
     while len(parts) < wanted:
         folders = {part for part in parts if part.is_dir() and not part.is_symlink()}
         if not folders:
             break
         files = [part for part in parts if part not in folders]
         parts = files + [entry for folder in folders for entry in folder.iterdir()]
-    return parts
+        opened += len(folders)
+    return parts, opened
