@@ -1,6 +1,7 @@
 """Numbers and tables as people read them."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from decimal import Decimal
 
 GIB = 2**30
@@ -24,6 +25,11 @@ def duration(seconds: float) -> str:
 def percent(share: float) -> str:
     """Two significant digits, never in exponent form."""
     return f"{Decimal(f'{share * 100:.2g}'):f}%"
+
+
+def date(time: datetime) -> str:
+    """In UTC, as all records are. MLPerf's may have no zone."""
+    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC" if time.tzinfo else f"{time:%Y-%m-%d %H:%M}"
 
 
 def clock(seconds: int) -> str:

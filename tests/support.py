@@ -168,6 +168,23 @@ if (RANK, PHASE) == ({rank}, {phase!r}):
 """
 
 
+def throttled(seconds_per_mib, host=None):
+    """Code for `python_with`: a slow disk, on one node or on all. It serves one call at a time."""
+    return f"""
+import threading, time
+turn = threading.Lock()
+def slowly(real):
+    def call(*arguments):
+        count = real(*arguments)
+        with turn:
+            time.sleep(count / 2**20 * {seconds_per_mib})
+        return count
+    return call
+if {host!r} in (None, os.uname().nodename):
+    os.pwritev, os.preadv = slowly(os.pwritev), slowly(os.preadv)
+"""
+
+
 def in_second_step(phase, action):
     # The write's first call is its warm-up.
     return python_with(on_call(3 if phase == "write" else 2, phase, action, phase))

@@ -1,6 +1,9 @@
 """Run directories that no job made: for gaps, file systems and sizes that cannot be had here."""
 
+import itertools
 from datetime import UTC, datetime, timedelta
+
+import msgspec
 
 from hpcckpt.config.sources import gather
 from hpcckpt.jobs.render import render
@@ -11,6 +14,7 @@ from hpcckpt.storage.filesystems.mounts import Mount
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 START_UP = timedelta(seconds=40)
+_days = itertools.count()  # Each run has a day of its own, unless it is told when to start.
 
 
 def _usual_share(node, number):
@@ -28,17 +32,18 @@ def add_records(
     run,
     gap=1.0,
     filesystem="lustre",
-    start=START,
+    start=None,
     seconds=lambda *_: 2.0,
     lost=lambda *_: 1.0,
     node_share=_usual_share,
+    fields=lambda *_: {},
     **seen,
 ):
     """`seconds(phase, variant, checkpoint)` times the steps, and `node_share(node, checkpoint)` of
     that is a node's own. `lost(variant, checkpoint)` is what training loses, under a train step.
-    `seen` sets the cache evidence.
+    `fields(phase, variant)` overrides the steps' other fields. `seen` sets the cache evidence.
     """
-    plan, clock = run.plan, start
+    plan, clock = run.plan, start or START + timedelta(days=next(_days))
     for phase in ("write", "read"):
         layout, launch = plan.layout(phase), run.new_launch(phase)
         record = _record_of(launch, layout, clock, filesystem)
@@ -50,7 +55,7 @@ def add_records(
         clock += START_UP
         for number in plan.kept_checkpoints:
             for variant, spec in enumerate(plan.specs):
-                took, training = seconds(phase, variant, number), None
+                took, training = float(seconds(phase, variant, number)), None
                 blocking = took / 2
                 if phase == "write" and plan.settings.train_step and spec.can_use_gpus:
                     training = _training(plan.settings.train_step, lost(variant, number))
@@ -70,6 +75,7 @@ def add_records(
                     verified=phase == "read" or None,
                     training=training,
                 )
+                step = msgspec.structs.replace(step, **fields(phase, variant))
                 times = [took * node_share(node, number) for node in range(layout.nodes)]
                 launch.add_step(record, step, [NodeSample(t, share, 0, cache) for t in times])
                 clock += timedelta(seconds=took)

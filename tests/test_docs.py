@@ -35,7 +35,8 @@ def test_commands(page):
     for _, verb, *words in commands:
         if verb in ("run", "submit") and words != ["RUN"]:
             verb, words = "render", [word for word in words if word != "--wait"]
-        hpcckpt(verb, *words, *["--render-only"] * (verb == "tune")).expect(0)
+        rendering = ["--render-only"] if verb in ("tune", "study") else []
+        hpcckpt(verb, *words, *rendering).expect(3 if words == ["STUDY"] else 0)
 
 
 def test_python_examples():

@@ -38,7 +38,7 @@ def pbs():
     [
         ("queued", 0, "queued", ""),
         ("queued-can-never-run", 0, "queued", "Can Never Run"),
-        ("held-dependency", 0, "held", "waits for the write job"),
+        ("held-dependency", 0, "held", "waits for an earlier job"),
         ("running", 0, "running", ""),
         ("finished-ok", 0, "ended", "exit status 0"),
         ("finished-exit3", 0, "ended", "exit status 3"),

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import collected, edit_json, shell
+from tests.support import collected, edit_json, hpcckpt, shell
 from tests.synthetic import make_run
+from tests.test_study import synthetic
 
 MARKUP = "<script>document.title='pwned'</script><b>|&"
 # Runs after the page has loaded, and leaves what a reader would see in an attribute.
@@ -24,12 +25,16 @@ PROBE = """<script>onload = () => document.body.dataset.seen = JSON.stringify({
 
 
 def in_browser(run):
+    collected(run)
+    return page_in_browser(run / "report.html")
+
+
+def page_in_browser(path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     if not browser:
         pytest.skip("needs chromium")
-    collected(run)
     page = Path("probed.html").absolute()
-    page.write_text((run / "report.html").read_text() + PROBE)
+    page.write_text(Path(path).read_text() + PROBE)
     quiet = "--disable-background-networking --disable-component-update --disable-sync"
     flags = f"--headless --disable-gpu --no-first-run --window-size=1000,800 {quiet}".split()
     flags += ["--no-sandbox"] * (os.geteuid() == 0)
@@ -47,12 +52,24 @@ def test_the_page_is_readable_at_any_scale(nodes):
     settings = f"nodes={nodes} engine=orbax,raw checkpoints=2 model=llama3-70b bytes_in_flight=0"
     run = make_run("run", settings, node_share=lambda n, _: 1 if n == 7 else 0.5 + n % 10 / 100)
     seen = in_browser(run)
-    order = ["VALID", "write GiB/s", "Each checkpoint", "side by side", "Each node", "Timeline"]
-    order += ["Were the reads cold?", "Findings", "Settings", "Versions", "hpcckpt submit"]
+    order = [
+        "VALID",
+        "UTC",
+        "write GiB/s",
+        "Findings",
+        "Each checkpoint",
+        "side by side",
+        "Timeline",
+    ]
+    order += ["Were the reads cold?", "The machine", "Settings", "hpcckpt submit", "ior -a POSIX"]
     places = [seen["text"].index(words) for words in order]
     assert places == sorted(places)
-    assert len(seen["heights"]) == 4 and all(80 < height < 400 for height in seen["heights"])
+    assert len(seen["heights"]) == 3 + (nodes > 1) and all(
+        80 < height < 400 for height in seen["heights"]
+    )
     assert bool(re.search(r"slow_node: x7 took 1.\d times", seen["text"])) == (nodes > 7)
+    assert "bytes_in_flight" in seen["text"] and "relaunches" not in seen["text"]
+    assert seen["text"].count("of the bytes were in the page cache") == 1
     assert (run / "report.html").stat().st_size < 500_000
 
 
@@ -72,6 +89,18 @@ def test_the_page_of_a_sweep_opens_with_the_answer_and_plots_the_steps():
     assert places == sorted(places) and places[0] < 200
 
 
+def test_the_pages_of_a_study_a_comparison_and_a_history():
+    synthetic(
+        lambda nodes: min(nodes, 900), "--vary nodes=1,1000,2000 --checkpoints 5 --engine raw"
+    )
+    seen = page_in_browser("study/report.html")
+    assert "saturated by 1,000 nodes" in seen["text"] and len(seen["heights"]) == 2
+    hpcckpt("compare study").expect(0)
+    assert "Rate against nodes" in page_in_browser("hpcckpt-compare.html")["text"]
+    hpcckpt("history study").expect(0)
+    assert len(page_in_browser("study/history.html")["heights"]) == 3
+
+
 def test_the_interval_is_not_that_of_the_raw_ceiling():
     run = make_run("run", "nodes=2 engine=raw,orbax checkpoints=2")
     collected(run)
@@ -87,9 +116,13 @@ def test_a_failed_run_leads_with_its_cause_and_text_stays_text():
         run / "invocations/001-write/metadata.json",
         lambda record: record["hosts"][0].__setitem__(0, MARKUP + "$x^$"),
     )
+    (run / "logs/002-read.log").write_text("early\n" + "line\n" * 30 + f"\x1b[31m{MARKUP} last\n")
     seen = in_browser(run)
+    assert f"line\n{MARKUP} last" in seen["text"] and "early" not in seen["text"]
+    assert f"hpcckpt submit {run}" in seen["text"]
     assert MARKUP in seen["text"][:200] and "INVALID" in seen["title"]
-    assert "<script>" not in (run / "report.md").read_text()
+    outside_code = re.sub(r"(?m)^    .*", "", (run / "report.md").read_text())
+    assert "<script>" not in outside_code
 
 
 def test_csv_and_markdown_agree_with_the_json():

@@ -277,3 +277,13 @@ def test_damage_among_several_runs_is_shown_apart(content):
     report = validated()
     assert [run["valid"] for run in report["runs"]] == [True, True, False]
     assert "1001" in message_of(report, "damaged_record")
+
+
+def test_compare_takes_mlperfs_results_as_bytes_over_time():
+    split_run()
+    make_run("ours", "engine=orbax,raw", seconds=lambda *_: 3.0)
+    rows = hpcckpt("compare llama3-8b ours --json").expect(0).json["rows"]
+    assert rows[0]["gib_per_s"] == pytest.approx(GIB / 6)
+    assert [row["ratio"] for row in rows[2:]] == pytest.approx([2] * 4, rel=0.01)
+    Path("empty").mkdir()
+    hpcckpt("compare ours empty").expect(2, "not a run directory", "no MLPerf results")

@@ -6,7 +6,7 @@ import sys
 import click
 
 from hpcckpt import __version__
-from hpcckpt.cli import inspection, launching, managing, reporting
+from hpcckpt.cli import comparing, inspection, launching, managing, reporting, studies
 from hpcckpt.cli.options import canonical_flag
 from hpcckpt.errors import Failure
 
@@ -68,10 +68,10 @@ def cli() -> None:
 
 
 for _command in (
-    *(launching.run, launching.render, launching.submit, launching.tune),
+    *(launching.run, launching.render, launching.submit, launching.tune, studies.study),
     *(managing.status, managing.cancel, managing.clean),
     *(managing.clean_after_read, managing.avoid_writers),
-    *(reporting.collect, reporting.compare, reporting.validate),
+    *(reporting.collect, comparing.compare, comparing.history, reporting.validate),
     *(inspection.configview, inspection.datasize, inspection.sites, inspection.doctor),
 ):
     cli.add_command(_verbose_option(_command))

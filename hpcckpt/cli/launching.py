@@ -9,13 +9,18 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hpcckpt import text
+from hpcckpt.cli import studies
 from hpcckpt.cli.options import (
     SettingsCommand,
     given_flags,
     json_option,
+    open_study,
+    render_only_option,
     request_from,
     say,
     settings_options,
+    skip_checks_option,
+    wait_option,
 )
 from hpcckpt.cli.reporting import collect_and_exit
 from hpcckpt.config.sources import Request
@@ -25,14 +30,12 @@ if TYPE_CHECKING:
     from hpcckpt.records.rundir import RunDir
 
 _TUNING_DEFAULTS = {"checkpoints": 5, "train_step": "100ms"}
-_wait = click.option("--wait", is_flag=True, help="Wait for both jobs, then collect.")
-_skip = click.option("--skip-checks", is_flag=True, help="Skip the checks of this machine.")
 
 
 @click.command(cls=SettingsCommand)
 @settings_options()
 @json_option
-@_skip
+@skip_checks_option
 def run(as_json: bool, skip_checks: bool, **options: Any) -> None:
     """Write job, read job and collect, here and now."""
     request = request_from(options, here=True)
@@ -50,13 +53,13 @@ def render(**options: Any) -> None:
 
 @click.command(cls=SettingsCommand)
 @settings_options()
-@_wait
+@wait_option
 @json_option
-@_skip
+@skip_checks_option
 def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None:
     """Render, then queue the write job and the read job.
 
-    `hpcckpt submit RUN` queues what is still missing of a rendered run.
+    `hpcckpt submit RUN` queues what is still missing of a rendered run, or of a study.
     """
     from hpcckpt.records.rundir import RunDir
 
@@ -67,6 +70,11 @@ def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None
         return
     if words[1:] or given_flags(options) or options["config"]:
         raise InputError("a rendered run keeps its settings. Give RUN alone, or settings alone.")
+    if study := open_study(words[0]):
+        if not skip_checks:
+            studies.check_unstarted(study)
+        studies.submit_study(study, as_json, wait)
+        return
     rendered = RunDir.open(words[0])
     if not skip_checks and not rendered.launches():
         _check(rendered)
@@ -82,10 +90,10 @@ def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None
     help="Values to try; repeat it for every combination. Else one change at a time.",
 )
 @settings_options()
-@click.option("--render-only", is_flag=True, help="Write the scripts; submit nothing.")
-@_wait
+@render_only_option
+@wait_option
 @json_option
-@_skip
+@skip_checks_option
 def tune(
     sweep: Sequence[str],
     render_only: bool,

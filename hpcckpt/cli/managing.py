@@ -1,13 +1,15 @@
 """status, cancel and clean, and what job scripts call when their ranks are done."""
 
 import shlex
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from hpcckpt import text
-from hpcckpt.cli.options import echo_json, json_option, open_run, run_argument
+from hpcckpt.cli.options import echo_json, json_option, open_run, open_study, run_argument
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.plan.plan import FORMAT
 
@@ -22,12 +24,17 @@ if TYPE_CHECKING:
 @click.pass_context
 def status(context: click.Context, run_path: str, as_json: bool) -> None:
     """Tell what each job is doing, and why."""
+    if study := open_study(run_path):
+        from hpcckpt.cli.studies import show_study_status
+
+        context.exit(show_study_status(study, as_json))
     context.exit(show_status(open_run(run_path), as_json))
 
 
 def show_status(run: "RunDir", as_json: bool) -> int:
     """Returns the exit code, which is the one that `collect` would give."""
     from hpcckpt.jobs.survey import survey
+    from hpcckpt.results.context import next_command
 
     history, standings = survey(run)
     verdict, errors, code = "NOT FINISHED", [], 3
@@ -37,16 +44,7 @@ def show_status(run: "RunDir", as_json: bool) -> int:
         report = collect(history, standings)
         verdict, errors, code = report.verdict, report.errors, report.exit_code
     if as_json:
-        jobs = [
-            {
-                "phase": standing.phase,
-                "job_id": standing.job_id,
-                "state": standing.progress,
-                "detail": standing.detail,
-                "log": str(standing.log or ""),
-            }
-            for standing in standings
-        ]
+        jobs = jobs_as_json(standings)
         echo_json({"format": FORMAT, "run_dir": str(run.path), "jobs": jobs, "verdict": verdict})
         return code
 
@@ -59,9 +57,22 @@ def show_status(run: "RunDir", as_json: bool) -> int:
         click.echo(f"The run is {verdict}" + (f": {errors[0].message}" if errors else "."))
     if standings.finished and (left := _left_on_disk(run)):
         click.echo(left)
-    if command := _next_command(run, standings):
-        click.echo(f"Next: hpcckpt {command} {shlex.quote(str(run.path))}")
+    if command := next_command(history, standings):
+        click.echo(f"Next: {command}")
     return code
+
+
+def jobs_as_json(standings: "Standings") -> list[dict[str, str]]:
+    return [
+        {
+            "phase": standing.phase,
+            "job_id": standing.job_id,
+            "state": standing.progress,
+            "detail": standing.detail,
+            "log": str(standing.log or ""),
+        }
+        for standing in standings
+    ]
 
 
 def _left_on_disk(run: "RunDir") -> str | None:
@@ -78,33 +89,47 @@ def _left_on_disk(run: "RunDir") -> str | None:
     )
 
 
-def _next_command(run: "RunDir", standings: "Standings") -> str | None:
-    if standings.read.done:
-        return "collect"
-    if any(each.out_of_time for each in standings) and not run.plan.settings.elastic:
-        return None  # The same scripts would run out of time again.
-    is_busy = standings.read.live or (standings.write.live and run.plan.site.is_local)
-    return None if is_busy else "submit"
-
-
 @click.command()
 @run_argument
 def cancel(run_path: str) -> None:
-    """Cancel both jobs."""
+    """Cancel the jobs of a run, or of a study."""
     from hpcckpt.jobs.cancel import cancel as cancel_jobs
 
-    cancel_jobs(open_run(run_path), click.echo)
+    _for_each_run(run_path, cancel_jobs)
+
+
+def _for_each_run(path: str, act: Callable[["RunDir", Callable[[str], None]], None]) -> None:
+    """Of a study, the last goes first, so that none starts when the one before it is cancelled."""
+    study = open_study(path)
+    if not study:
+        act(open_run(path), click.echo)
+        return
+    codes = []
+    for member, run in reversed(study.runs):
+        lines: list[str] = []
+        try:
+            act(run, lines.append)
+        except Failure as error:
+            lines.append(str(error))
+            codes.append(error.exit_code)
+        click.echo("\n".join(f"{member.name}: {line}" for line in lines))
+    for problem in study.lost:
+        click.echo(problem)
+    sys.exit(max(codes, default=1 if study.lost else 0))
 
 
 @click.command()
 @run_argument
 def clean(run_path: str) -> None:
-    """Remove the run's checkpoints, and nothing else."""
+    """Remove the checkpoints of a run, or of a study, and nothing else."""
+    _for_each_run(run_path, _clean)
+
+
+def _clean(run: "RunDir", tell: Callable[[str], None]) -> None:
     from hpcckpt.jobs.survey import survey
     from hpcckpt.records.folder import CheckpointFolder
     from hpcckpt.storage.locks import exclusively
 
-    run = open_run(run_path)
     folder, original = CheckpointFolder(run.plan), Path(run.plan.settings.run_dir)
     if run.is_elsewhere and (original / "plan.json").exists():
         raise InputError(
@@ -120,11 +145,11 @@ def clean(run_path: str) -> None:
             )
         removed = folder.remove_all()
     if removed:
-        click.echo(f"Removed {folder.path}")
+        tell(f"Removed {folder.path}")
     elif run.plan.site.mount:
-        click.echo(f"There is no {folder.path}. It is mounted only in jobs; mount it here first.")
+        tell(f"There is no {folder.path}. It is mounted only in jobs; mount it here first.")
     else:
-        click.echo(f"There is no {folder.path}.")
+        tell(f"There is no {folder.path}.")
 
 
 @click.command("clean-after-read", hidden=True)

@@ -13,12 +13,20 @@ from hpcckpt.parsing.keys import plain_key
 
 if TYPE_CHECKING:
     from hpcckpt.records.rundir import RunDir
+    from hpcckpt.records.study import Study
 
 F = TypeVar("F", bound=Callable[..., object])
 _ALIASES = {alias: name for name, key in KEYS.items() for alias in key.aliases}
 _PATHS = {"run_dir", "checkpoint_folder", "model"}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+wait_option = click.option("--wait", is_flag=True, help="Wait for the jobs, then collect.")
+skip_checks_option = click.option(
+    "--skip-checks", is_flag=True, help="Skip the checks of this machine."
+)
+render_only_option = click.option(
+    "--render-only", is_flag=True, help="Write the scripts; submit nothing."
+)
 run_argument = click.argument("run_path", metavar="RUN", type=click.Path())
 
 
@@ -80,6 +88,13 @@ def open_run(path: str) -> "RunDir":
     from hpcckpt.records.rundir import RunDir
 
     return RunDir.open(path)
+
+
+def open_study(path: str) -> "Study | None":
+    """None if the folder is no study's."""
+    from hpcckpt.records.study import Study, is_study
+
+    return Study.open(path) if is_study(path) else None
 
 
 def complete_site(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:

@@ -1,14 +1,13 @@
-"""collect, validate and compare."""
+"""collect and validate."""
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from hpcckpt.cli.options import echo_json, json_option, open_run, run_argument, say
-from hpcckpt.errors import InputError
+from hpcckpt.cli.options import echo_json, json_option, open_run, open_study, run_argument, say
+from hpcckpt.cli.studies import collect_study_and_exit
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
 
@@ -25,6 +24,8 @@ def collect(run_path: str, as_json: bool, mtbf: str | None) -> None:
     """Merge the phases, check them, and write the reports."""
     with located("--mtbf"):
         seconds = parsers.long_duration(mtbf) if mtbf else 0
+    if study := open_study(run_path):
+        collect_study_and_exit(study, as_json, mtbf=seconds)
     collect_and_exit(open_run(run_path), as_json, mtbf=seconds)
 
 
@@ -32,8 +33,11 @@ def collect_and_exit(run: "RunDir", as_json: bool, final: bool = False, mtbf: in
     """With `final`, no job is left, so a run that is not finished has failed."""
     from hpcckpt.jobs.survey import survey
     from hpcckpt.results import collect as collector
+    from hpcckpt.results.overlap import mark_overlaps
 
-    report = collector.collect(*survey(run), mtbf)
+    history, standings = survey(run)
+    report = collector.collect(history, standings, mtbf)
+    mark_overlaps([(report, history)])
     report.finished = report.finished or final
     try:
         collector.write_reports(report, run.path)
@@ -64,39 +68,3 @@ def validate(folder: str, as_json: bool, require_cold: bool, hpc: bool) -> None:
     from hpcckpt.results.mlperf import verdict
 
     _print(verdict.validate(Path(folder), require_cold, assume_hpc=hpc), as_json)
-
-
-@click.command()
-@click.argument("run_paths", metavar="RUN...", nargs=-1, required=True, type=click.Path())
-@click.option("--threshold", metavar="10%", help="Exit 1 if a rate falls by more than this.")
-@click.option(
-    "--plot",
-    type=click.Path(dir_okay=False, path_type=Path),
-    default="hpcckpt-scaling.svg",
-    show_default=True,
-    help="Where to draw the scaling, if node counts differ.",
-)
-@json_option
-def compare(run_paths: Sequence[str], threshold: str | None, plot: Path, as_json: bool) -> None:
-    """Put runs side by side, against the first."""
-    from hpcckpt.records.history import History
-    from hpcckpt.results.advice import compare as comparing
-    from hpcckpt.results.collect import collect as report_of
-
-    if len(run_paths) < 2:
-        raise InputError("compare needs two or more runs; the first is the baseline.")
-    with located("--threshold"):
-        share = parsers.share(threshold) if threshold else None
-    reports = [report_of(History.of(open_run(path))) for path in run_paths]
-    comparison = comparing.compare(reports, share)
-    if as_json:
-        echo_json(comparison)
-    else:
-        click.echo(comparing.as_text(comparison))
-    valid = [report for report in reports if report.valid]
-    if len({(report.settings["nodes"], report.settings["read_nodes"]) for report in valid}) > 1:
-        from hpcckpt.results.reports import plots
-
-        plot.write_text(plots.scaling(valid))
-        say(f"Scaling: {plot}")
-    sys.exit(1 if comparison.problems else 0)

@@ -24,6 +24,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     run_dir: Annotated[
         str, Key(p.line, "A new folder for scripts, logs and results.", "DIR", ("results_dir",))
     ] = ""
+    label: Annotated[str, Key(p.line, "Your own words for this run, for its reports.", "TEXT")] = ""
     checkpoint_folder: Annotated[
         str, Key(p.line, "A folder on the file system to measure.", "DIR")
     ] = ""
@@ -50,6 +51,9 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = "llama3-8b"
     size: Annotated[int, Key(p.size, "Scale the model to this checkpoint size.", "SIZE")] = 0
+    size_per_node: Annotated[
+        int, Key(p.size, "Scale the model to this size for each node that writes.", "SIZE")
+    ] = 0
     checkpoints: Annotated[
         int, Key(p.whole(1, MAX_CHECKPOINTS), "Checkpoints to write.", "N", ("steps",))
     ] = 10
@@ -151,6 +155,8 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     drop_page_cache_before_restore: Annotated[bool, switch("Means --evict drop-caches.")] = False
     o_direct: Annotated[bool, switch("Fail where the file system refuses O_DIRECT.")] = False
     require_cold: Annotated[bool, switch("Make an unproven read an error.")] = False
+    min_write: Annotated[int, Key(p.rate, "Make a lower write rate an error.", "RATE")] = 0
+    min_read: Annotated[int, Key(p.rate, "Make a lower read rate an error.", "RATE")] = 0
     hpc: Annotated[bool, switch("Make MLPerf's gap and structure rules warnings.")] = False
     division: Annotated[
         str,
@@ -196,6 +202,7 @@ HEADINGS = {
 _NAME_FILES = {"site", "model", "python"}
 _UNITS: dict[p.Parser[object], tuple[tuple[str, int], ...]] = {
     p.size: (("GiB", 2**30), ("GB", 10**9), ("MiB", 2**20), ("KiB", 2**10)),
+    p.rate: (("GiB/s", 2**30), ("GB/s", 10**9), ("MiB/s", 2**20), ("B/s", 1)),
     p.long_duration: (("h", 3600), ("m", 60), ("s", 1)),
 }
 

@@ -57,10 +57,23 @@ def gather(
         replaced = origins.get(leader, FROM_SITE) != FROM_SITE
         if replaced and origins.get(follower) == FROM_SITE and not values.get("daos"):
             del values[follower], origins[follower]
+    _keep_one_size(values, origins, [FROM_SITE, *(origin for origin, _ in ambient + explicit)])
     # The closed division needs the default number of checkpoints, which a site may have lowered.
     if values.get("division") == "closed" and origins.get("checkpoints") == FROM_SITE:
         del values["checkpoints"], origins["checkpoints"]
     return Request(Settings(**values), site, origins)
+
+
+def _keep_one_size(values: Table, origins: dict[str, str], order: list[str]) -> None:
+    """Of --size and --size-per-node, the one from the later source counts."""
+    names = ["size", "size_per_node"]
+    if not all(values.get(name) for name in names):
+        return
+    first, second = (origins[name] for name in names)
+    if first == second or (first.startswith("--") and second.startswith("--")):
+        raise InputError("--size and --size-per-node say the same thing twice. Keep one.")
+    earlier = min(names, key=lambda name: order.index(origins[name]))
+    del values[earlier], origins[earlier]
 
 
 def _flatten(layers: list[Layer]) -> tuple[Table, dict[str, str]]:

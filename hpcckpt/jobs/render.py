@@ -32,11 +32,7 @@ def render(plan: Plan) -> RunDir:
     """Everything is rendered before anything is written, so bad input leaves nothing behind."""
     run = RunDir(Path(plan.settings.run_dir), plan)
     files = {"plan.json": encode(plan)} | {n: s.encode() for n, s in scripts(run).items()}
-    if run.path.exists() and not (run.path.is_dir() and not any(run.path.iterdir())):
-        raise InputError(
-            f"{run.path} exists already. Give a new --run-dir; to go on with a rendered run, "
-            "use hpcckpt submit RUN."
-        )
+    check_is_new(run.path)
     try:
         run.path.mkdir(parents=True, exist_ok=True)
         (run.path / "logs").mkdir()  # Fails for the second of two runs that chose this folder.
@@ -53,6 +49,14 @@ def render(plan: Plan) -> RunDir:
         discard(run)
         raise
     return run
+
+
+def check_is_new(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(
+            f"{folder} exists already. Give a new --run-dir; to go on with a rendered run, "
+            "use hpcckpt submit RUN."
+        )
 
 
 def discard(run: RunDir) -> None:

@@ -2,7 +2,8 @@
 
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.jobs.avoid_writers import avoidable_writers
@@ -13,12 +14,13 @@ from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.standing import Progress, Standing, Standings
-from hpcckpt.schedulers.base import NoAnswer, Refused
+from hpcckpt.schedulers.base import NoAnswer, Refused, Waits
 from hpcckpt.storage.locks import exclusively
 
 Say = Callable[[str], None]
-_SLOWEST_POLL = 60.0
-_MOST_FAILED_POLLS = 6
+Behind = Sequence[str] | None  # In a study: the jobs of its other runs, which must end first.
+SLOWEST_POLL = 60.0
+MOST_FAILED_POLLS = 6
 _PAUSES_WHILE_ENDING = (1, 2, 3, 4, 5, 10, 15)  # Slurm gives a job 30 s to end, and PBS 10 s.
 
 
@@ -33,12 +35,10 @@ class StillEnding(Failure):
 
 
 def lines_to_type(run: RunDir) -> list[str]:
-    first = shlex.quote(str(run.script(run.plan.script_of("write"))))
-    then = None if run.plan.settings.one_job else shlex.quote(str(run.script("read")))
-    return run.scheduler.by_hand(first, then)
+    return run.scheduler.by_hand(*run.scripts_to_type())
 
 
-def submit_missing(run: RunDir, say: Say, read_only: bool = False) -> bool:
+def submit_missing(run: RunDir, say: Say, read_only: bool = False, behind: Behind = None) -> bool:
     """False if both phases have run already.
 
     Raises Refused if nothing could be queued, and Unfinished if only the write could.
@@ -64,9 +64,9 @@ def submit_missing(run: RunDir, say: Say, read_only: bool = False) -> bool:
         if not read_only and not read.live:
             _tell_of_ignored_variables(run, say)
         if write.done or write.live:
-            _submit_read(run, say, write, read, check=not read_only)
+            _submit_read(run, say, write, read, behind, check=not read_only)
         elif not read_only:
-            _submit_both(run, say, read)
+            _submit_both(run, say, read, behind)
         return True
 
 
@@ -106,34 +106,39 @@ def _check_checkpoints(run: RunDir) -> None:
         )
 
 
-def _submit_both(run: RunDir, say: Say, stale_read: Standing) -> None:
+def _submit_both(run: RunDir, say: Say, stale_read: Standing, behind: Behind) -> None:
     if stale_read.live and stale_read.job_id:
         run.scheduler.cancel(stale_read.job_id)
         say(f"Cancelled read job {stale_read.job_id}, whose write has failed.")
-    job_id = _submit(run, say, run.plan.script_of("write"), None)
+    job_id = _submit(run, say, run.plan.script_of("write"), None, behind)
     if run.plan.settings.one_job:
         return
     if run.plan.site.is_local:
         if survey(run).standings.write.done:
-            _submit(run, say, "read", None)
+            _submit(run, say, "read", None, behind)
     else:
-        _submit_behind(run, say, job_id, write_runs=False)
+        _submit_after_write(run, say, job_id, behind, write_runs=False)
 
 
-def _submit_read(run: RunDir, say: Say, write: Standing, read: Standing, check: bool) -> None:
+def _submit_read(
+    run: RunDir, say: Say, write: Standing, read: Standing, behind: Behind, check: bool
+) -> None:
     if read.live:
         say(f"Nothing is missing: the write is {write.progress}, and the read is {read.progress}.")
     elif write.done:
         if check:
             _check_checkpoints(run)
-        _submit(run, say, "read", None)
+        _submit(run, say, "read", None, behind)
     elif run.plan.site.is_local or not write.job_id:
         raise Unfinished("the write is still running. Submit this run again when it has ended.")
     else:
-        _submit_behind(run, say, write.job_id, write_runs=write.progress is Progress.RUNNING)
+        write_runs = write.progress is Progress.RUNNING
+        _submit_after_write(run, say, write.job_id, behind, write_runs)
 
 
-def _submit_behind(run: RunDir, say: Say, write_id: str, write_runs: bool) -> None:
+def _submit_after_write(
+    run: RunDir, say: Say, write_id: str, behind: Behind, write_runs: bool
+) -> None:
     queue, when = run.plan.queue, "ended"
     if queue and queue.max_jobs == 1:
         reason = f"queue {queue.target} takes one job at a time"
@@ -141,7 +146,7 @@ def _submit_behind(run: RunDir, say: Say, write_id: str, write_runs: bool) -> No
         reason, when = f"queue {queue.target} takes one waiting job at a time", "started"
     else:
         try:
-            _submit(run, say, "read", write_id)
+            _submit(run, say, "read", write_id, behind)
             return
         except Refused as refusal:
             reason = f"the scheduler refused it ({refusal})"
@@ -152,14 +157,17 @@ def _submit_behind(run: RunDir, say: Say, write_id: str, write_runs: bool) -> No
     )
 
 
-def _submit(run: RunDir, say: Say, script: Script, after: str | None) -> str:
+def _submit(run: RunDir, say: Say, script: Script, after: str | None, behind: Behind) -> str:
     # A read that is queued behind its write is moved by the write job, once its nodes are known.
     avoids = script == "read" and run.plan.settings.avoid_writers and not after
+    waits = Waits(after, tuple(behind or ()))
+    if after and behind is not None and run.scheduler.failure_spreads:
+        waits = Waits(None, (after, *behind))  # After a failed write, the read then ends at once.
     try:
         job_id = run.scheduler.submit(
             run.script(script),
             run.job_name(script),
-            after,
+            waits,
             avoidable_writers(run) if avoids else (),
         )
     except Refused as refusal:
@@ -183,39 +191,37 @@ def wait(run: RunDir, say: Say, read_is_queued: bool) -> None:
     """Returns when nothing more will happen. It queues a missing read, but never a second try."""
     pause, failed_polls, last_seen = 1.0, 0, ""
     while True:
-        write, read = survey(run).standings
-        seen = "; ".join(
-            f"{s.phase} {s.progress}" + (s.detail and f": {s.detail}") for s in (write, read)
-        )
+        write, read = standings = survey(run).standings
+        seen = standings.summary
         if write.failed or (read_is_queued and not write.live and not read.live):
             return
         if seen != last_seen:
             say(f"{time.strftime('%H:%M:%S')}  {seen}")
         elif stuck := next((each for each in (write, read) if each.cannot_start), None):
             # Seen twice, since a scheduler may give such a reason for a moment.
-            raise Unfinished(_cannot_start(run, stuck))
+            raise Unfinished(cannot_start(run.path, stuck))
         if not read_is_queued and (write.done or seen != last_seen) and not write.in_doubt:
             try:
                 submit_missing(run, say, read_only=True)
                 read_is_queued, pause = True, 1.0
             except (Unfinished, Refused) as error:
                 # The finished write job can hold its place in the queue a little longer.
-                if write.done and (failed_polls := failed_polls + 1) > _MOST_FAILED_POLLS:
+                if write.done and (failed_polls := failed_polls + 1) > MOST_FAILED_POLLS:
                     raise Unfinished(f"the read job could not be queued: {error}") from None
         elif any(s.in_doubt and not s.has_started for s in (write, read)):
-            if (failed_polls := failed_polls + 1) > _MOST_FAILED_POLLS:
+            if (failed_polls := failed_polls + 1) > MOST_FAILED_POLLS:
                 raise Unfinished(
                     f"the scheduler does not answer ({seen}). Try hpcckpt status later."
                 )
         else:
             failed_polls = 0
         last_seen = seen
-        _sleep_until_records_change(run, pause)
-        pause = min(pause * 1.5, _SLOWEST_POLL)
+        sleep_until_records_change(run, pause)
+        pause = min(pause * 1.5, SLOWEST_POLL)
 
 
-def _cannot_start(run: RunDir, standing: Standing) -> str:
-    path = shlex.quote(str(run.path))
+def cannot_start(folder: Path, standing: Standing) -> str:
+    path = shlex.quote(str(folder))
     return (
         f"{standing.phase} job {standing.job_id} cannot start as things stand: {standing.detail}.\n"
         "It stays queued, since that may change, as when a file system or a node comes back.\n"
@@ -224,7 +230,7 @@ def _cannot_start(run: RunDir, standing: Standing) -> str:
     )
 
 
-def _sleep_until_records_change(run: RunDir, seconds: float) -> None:
+def sleep_until_records_change(run: RunDir, seconds: float) -> None:
     """Looking at files costs the scheduler nothing."""
 
     def statuses() -> list[str]:

@@ -47,6 +47,16 @@ def size(value: object) -> int:
     )
 
 
+def rate(value: object) -> int:
+    """Bytes a second. It needs a unit, but for 0: a bare 10 could be anything."""
+    typed = str(value).strip()
+    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]+?)\s*(?:/\s*s(?:ec)?|ps)?", typed.lower())
+    is_in_bits = re.search(r"[KMGTP]i?b", typed)  # As network people write it: 10Gb/s.
+    if typed == "0" or (match and match[2] in _BYTES and not is_in_bits):
+        return size(f"{match[1]}{match[2]}") if match else 0
+    raise InputError(f"{value!r} is not a rate in bytes. Write 10GiB/s, 500MiB/s or 10GB/s.")
+
+
 def _span(text: str) -> float | None:
     if match := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,5}):([0-5]\d):([0-5]\d)", text):
         days, hours, minutes, whole_seconds = (int(part or 0) for part in match.groups())

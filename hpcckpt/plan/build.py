@@ -98,6 +98,7 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
         settings,
         site=site.name if profile in shipped_sites().values() else str(profile),
         model=model_name,
+        size=settings.size_per_node * settings.nodes or settings.size,
         read_nodes=settings.read_nodes or settings.nodes,
         read_ranks_per_node=settings.read_ranks_per_node or settings.ranks_per_node,
         evict="drop-caches" if settings.drop_page_cache_before_restore else settings.evict,

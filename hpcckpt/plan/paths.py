@@ -31,9 +31,7 @@ def with_paths(request: Request, run_id: str, strict: bool) -> tuple[Settings, S
     if settings.daos and not (pool and container):
         raise InputError(f"--daos {settings.daos}: write POOL:CONTAINER.")
 
-    run_dir = _folder(request, "run_dir", strict)
-    if not run_dir:
-        run_dir = _absolute(f"hpcckpt-runs/{time.strftime('%Y%m%d-%H%M%S')}-{run_id[:4]}")
+    run_dir = new_folder(request, run_id[:4], strict)
     settings = replace(
         settings,
         run_dir=run_dir,
@@ -41,6 +39,12 @@ def with_paths(request: Request, run_id: str, strict: bool) -> tuple[Settings, S
         python=_python(settings.python),
     )
     return settings, replace(site, mount=tuple(_filled(line, settings) for line in site.mount))
+
+
+def new_folder(request: Request, mark: str, strict: bool = True) -> str:
+    """The one that --run-dir names, or else one of the time and this mark."""
+    usual = f"hpcckpt-runs/{time.strftime('%Y%m%d-%H%M%S')}-{mark}"
+    return _folder(request, "run_dir", strict) or _absolute(usual)
 
 
 def _folder(request: Request, name: str, strict: bool) -> str:

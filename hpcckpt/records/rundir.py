@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import NamedTuple, get_args
 
@@ -48,6 +49,11 @@ class RunDir(NamedTuple):
 
     def script(self, script: Script) -> Path:
         return self.path / f"{script}.sh"
+
+    def scripts_to_type(self) -> tuple[str, str | None]:
+        """The quoted paths of the first script, and of the one that follows it, if one does."""
+        first = shlex.quote(str(self.script(self.plan.script_of("write"))))
+        return first, None if self.plan.settings.one_job else shlex.quote(str(self.script("read")))
 
     def scheduler_log(self, script: Script) -> Path:
         return self.path / "logs" / f"{script}.out"

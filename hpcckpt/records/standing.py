@@ -70,6 +70,10 @@ class Standings(NamedTuple):
         return cls(write, _standing(history, "read", jobs.get("read")))
 
     @property
+    def summary(self) -> str:
+        return "; ".join(f"{s.phase} {s.progress}" + (s.detail and f": {s.detail}") for s in self)
+
+    @property
     def finished(self) -> bool:
         """Nothing that is queued or running can still make the run valid."""
         if self.write.live or self.read.progress is Progress.RUNNING:

@@ -4,16 +4,21 @@ from pathlib import Path
 
 import msgspec
 
+from hpcckpt.engines import ENGINES
+from hpcckpt.plan.plan import Plan
 from hpcckpt.records.history import History
 from hpcckpt.records.standing import Standings
 from hpcckpt.records.stored import encode
+from hpcckpt.results import context
 from hpcckpt.results.advice import interval, tuning
+from hpcckpt.results.advice.diagnosis import diagnose
 from hpcckpt.results.checks.rules import run_checks
 from hpcckpt.results.merge import facts_of
 from hpcckpt.results.notes import notes_on
 from hpcckpt.results.report import Report, Result
 from hpcckpt.results.reports import exports
 from hpcckpt.storage.durable import write_atomically
+from hpcckpt.storage.filesystems.kinds import kind_of
 
 
 def collect(history: History, standings: Standings | None = None, mtbf: int = 0) -> Report:
@@ -33,14 +38,20 @@ def collect(history: History, standings: Standings | None = None, mtbf: int = 0)
         finished,
         run_id=plan.run_id,
         run_dir=str(run.path),
+        label=plan.settings.label,
         workload=plan.workload,
+        machine=context.machine_of(history),
+        ior_command=_ior_command(plan),
+        log_tail=context.failed_log_tail(standings),
+        next_command="" if standings.read.done else context.next_command(history, standings),
         filesystem=filesystem + (f" ({latest.striping})" if latest and latest.striping else ""),
         command=plan.command,
         settings=msgspec.structs.asdict(plan.settings),
         versions=(latest.versions | {"device": latest.platform}) if latest else {},
     )
     _add_shares_of_raw(report.results)
-    if report.valid:
+    if report.is_sound:
+        diagnose(report.results, plan, latest is not None and kind_of(latest.filesystem).has_lfs)
         mtbfs = interval.mtbfs(mtbf or plan.settings.mtbf, plan.write.nodes)
         for result in report.results:
             result.intervals = [interval.advise(result, each) for each in mtbfs]
@@ -63,6 +74,15 @@ def write_reports(report: Report, folder: Path) -> None:
     from hpcckpt.results.reports.page import as_html  # Matplotlib is slow to import.
 
     write_atomically(folder / "report.html", as_html(report).encode())
+
+
+def _ior_command(plan: Plan) -> str:
+    """Of the run's own ceiling, or else of the one that it could have had."""
+    settings = plan.settings
+    for spec in [*plan.specs, *(kind() for kind in ENGINES.values())]:
+        if found := spec.ior_command(plan.write, settings.checkpoints, settings.checkpoint_folder):
+            return found
+    return ""
 
 
 def _add_shares_of_raw(results: list[Result]) -> None:

@@ -33,6 +33,7 @@ def facts_of(history: History, standings: Standings) -> Facts:
         hpc=any(each.record.args.get("hpc") is True for each in history.launches),
         fsync=history.was_fsynced,
         require_cold=plan.settings.require_cold,
+        least_bytes_per_second={"write": plan.settings.min_write, "read": plan.settings.min_read},
         same_filesystem=write is not None and write.record.results_on_same_filesystem,
         node_memory_bytes=write.record.node_memory_bytes if write else 0,
         damaged=list(dict.fromkeys(history.damaged + merger.damaged)),
@@ -68,6 +69,7 @@ class _Merger:
         stored = {each.step.checkpoint: each.step.moved_bytes for each in saves}
         is_whole = self._is_whole(write, saves, every_checkpoint)
         write_rates = measure(WriteRates(), saves, is_whole, len(plan.variants))
+        write_rates.files = max((each.step.files or 0 for each in saves), default=0) or None
         if plan.settings.train_step:
             add_training_loss(write_rates, [each.step for each in saves], plan.settings.train_step)
 

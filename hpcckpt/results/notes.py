@@ -14,7 +14,7 @@ _OVERHEAD_SECONDS = 1.0  # Below this, a save is mostly fixed costs.
 
 def notes_on(report: Report, plan: Plan, given_mtbf: int) -> list[str]:
     notes = [cold.SCOPE] if any(r.read.cache == "cold" for r in report.results) else []
-    if not report.valid:
+    if not report.is_sound:
         return notes
     notes += _on_the_ceiling(report.results) + _on_doubtful_nodes(report.results)
     if min(statistics.median(r.write.seconds) for r in report.results) < _OVERHEAD_SECONDS:

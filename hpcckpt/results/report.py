@@ -1,11 +1,13 @@
 """The one result record. JSON, text, Markdown, CSV and HTML are all made from it."""
 
+import statistics
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 
 from hpcckpt.engines import ENGINES
+from hpcckpt.engines.spec import Limit
 from hpcckpt.plan.plan import FORMAT
 from hpcckpt.records.metadata import TracedStep
 
@@ -45,15 +47,27 @@ class Rates(msgspec.Struct, kw_only=True):
     share_of_raw: float | None = None
     blocking_seconds: list[float] = []
     cpu_seconds_per_gib: float | None = None
+    cores: float | None = None  # That all the ranks together may use.
+    cpu_share: float | None = None  # Of those cores' time, used by the ranks.
+    busy_share: float | None = None  # The same, used by any program.
+    stages: dict[str, float] = {}  # Mean seconds. They sum to the mean step.
+    limited_by: Limit = "unclear"
+    why: str = ""  # The evidence for that, and what to try.
     o_direct: bool = False
     node_seconds: list[NodeSeconds] = []  # Slowest first; a sample, if there are many.
     slow_nodes: list[str] = []
     slowness: Slowness | None = None
 
+    @property
+    def seconds_per_gib(self) -> list[float]:
+        """Of each checkpoint. These can be compared between runs of different sizes."""
+        gib = (self.bytes_over_time_gib_per_s or 1) * statistics.fmean(self.seconds)
+        return [seconds / gib for seconds in self.seconds]
+
 
 class WriteRates(Rates, kw_only=True):
-    """These fields are empty without --train-step."""
-
+    files: int | None = None  # In a checkpoint, with its folders.
+    # The others are empty without --train-step.
     training_lost_seconds: list[float] = []  # For each checkpoint.
     training_lost_error_seconds: list[float] = []  # How far each may be off.
     train_step_seconds: float | None = None  # Undisturbed.
@@ -132,29 +146,34 @@ class LaunchSummary(msgspec.Struct, kw_only=True):
     ranks: int = 0
 
 
-class Report(msgspec.Struct, kw_only=True):
-    format: int = FORMAT
+class Machine(msgspec.Struct, kw_only=True):
+    """The CPU, the memory and the mount are those of the first node that wrote."""
+
+    write_hosts: list[str]
+    read_hosts: list[str]
+    cpu: str
+    memory_bytes: int
+    mount_source: str
+    mount_point: str
+    mount_options: str
+    striping: str
+
+
+class Verdict(msgspec.Struct, kw_only=True):
+    """On a run, or on a study."""
+
     valid: bool
     finished: bool
-    hpc: bool
-    gap_seconds: float | None
-    total_seconds: float | None
     findings: list[Finding]
-    results: list[Result]
-    tuning: Tuning | None = None
-    notes: list[str] = []
-    run_id: str = ""
-    run_dir: str
-    workload: str
-    filesystem: str = ""
-    command: str = ""
-    launches: list[LaunchSummary]
-    settings: dict[str, Any] = {}
-    versions: dict[str, str] = {}
 
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether its figures hold. A run that only misses its target is invalid, but sound."""
+        return self.finished and all(finding.check == "below_target" for finding in self.errors)
 
     @property
     def exit_code(self) -> int:
@@ -165,6 +184,30 @@ class Report(msgspec.Struct, kw_only=True):
         word = "VALID" if self.valid else "INVALID" if self.finished else "NOT FINISHED"
         is_assumed = any(finding.check == "hpc_assumed" for finding in self.findings)
         return f"{word} (HPC exemption assumed)" if is_assumed else word
+
+
+class Report(Verdict, kw_only=True):
+    format: int = FORMAT
+    hpc: bool
+    gap_seconds: float | None
+    total_seconds: float | None
+    results: list[Result]
+    tuning: Tuning | None = None
+    notes: list[str] = []
+    run_id: str = ""
+    run_dir: str
+    label: str = ""
+    start_time: datetime | None = None  # Of the write that counts.
+    workload: str
+    filesystem: str = ""
+    machine: Machine | None = None
+    command: str = ""
+    ior_command: str = ""
+    log_tail: list[str] = []  # Of a phase that failed.
+    next_command: str = ""  # For a run that is not complete.
+    launches: list[LaunchSummary]
+    settings: dict[str, Any] = {}
+    versions: dict[str, str] = {}
 
     @property
     def featured(self) -> Result | None:

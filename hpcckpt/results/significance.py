@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 FALSE_ALARMS = 0.05
 _TRIM = 0.2
+_TRIMMED_SPREAD = 0.83  # What the test sees of the spread of single values, if they are normal.
 _WORTH_SAYING = 1.05  # A smaller ratio is not called a difference, however certain it is.
 _SAME = 1.10  # Two sides are the same if their ratio is known to lie within this.
 _SAFE_SHARE = 0.7  # A range this much narrower than it need be decides four times in five.
@@ -82,12 +83,22 @@ def difference(times: Sequence[float], base: Sequence[float], comparisons: int =
     return differences([times], base, comparisons)[0]
 
 
+def against_earlier(time: float, earlier: Sequence[float], comparisons: int) -> Difference:
+    """Of one time, which is taken to vary as much as the earlier ones do."""
+    [found] = differences([[time]], earlier, comparisons, vary_alike=True)
+    factor = (found.high / found.ratio) ** (1 / _TRIMMED_SPREAD)
+    return found._replace(low=found.ratio / factor, high=found.ratio * factor)
+
+
 def differences(
-    rows: Sequence[Sequence[float]], base: Sequence[float], comparisons: int
+    rows: Sequence[Sequence[float]],
+    base: Sequence[float],
+    comparisons: int,
+    vary_alike: bool = False,
 ) -> list[Difference]:
     """Of several rows of one length, each against the same base."""
     ratios = [typical(row) / typical(base) for row in rows]
-    count = min(len(rows[0]), len(base))
+    count = len(base) if vary_alike else min(len(rows[0]), len(base))
     if count < 2:
         error = _USUAL_SPREAD * math.sqrt(2)
         return [Difference(ratio, 0.0, math.inf, count, error, comparisons) for ratio in ratios]
@@ -96,7 +107,9 @@ def differences(
     from scipy import stats
 
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Of equal values.
-        test = stats.ttest_ind(np.log(rows), np.log([base]), axis=1, equal_var=False, trim=_TRIM)
+        test = stats.ttest_ind(
+            np.log(rows), np.log([base]), axis=1, equal_var=vary_alike, trim=_TRIM
+        )
         bounds = test.confidence_interval(1 - FALSE_ALARMS / comparisons)
         half_widths = np.nan_to_num((bounds.high - bounds.low) / 2)
         errors = np.nan_to_num(half_widths / stats.t.isf(FALSE_ALARMS / comparisons / 2, test.df))

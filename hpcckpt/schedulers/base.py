@@ -23,6 +23,22 @@ class JobState(NamedTuple):
     cannot_start: bool = False  # It waits for something that waiting alone will not bring.
 
 
+class Waits(NamedTuple):
+    """The jobs that a new one waits for."""
+
+    to_succeed: str | None = None
+    to_end: tuple[str, ...] = ()
+
+    def as_dependency(self) -> str:
+        """As Slurm and PBS both write it. Slurm's ids may name a cluster, which is left out."""
+        kinds = {"afterok": [self.to_succeed] if self.to_succeed else [], "afterany": self.to_end}
+        return ",".join(
+            ":".join([kind, *(job.partition(";")[0] for job in jobs)])
+            for kind, jobs in kinds.items()
+            if jobs
+        )
+
+
 class Demand(NamedTuple):
     """What the larger job of a run asks for."""
 
@@ -68,6 +84,8 @@ class Scheduler(abc.ABC):
     has_reservations: ClassVar[bool] = False
     reservation_is_a_queue: ClassVar[bool] = False  # A job is submitted to it, and to no other.
     takes_several_queues: ClassVar[bool] = False  # Or reservations; the first that is free serves.
+    # A job that is removed, since the one before it failed, takes along all that wait for its end.
+    failure_spreads: ClassVar[bool] = False
     commands: ClassVar[tuple[str, ...]] = ()  # Those that a login node must have.
     job_id_in_shell: ClassVar[str]
     host_file_in_shell: ClassVar[str] = ""  # For a launcher that cannot find the job's nodes.
@@ -82,8 +100,12 @@ class Scheduler(abc.ABC):
         """The lines to type, given the quoted paths of the scripts."""
 
     @abc.abstractmethod
-    def submit(self, script: Path, name: str, after: str | None, avoid: Sequence[str]) -> str:
-        """The job's id. With `after`, it starts only if that job succeeds.
+    def in_turn(self, runs: Sequence[tuple[str, str | None]]) -> list[str]:
+        """The same for several runs, so that each starts when all before it have ended."""
+
+    @abc.abstractmethod
+    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> str:
+        """The job's id.
 
         The job gets this name, whatever a user's template says. `avoid` names hosts to exclude
         beside those that the script does, and is empty unless the scheduler can exclude nodes.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpcckpt.commands import Reply, show_command, show_reply
-from hpcckpt.schedulers.base import JobState, Scheduler
+from hpcckpt.schedulers.base import JobState, Scheduler, Waits
 
 if TYPE_CHECKING:
     import psutil
@@ -32,7 +32,10 @@ class Local(Scheduler):
     def by_hand(self, first: str, then: str | None) -> list[str]:
         return [f"bash {first} &&", f"bash {then}"] if then else [f"bash {first}"]
 
-    def submit(self, script: Path, name: str, after: str | None, avoid: Sequence[str]) -> str:
+    def in_turn(self, runs: Sequence[tuple[str, str | None]]) -> list[str]:
+        return [" ".join(self.by_hand(*scripts)) for scripts in runs]
+
+    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> str:
         command = ["bash", str(script)]
         show_command(command)
         job = subprocess.Popen(

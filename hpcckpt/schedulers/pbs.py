@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hpcckpt.commands import call
 from hpcckpt.errors import Failure, InputError
-from hpcckpt.schedulers.base import JobState, Refused, Scheduler, check_answered
+from hpcckpt.schedulers.base import JobState, Refused, Scheduler, Waits, check_answered
 
 _JOB_ID = re.compile(r"^(\d+(?:\.[\w.-]+)?)\s*$", re.MULTILINE)
 _FINISHED, _UNKNOWN_ID = 35, 153
@@ -23,6 +23,7 @@ class Pbs(Scheduler):
     can_name_nodes = True
     has_reservations = True
     reservation_is_a_queue = True
+    failure_spreads = True
     commands = ("qsub", "qstat")
     job_id_in_shell = "${PBS_JOBID-}"
     host_file_in_shell = '"$PBS_NODEFILE"'
@@ -43,13 +44,18 @@ class Pbs(Scheduler):
             return [f"qsub {first}"]
         return [f"write=$(qsub {first})", f'qsub -W depend="afterok:$write" {then}']
 
+    def in_turn(self, runs: Sequence[tuple[str, str | None]]) -> list[str]:
+        scripts = [script for pair in runs for script in pair if script]
+        queue = 'jobs+=:$(qsub ${{jobs:+-W "depend=afterany$jobs"}} {})'
+        return ["set -e", "jobs=''", *map(queue.format, scripts)]
+
     def check_paths(self) -> None:
         super().check_paths()
         if not str(self.run_dir).isascii():
             raise InputError(f"PBS takes only ASCII in a log's path, not {self.run_dir}.")
 
-    def submit(self, script: Path, name: str, after: str | None, avoid: Sequence[str]) -> str:
-        options = ["-W", f"depend=afterok:{after}"] if after else []
+    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> str:
+        options = ["-W", f"depend={waits.as_dependency()}"] if any(waits) else []
         # With PBS_DPREFIX set, qsub would not see the directives.
         env = {key: value for key, value in os.environ.items() if key != "PBS_DPREFIX"}
         reply = call("qsub", *options, "-N", name, str(script), env=env)
@@ -91,7 +97,7 @@ def _state(reply: str) -> JobState:
     if letter in ("F", "X"):
         return job._replace(state="ended", detail=_ending(exit_status))
     if letter == "H":
-        detail = comment or "waits for the write job"
+        detail = comment or "waits for an earlier job"
         return job._replace(state="held", detail=detail, cannot_start=cannot_start)
     if letter in ("Q", "W", "T", "M"):
         return job._replace(state="queued", detail=comment, cannot_start=cannot_start)

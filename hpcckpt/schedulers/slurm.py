@@ -10,7 +10,7 @@ from hpcckpt import text
 from hpcckpt.commands import Reply, call
 from hpcckpt.errors import Failure, InputError, unknown
 from hpcckpt.parsing.hosts import expand
-from hpcckpt.schedulers.base import Demand, JobState, Refused, Scheduler, check_answered
+from hpcckpt.schedulers.base import Demand, JobState, Refused, Scheduler, Waits, check_answered
 from hpcckpt.schedulers.slurm_variables import (
     directives_of,
     environment_for,
@@ -69,8 +69,18 @@ class Slurm(Scheduler):
             f'sbatch --dependency="afterok:${{write%%;*}}" {then}',
         ]
 
-    def submit(self, script: Path, name: str, after: str | None, avoid: Sequence[str]) -> str:
-        options = [f"--dependency=afterok:{after.partition(';')[0]}"] if after else []
+    def in_turn(self, runs: Sequence[tuple[str, str | None]]) -> list[str]:
+        lines = ["set -e", "jobs=''"]
+        for first, then in runs:
+            behind = '${jobs:+"--dependency=afterany$jobs"}'
+            lines += [f"job=$(sbatch --parsable {behind} {first})", "jobs+=:${job%%;*}"]
+            if then:
+                after = '--dependency="afterok:${job%%;*}"'
+                lines += [f"job=$(sbatch --parsable {after} {then})", "jobs+=:${job%%;*}"]
+        return lines
+
+    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> str:
+        options = [f"--dependency={waits.as_dependency()}"] if any(waits) else []
         reply = self._sbatch(script, avoid, "--parsable", *options, f"--job-name={name}")
         # Sites wrap sbatch, and their wrappers add text.
         ids = re.findall(r"^(?:Submitted batch job )?(\d+(?:;\S+)?)\s*$", reply.out, re.MULTILINE)
@@ -224,7 +234,7 @@ def _state(word: str, reason: str, partitions: str = "", name: str | None = None
         detail = "" if word == "RUNNING" else word
         return JobState("running", detail, name=name, is_ending=word == "COMPLETING")
     if reason == "Dependency":
-        return JobState("held", "waits for the write job", name=name)
+        return JobState("held", "waits for an earlier job", name=name)
     # Of several partitions, the reason is that of only one.
     cannot_start = bool(_CANNOT_START.fullmatch(reason)) and "," not in partitions
     return JobState("queued", detail, name=name, cannot_start=cannot_start)

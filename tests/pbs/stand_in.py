@@ -56,7 +56,7 @@ def qsub():
     attributes = dict(each.split("=", 1) for each in job.W)
     if attributes.keys() - {"depend", "umask"}:
         refuse("qsub: Undefined attribute", 2)
-    after = attributes.get("depend", "").removeprefix("afterok:")
+    after = attributes.get("depend", "")
     update(job_id, job_state="H" if after else "Q", Job_Name=job.N)
     worker = [sys.executable, __file__, home, "execute", job_id, script, job.o, after]
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
@@ -66,9 +66,14 @@ def qsub():
 
 def execute():
     job_id, script, log, after = arguments
-    while (home / "busy").exists() or (after and load(after)["job_state"] != "F"):
+    awaited = [
+        (kind, job) for each in after.split(",") for kind, *ids in [each.split(":")] for job in ids
+    ]
+    while (home / "busy").exists() or any(load(job)["job_state"] != "F" for _, job in awaited):
         time.sleep(0.1)
-    if after and load(after).get("Exit_status") != 0:
+    # A job that is removed before it ran takes along all that wait for it, even by afterany.
+    statuses = [(kind, load(job).get("Exit_status")) for kind, job in awaited]
+    if any(status is None or (kind == "afterok" and status) for kind, status in statuses):
         return update(job_id, job_state="F")
     update(job_id, job_state="R")
     # PBS runs a copy, in the home folder, without the submitter's variables.

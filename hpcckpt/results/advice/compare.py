@@ -1,6 +1,5 @@
 """Runs side by side. The first is the baseline."""
 
-import statistics
 from collections.abc import Sequence
 
 import msgspec
@@ -9,10 +8,14 @@ from msgspec.structs import replace
 from hpcckpt import text
 from hpcckpt.plan.plan import FORMAT
 from hpcckpt.results import significance
-from hpcckpt.results.report import Rates, Report, Result
+from hpcckpt.results.report import Finding, Rates, Report, Result
 
 _NOT_WORTH_LISTING = {"run_dir", "timeout", "walltime"}
 _PHASES = ("write", "read")
+_OF_MLPERF = (
+    "MLPerf's results are given as bytes over time too, not as its published mean of rates. "
+    "Their reads are neither verified nor proven cold."
+)
 
 
 class Row(msgspec.Struct, frozen=True):
@@ -36,6 +39,8 @@ class Comparison(msgspec.Struct, kw_only=True):
     verdicts: list[str]
     rows: list[Row]
     differences: dict[str, list[object]]
+    findings: list[Finding]  # Those of the runs that bear on their rates.
+    notes: list[str]
     problems: list[str]
 
 
@@ -51,8 +56,9 @@ def compare(reports: Sequence[Report], threshold: float | None = None) -> Compar
             matched.add(base.name if base else "")
             for phase in _PHASES:
                 rates: Rates = getattr(result, phase)
-                row = Row(number, result.name, phase, rates.gib_per_s if report.valid else None)
-                if number > 1 and base and baseline.valid and report.valid:
+                rate = rates.bytes_over_time_gib_per_s
+                row = Row(number, result.name, phase, rate if report.is_sound else None)
+                if number > 1 and base and baseline.is_sound and report.is_sound:
                     row = _judged(row, rates, getattr(base, phase), threshold, comparisons)
                 rows.append(row)
                 if row.regression:
@@ -64,25 +70,33 @@ def compare(reports: Sequence[Report], threshold: float | None = None) -> Compar
         runs=[report.run_dir for report in reports],
         verdicts=[report.verdict for report in reports],
         rows=rows,
-        differences=_differences(reports),
+        differences=differing_settings(reports),
+        findings=[
+            replace(finding, message=f"run {number}: {finding.message}")
+            for number, report in enumerate(reports, 1)
+            for finding in report.findings
+            if finding.severity == "error" or finding.check in ("overlapping_run", "slow_node")
+        ],
+        notes=[] if all(report.settings for report in reports) else [_OF_MLPERF],
         problems=problems,
     )
 
 
 def _counterpart(baseline: Report, report: Report, result: Result) -> Result | None:
-    if len(baseline.results) == len(report.results) == 1:
-        return baseline.results[0]
+    """The result of the same name. Two lone ones match anyway, and MLPerf's matches any."""
+    is_from_mlperf = not (baseline.settings and report.settings)
+    if baseline.results and (is_from_mlperf or len(baseline.results) == len(report.results) == 1):
+        return baseline.featured
     return next((other for other in baseline.results if other.name == result.name), None)
 
 
 def _judged(row: Row, rates: Rates, base: Rates, threshold: float | None, comparisons: int) -> Row:
-    if not (rates.gib_per_s and base.gib_per_s):
+    if not (row.gib_per_s and base.bytes_over_time_gib_per_s):
         return row
-    row = replace(row, ratio=rates.gib_per_s / base.gib_per_s)
+    row = replace(row, ratio=row.gib_per_s / base.bytes_over_time_gib_per_s)
     if not (rates.seconds and base.seconds):
         return row
-    # Of seconds for each byte, since the runs may differ in size.
-    time = significance.difference(_per_gib(rates), _per_gib(base), comparisons)
+    time = significance.difference(rates.seconds_per_gib, base.seconds_per_gib, comparisons)
     if time.low:
         low, high = 1 / time.high, 1 / time.low
         row = replace(row, typical_ratio=1 / time.ratio, low=low, high=high)
@@ -100,22 +114,11 @@ def _judged(row: Row, rates: Rates, base: Rates, threshold: float | None, compar
     return replace(row, remark=remark)
 
 
-def _per_gib(rates: Rates) -> list[float]:
-    gib = (rates.bytes_over_time_gib_per_s or 1) * statistics.fmean(rates.seconds)
-    return [seconds / gib for seconds in rates.seconds]
-
-
-def _differences(reports: Sequence[Report]) -> dict[str, list[object]]:
+def differing_settings(reports: Sequence[Report]) -> dict[str, list[object]]:
+    """With the versions and the file system. MLPerf's results have none of our settings."""
+    has_settings = all(report.settings for report in reports)
     tables = [
-        report.settings
-        | report.versions
-        | {
-            "filesystem": report.filesystem.partition(" ")[0],
-            "checkpoint_folder": report.settings["checkpoint_folder"].replace(
-                report.settings["run_dir"], "RUN"
-            ),
-        }
-        for report in reports
+        _described(report) if has_settings else {"workload": report.workload} for report in reports
     ]
     names = dict.fromkeys(name for table in tables for name in table)
     columns = {name: [table.get(name) for table in tables] for name in names}
@@ -126,18 +129,13 @@ def _differences(reports: Sequence[Report]) -> dict[str, list[object]]:
     }
 
 
-def as_text(comparison: Comparison) -> str:
-    numbered = enumerate(zip(comparison.runs, comparison.verdicts, strict=True), 1)
-    runs = [[str(number), verdict, run] for number, (run, verdict) in numbered]
-    rates = [["phase", "engine", "run", "GiB/s", "against run 1", "typical (range)", ""]]
-    for row in sorted(comparison.rows, key=lambda row: row.phase != "write"):
-        ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
-        typical = f"{row.typical_ratio:.2f} ({row.low:.2f}-{row.high:.2f})" if row.high else ""
-        rate = text.figure(row.gib_per_s)
-        rates.append([row.phase, row.name, str(row.run), rate, ratio, typical, row.remark])
-    differing = [["differs", *(f"run {row[0]}" for row in runs)]] + [
-        [name, *(",".join(v) if isinstance(v, tuple) else str(v) for v in values)]
-        for name, values in comparison.differences.items()
-    ]
-    settings = text.table(differing) if differing[1:] else "Settings and versions are the same."
-    return "\n\n".join([text.table(runs), text.table(rates), settings, *comparison.problems])
+def _described(report: Report) -> dict[str, object]:
+    settings, machine = report.settings, report.machine
+    return {
+        **settings,
+        **report.versions,
+        "filesystem": report.filesystem.partition(" ")[0],
+        "checkpoint_folder": settings["checkpoint_folder"].replace(settings["run_dir"], "RUN"),
+        "mount_options": machine.mount_options if machine else "",
+        "striping": machine.striping if machine else "",
+    }

@@ -22,6 +22,7 @@ class Facts:
     gap_excuse: str = ""  # Why a long gap is no breach, if it is none.
     fsync: bool = True
     require_cold: bool = False
+    least_bytes_per_second: dict[str, int] = field(default_factory=dict)  # By phase.
     same_filesystem: bool = False
     node_memory_bytes: int = 0
     damaged: list[str] = field(default_factory=list)
@@ -49,6 +50,7 @@ class Facts:
         return None
 
     def report(self, findings: list[Finding], finished: bool, **details: Any) -> Report:
+        began = self.write or next(iter(self.launches), None)
         return Report(
             valid=finished and all(finding.severity != "error" for finding in findings),
             finished=finished,
@@ -58,5 +60,6 @@ class Facts:
             findings=findings,
             results=self.results,
             launches=self.launches,
+            start_time=began.start_time if began else None,
             **details,
         )

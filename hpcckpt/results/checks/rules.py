@@ -272,6 +272,20 @@ def node_count(facts: Facts) -> Complaints:
 
 
 @check
+def below_target(facts: Facts) -> Complaints:
+    for phase, least in facts.least_bytes_per_second.items():
+        rates = {result.name: getattr(result, phase).gib_per_s for result in facts.results}
+        below = [
+            f"{name} at {text.figure(rate)} GiB/s"
+            for name, rate in rates.items()
+            if rate and rate * text.GIB < least
+        ]
+        if below:
+            target = f"{text.figure(least / text.GIB)} GiB/s"
+            yield "error", f"the {phase} must reach {target} (--min-{phase}): {text.some(below)}."
+
+
+@check
 def slow_node(facts: Facts) -> Complaints:
     """Once for each phase, of the variant that it cost the most."""
     for phase, noun in (("write", "save"), ("read", "restore")):

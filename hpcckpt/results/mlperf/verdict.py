@@ -29,6 +29,11 @@ def validate(folder: Path, require_cold: bool = False, assume_hpc: bool = False)
     return SeveralRuns.of(reports, str(folder), f"{len(reports)} runs of MLPerf Storage")
 
 
+def reports_below(folder: Path) -> list[Report]:
+    """To set beside runs of hpcckpt. A long gap alone does not keep a result out of that."""
+    return [_judge(run, require_cold=False, assume_hpc=True) for run in find_runs(folder)]
+
+
 def _names(runs: list[Run], top: Path) -> list[str]:
     """A run goes by its folder, and by its first invocation too where it shares that folder."""
     runs_in = Counter(run.folder for run in runs)

@@ -1,146 +1,132 @@
-"""The report's figures, as inline SVG."""
+"""The figures of one run."""
 
-import io
 from collections.abc import Sequence
 from datetime import datetime
 
-import matplotlib
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from hpcckpt import text
 from hpcckpt.results.report import Rates, Report, Result
+from hpcckpt.results.reports.drawing import (
+    CLEAR,
+    GREY,
+    RED,
+    blank,
+    colour_of,
+    line_styles,
+    panels,
+    with_legend,
+)
+from hpcckpt.storage.stages import Stage
 
-_STYLE = {
-    "svg.fonttype": "none",
-    "font.family": "sans-serif",
-    "font.size": 9,
-    "text.parse_math": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlelocation": "left",
-    "legend.frameon": False,
-}
-_BLUE, _ORANGE, _GREY, _RED = "#2563a8", "#e0902b", "#b4bac2", "#c23b32"
 _MOST_NAMED = 24
-_CLEAR = {"color": "white", "pad": 1}  # Behind a label, so that no line runs through it.
-matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
+# Shades and patterns, since colours stand for engines.
+_STAGE_LOOKS = {
+    Stage.COPY: ("#dde1e6", "///"),
+    Stage.CREATE: ("#8d96a0", "xxx"),
+    Stage.TRANSFER: ("#39424c", ""),
+    Stage.FSYNC: ("#8d96a0", ""),
+    Stage.WAIT: ("#dde1e6", ""),
+    Stage.COMMIT: ("#b4bac2", "..."),
+}
 
 
-def figures(report: Report) -> dict[str, str]:
+def figures(report: Report) -> dict[str, Figure]:
     """By caption. One with nothing to show is left out."""
-    drawn = {}
-    if report.featured and any(result.write.gib_per_s for result in report.results):
-        drawn["Each checkpoint"] = _each_checkpoint(report)
-        if len(report.results) > 1:
-            drawn["Engines side by side"] = _engines(report)
-        if any(result.write.step_trace for result in report.results):
+    drawn, results, featured = {}, report.results, report.featured
+    if featured and any(result.write.gib_per_s for result in results):
+        drawn["Each checkpoint"] = _each_checkpoint(results)
+        if len(results) > 1:
+            drawn["Engines side by side"] = side_by_side([(r.name, r) for r in results])
+        if any(result.write.stages for result in results):
+            drawn["Where the time went"] = _stages(results)
+        if any(result.write.step_trace for result in results):
             drawn["Training steps through a save"] = _training_steps(report)
-        drawn[f"Each node ({report.featured.name})"] = _nodes(report.featured)
+        if max(len(featured.write.node_seconds), len(featured.read.node_seconds)) > 1:
+            drawn[f"Each node ({featured.name})"] = _nodes(featured)
     if any(launch.start_time and launch.end_time for launch in report.launches):
         drawn["Timeline"] = _timeline(report)
-    return {caption: svg[svg.index("<svg") :] for caption, svg in drawn.items()}
+    return drawn
 
 
-def scaling(reports: Sequence[Report]) -> str:
-    figure, panels = _panels(3.2)
-    for phase, axes in panels.items():
-        series: dict[str, list[tuple[int, float]]] = {}
-        for report in reports:
-            nodes = report.settings["nodes" if phase == "write" else "read_nodes"]
-            for result in report.results:
-                if rate := getattr(result, phase).gib_per_s:
-                    series.setdefault(result.name, []).append((nodes, rate))
-        for name, points in series.items():
-            axes.plot(*zip(*sorted(points), strict=True), marker="o", label=name)
-        axes.set(xlabel="nodes", ylabel="GiB/s", ylim=(0, axes.get_ylim()[1] * 1.05))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _legend(figure, panels["write"])
-    return _svg(figure)
-
-
-def _panels(height: float, share_y: bool = False) -> tuple[Figure, dict[str, Axes]]:
-    figure = Figure(figsize=(9.5, height), layout="constrained")
-    panels = dict(zip(("write", "read"), figure.subplots(1, 2, sharey=share_y), strict=True))
-    for phase, axes in panels.items():
-        axes.set_title(phase.capitalize())
-    return figure, panels
-
-
-def _legend(figure: Figure, axes: Axes) -> None:
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
-
-
-def _svg(figure: Figure) -> str:
-    out = io.StringIO()
-    nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure.savefig(out, format="svg", metadata=nothing)
-    return out.getvalue()
-
-
-def _each_checkpoint(report: Report) -> str:
-    figure, panels = _panels(2.8 + 0.05 * len(report.results))
-    for phase, axes in panels.items():
-        for result in report.results:
+def _each_checkpoint(results: list[Result]) -> Figure:
+    figure, by_phase = panels(2.8 + 0.03 * len(results))
+    for phase, axes in by_phase.items():
+        for result, style in zip(results, line_styles([r.engine for r in results]), strict=True):
             rates: Rates = getattr(result, phase)
             seconds = rates.seconds if rates.gib_per_s else []
             first = len(result.write.seconds) - len(seconds) + 1
             each = [result.bytes_per_checkpoint / text.GIB / time for time in seconds]
-            marker = "o" if len(each) <= 50 else ""
-            axes.plot(range(first, first + len(each)), each, marker=marker, ms=4, label=result.name)
+            style |= {"marker": ""} if len(each) > 50 else {}
+            axes.plot(range(first, first + len(each)), each, label=result.name, **style)
         axes.set(xlabel="checkpoint", ylabel="GiB/s", ylim=(0, axes.get_ylim()[1] * 1.08))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    _legend(figure, panels["write"])
-    return _svg(figure)
+    return with_legend(figure)
 
 
-def _engines(report: Report) -> str:
-    figure, panels = _panels(1.0 + 0.32 * len(report.results), share_y=True)
-    for phase, axes in panels.items():
-        for row, result in enumerate(report.results):
+def side_by_side(named: Sequence[tuple[str, Result]]) -> Figure:
+    """A bar for each result."""
+    figure, by_phase = panels(1.0 + 0.32 * len(named), share_y=True)
+    for phase, axes in by_phase.items():
+        for row, (_, result) in enumerate(named):
             rates: Rates = getattr(result, phase)
-            if rates.gib_per_s and rates.min_gib_per_s and rates.max_gib_per_s:
-                axes.barh(row, rates.gib_per_s, color=_GREY if result.is_ceiling else _BLUE)
-                axes.plot([rates.min_gib_per_s, rates.max_gib_per_s], [row, row], color="black")
-                share = f", {rates.share_of_raw:.0%}" if rates.share_of_raw else ""
-                label, end = f"{text.figure(rates.gib_per_s)}{share}", (rates.max_gib_per_s, row)
-                axes.annotate(
-                    label, end, (5, 0), textcoords="offset points", va="center", bbox=_CLEAR
-                )
-                if result.is_ceiling:
-                    axes.axvline(rates.gib_per_s, color="black", linestyle=":", linewidth=0.8)
+            if not (rate := rates.bytes_over_time_gib_per_s):
+                continue
+            least, most = rates.min_gib_per_s, rates.max_gib_per_s or rate
+            axes.barh(row, rate, color=colour_of(result.engine))
+            axes.plot([least or most, most], [row, row], color="black")
+            share = f", {rates.share_of_raw:.0%}" if rates.share_of_raw else ""
+            label = f"{text.figure(rate)}{share}"
+            axes.annotate(
+                label, (most, row), (5, 0), textcoords="offset points", va="center", bbox=CLEAR
+            )
         axes.set(xlabel="GiB/s (line: range)", xlim=(0, axes.get_xlim()[1] * 1.25))
-    panels["write"].set_yticks(range(len(report.results)), [r.name for r in report.results])
-    panels["write"].invert_yaxis()
-    return _svg(figure)
+    by_phase["write"].set_yticks(range(len(named)), [name for name, _ in named])
+    by_phase["write"].invert_yaxis()
+    return figure
 
 
-def _training_steps(report: Report) -> str:
+def _stages(results: list[Result]) -> Figure:
+    figure, by_phase = panels(1.3 + 0.32 * len(results), share_y=True)
+    for phase, axes in by_phase.items():
+        left = [0.0] * len(results)
+        for stage, (shade, hatch) in _STAGE_LOOKS.items():
+            seconds = [getattr(result, phase).stages.get(stage, 0) for result in results]
+            if any(seconds):
+                rows = range(len(results))
+                axes.barh(rows, seconds, left=left, color=shade, hatch=hatch, label=stage.value)
+                left = [sum(pair) for pair in zip(left, seconds, strict=True)]
+        axes.set_xlabel("mean seconds")
+    by_phase["write"].set_yticks(range(len(results)), [result.name for result in results])
+    by_phase["write"].invert_yaxis()
+    return with_legend(figure)
+
+
+def _training_steps(report: Report) -> Figure:
     """Of a sweep, only the advised variant and the first of each engine."""
-    firsts = {result.engine: result for result in reversed(report.results)}
-    figure = Figure(figsize=(9.5, 3.0), layout="constrained")
+    results, figure = report.results, blank(3.0)
+    firsts = {result.engine: result for result in reversed(results)}
     axes = figure.subplots()
-    for index, result in enumerate(report.results):
+    for result, style in zip(results, line_styles([r.engine for r in results]), strict=True):
         is_shown = result is report.featured or result is firsts[result.engine]
-        if is_shown and (trace := result.write.step_trace):
-            ends, seconds = zip(*trace, strict=True)
-            axes.plot(ends, seconds, ".-", ds="steps-pre", color=f"C{index}", label=result.name)
+        if is_shown and result.write.step_trace:
+            ends, seconds = zip(*result.write.step_trace, strict=True)
+            axes.plot(ends, seconds, drawstyle="steps-pre", label=result.name, **style)
     axes.axvline(0, color="black", linestyle=":", linewidth=0.8)
     axes.set(xlabel="seconds from the start of the save", ylabel="seconds for a step")
     axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
-    _legend(figure, axes)
-    return _svg(figure)
+    return with_legend(figure)
 
 
-def _nodes(result: Result) -> str:
+def _nodes(result: Result) -> Figure:
     most = max(len(result.write.node_seconds), len(result.read.node_seconds))
-    figure, panels = _panels(1.0 + 0.22 * most if most <= _MOST_NAMED else 2.8)
-    for phase, axes in panels.items():
+    figure, by_phase = panels(1.0 + 0.22 * most if most <= _MOST_NAMED else 2.8)
+    for phase, axes in by_phase.items():
         rates: Rates = getattr(result, phase)
         hosts = [host for host, _ in rates.node_seconds]
         seconds = [time for _, time in rates.node_seconds]
-        colours = [_RED if host in rates.slow_nodes else _BLUE for host in hosts]
+        colours = [RED if host in rates.slow_nodes else colour_of(result.engine) for host in hosts]
         if len(hosts) <= _MOST_NAMED:
             axes.barh(range(len(hosts)), seconds, color=colours, tick_label=hosts or None)
             axes.invert_yaxis()
@@ -152,32 +138,28 @@ def _nodes(result: Result) -> str:
             axes.set(xlabel="% of nodes, slowest first", ylabel="mean seconds")
             if rates.slow_nodes:
                 named = f"slow: {text.some(rates.slow_nodes, 3)}"
-                axes.text(0.04, 0.95, named, color=_RED, transform=axes.transAxes, va="top")
-    return _svg(figure)
+                axes.text(0.04, 0.95, named, color=RED, transform=axes.transAxes, va="top")
+    return figure
 
 
-def _timeline(report: Report) -> str:
+def _timeline(report: Report) -> Figure:
     launches = [each for each in report.launches if each.start_time and each.end_time][-12:]
-    figure = Figure(figsize=(9.5, 1.2 + 0.3 * len(launches)), layout="constrained")
+    figure = blank(1.2 + 0.3 * len(launches))
     axes = figure.subplots()
     origin = min(each.start_time for each in launches if each.start_time)
-    labelled = set()
 
-    def span(
-        row: int, start: datetime | None, end: datetime | None, name: str, colour: str
-    ) -> None:
+    def span(row: int, start: datetime | None, end: datetime | None, name: str, shade: str) -> None:
         if start and end and end > start:
             left, width = (start - origin).total_seconds(), (end - start).total_seconds()
-            axes.barh(row, width, left=left, color=colour, label=None if name in labelled else name)
-            labelled.add(name)
+            axes.barh(row, width, left=left, color=shade, label=name)
 
     for row, launch in enumerate(launches):
+        io_start = launch.io_start_time
         if row:
-            span(row, launches[row - 1].end_time, launch.start_time, "gap (queue)", _GREY)
-        span(row, launch.start_time, launch.io_start_time or launch.end_time, "start-up", _ORANGE)
-        span(row, launch.io_start_time, launch.end_time, "I/O, with making and verifying", _BLUE)
+            span(row, launches[row - 1].end_time, launch.start_time, "gap (queue)", "#dde1e6")
+        span(row, launch.start_time, io_start or launch.end_time, "start-up", GREY)
+        span(row, io_start, launch.end_time, "I/O, with making and verifying", "#39424c")
     axes.set_yticks(range(len(launches)), [f"{each.name} ({each.status})" for each in launches])
     axes.invert_yaxis()
     axes.set_xlabel("seconds")
-    _legend(figure, axes)
-    return _svg(figure)
+    return with_legend(figure)

@@ -1,0 +1,120 @@
+"""compare and history."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import click
+
+from hpcckpt.cli.options import echo_json, json_option, open_run, open_study, say
+from hpcckpt.errors import InputError
+from hpcckpt.parsing import parsers
+from hpcckpt.parsing.keys import located
+
+if TYPE_CHECKING:
+    from hpcckpt.results.report import Report
+    from hpcckpt.results.reports.overviews import Overview
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_USUAL_PLOT = Path("hpcckpt-scaling.svg")
+
+
+@click.command()
+@click.argument("run_paths", metavar="RUN...", nargs=-1, required=True, type=click.Path())
+@click.option("--threshold", metavar="10%", help="Exit 1 if a rate really falls by more than this.")
+@click.option(
+    "--plot",
+    type=_FILE,
+    help=f"Draw the rates there, as .svg, .png or .pdf. Else a scaling goes to {_USUAL_PLOT}.",
+)
+@click.option(
+    "--page", type=_FILE, default="hpcckpt-compare.html", show_default=True, help="The page."
+)
+@json_option
+def compare(
+    run_paths: Sequence[str], threshold: str | None, plot: Path | None, page: Path, as_json: bool
+) -> None:
+    """Put runs, or MLPerf's results, side by side against the first."""
+    from hpcckpt.results.advice import compare as comparing
+    from hpcckpt.results.advice.scaling import curves
+    from hpcckpt.results.reports import overviews
+
+    share = _share(threshold)
+    reports = _reports_in(run_paths)
+    if len(reports) < 2:
+        raise InputError("compare needs two or more runs; the first is the baseline.")
+    comparison = comparing.compare(reports, share)
+    scaling = curves([("", report) for report in reports if report.is_sound])
+    overview = overviews.of_comparison(comparison, reports, scaling)
+    drawings = [section.draw for section in overview.sections if section.draw]
+    if drawings and (plot or scaling):
+        from hpcckpt.results.reports.drawing import save
+
+        save(drawings[0](), plot or _USUAL_PLOT)
+        say(f"Plot: {plot or _USUAL_PLOT}")
+    _show(comparison, overview, page, as_json)
+
+
+@click.command()
+@click.argument("folder", type=click.Path(exists=True, file_okay=False))
+@click.option(
+    "--threshold",
+    metavar="10%",
+    help="Exit 1 if the newest run fell by more than this, and than its like vary from day to day.",
+)
+@click.option("--page", type=_FILE, help="The page; else history.html in FOLDER.")
+@json_option
+def history(folder: str, threshold: str | None, page: Path | None, as_json: bool) -> None:
+    """List every run below a folder, and draw the trend of each workload."""
+    from hpcckpt.results.reports import overviews
+    from hpcckpt.results.trend import trend_of
+
+    top = Path(os.path.abspath(folder))
+    trend, workloads = trend_of(top, _share(threshold))
+    _show(trend, overviews.of_trend(trend, workloads), page or top / "history.html", as_json)
+
+
+def _share(threshold: str | None) -> float | None:
+    with located("--threshold"):
+        return parsers.share(threshold) if threshold else None
+
+
+def _reports_in(paths: Sequence[str]) -> list["Report"]:
+    """A study, or a folder of MLPerf's, stands for all of its runs."""
+    from hpcckpt.records.history import History
+    from hpcckpt.results.collect import collect
+    from hpcckpt.results.mlperf.verdict import reports_below
+    from hpcckpt.results.overlap import mark_overlaps
+
+    reports, own = [], []
+    for path in paths:
+        study = open_study(path)
+        if not study and os.path.isdir(path) and not Path(path, "plan.json").exists():
+            try:
+                reports += reports_below(Path(path))
+            except InputError as error:
+                raise InputError(f"{path} is not a run directory, and {error}") from None
+            continue
+        for run in [run for _, run in study.runs] if study else [open_run(path)]:
+            history = History.of(run)
+            reports.append(collect(history))
+            own.append((reports[-1], history))
+    mark_overlaps(own)
+    return reports
+
+
+def _show(record: object, overview: "Overview", page: Path, as_json: bool) -> NoReturn:
+    from hpcckpt.storage.durable import write_atomically
+
+    if as_json:
+        echo_json(record)
+    else:
+        click.echo(overview.as_text())
+    try:
+        write_atomically(page, overview.as_html().encode())
+        say(f"Page: {page}")
+    except OSError as error:  # The exit code stays that of the verdict.
+        say(f"hpcckpt: no page was written to {page}: {error.strerror}. --page names another file.")
+    sys.exit(overview.exit_code)

@@ -1,0 +1,59 @@
+"""What a report tells a reader who was not there: the machine, and what to do after a failure."""
+
+import contextlib
+import re
+import shlex
+from pathlib import Path
+
+from hpcckpt.records.history import History
+from hpcckpt.records.standing import Standings
+from hpcckpt.results.report import Machine
+
+_LOG_LINES, _LOG_BYTES = 20, 2**14
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def machine_of(history: History) -> Machine | None:
+    write, read = (each.record if each else None for each in (history.write, history.read))
+    if write is None or not write.hosts:
+        return None
+    return Machine(
+        write_hosts=[node.host for node in write.hosts],
+        read_hosts=[node.host for node in read.hosts] if read else [],
+        cpu=write.cpu,
+        memory_bytes=write.node_memory_bytes,
+        mount_source=write.filesystem.source,
+        mount_point=write.filesystem.point,
+        mount_options=write.mount_options,
+        striping=write.striping,
+    )
+
+
+def failed_log_tail(standings: Standings) -> list[str]:
+    """The last lines of the log of the first phase that failed."""
+    for standing in standings:
+        if standing.failed and standing.log:
+            return _tail(standing.log)
+    return []
+
+
+def next_command(history: History, standings: Standings) -> str:
+    """Empty while there is only waiting to do."""
+    run, plan = history.run, history.run.plan
+    path = shlex.quote(str(run.path))
+    if standings.read.done:
+        return f"hpcckpt collect {path}"
+    if any(each.out_of_time for each in standings) and not plan.settings.elastic:
+        # The same scripts would run out of time again. Of two flags, the later one counts.
+        return f"{plan.command} --walltime {2 * plan.settings.walltime}s"
+    if history.wrong_bytes:
+        return plan.command  # Nothing can make this run valid.
+    is_busy = standings.read.live or (standings.write.live and plan.site.is_local)
+    return "" if is_busy else f"hpcckpt submit {path}"
+
+
+def _tail(log: Path) -> list[str]:
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _LOG_BYTES))
+        return _COLOUR_CODE.sub("", file.read().decode(errors="replace")).splitlines()[-_LOG_LINES:]
+    return []

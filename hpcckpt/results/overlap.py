@@ -1,0 +1,95 @@
+"""Finds runs whose I/O overlapped on one file system, so that each slowed the other."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcckpt import text
+from hpcckpt.errors import Failure
+from hpcckpt.records.history import History
+from hpcckpt.records.launch import Launch
+from hpcckpt.records.metadata import Metadata
+from hpcckpt.results.report import Finding, Report
+from hpcckpt.storage.filesystems.kinds import kind_of
+
+CHECK = "overlapping_run"
+_CLOCK_SKEW = 3600  # Between a file server's clock and a node's.
+
+
+class _Activity(NamedTuple):
+    """The timed steps of one launch, in seconds since 1970."""
+
+    run_dir: Path
+    record: Metadata
+    spans: list[tuple[float, float]]
+
+
+def mark_overlaps(runs: Sequence[tuple[Report, History]], look_beside: bool = True) -> None:
+    """Adds the finding to each report. With `look_beside`, the runs next to these count too."""
+    own = [list(_activities(history)) for _, history in runs]
+    everyones = [each for _, history in runs for each in _activities(history, every_launch=True)]
+    if look_beside and everyones:
+        folders = {history.run.path for _, history in runs}
+        everyones += _beside(folders, since=min(each.spans[0][0] for each in everyones))
+    for (report, _), activities in zip(runs, own, strict=True):
+        seconds: dict[Path, float] = {}
+        for activity in activities:
+            start, end = activity.spans[0][0], activity.spans[-1][1]
+            near = [e for e in everyones if e.spans[0][0] < end and start < e.spans[-1][1]]
+            for other in near:
+                if common := _seconds_in_common(activity, other):
+                    seconds[other.run_dir] = seconds.get(other.run_dir, 0) + common
+        if seconds:
+            others = text.some([str(path) for path in sorted(seconds)], 3)
+            message = (
+                f"for {text.duration(max(seconds.values()))} its I/O shared the file system with "
+                f"that of {others}, so its rates may be too low. Repeat it alone; hpcckpt study "
+                "queues runs one after another."
+            )
+            report.findings.append(Finding(CHECK, "warning", message))
+
+
+def _activities(history: History, every_launch: bool = False) -> Iterator[_Activity]:
+    counting = [*history.series_writes, *filter(None, [history.read])]
+    for _, record in history.launches if every_launch else counting:
+        if record.steps:
+            yield _activity(history.run.path, record)
+
+
+def _activity(run_dir: Path, record: Metadata) -> _Activity:
+    starts = [step.start_time.timestamp() for step in record.steps]
+    spans = [(at, at + step.seconds) for at, step in zip(starts, record.steps, strict=True)]
+    return _Activity(run_dir, record, spans)
+
+
+def _beside(run_dirs: set[Path], since: float) -> Iterable[_Activity]:
+    found = []
+    for parent in {path.parent for path in run_dirs}:
+        for file in parent.glob("*/invocations/*/metadata.json"):
+            with contextlib.suppress(OSError, Failure):  # Another's damage is no concern here.
+                is_recent = file.stat().st_mtime >= since - _CLOCK_SKEW
+                if is_recent and file.parents[2] not in run_dirs:
+                    record = Launch(file.parent).load()
+                    found += [_activity(file.parents[2], record)] if record.steps else []
+    return found
+
+
+def _seconds_in_common(first: _Activity, second: _Activity) -> float:
+    if first.record.run_id == second.record.run_id or not _share_storage(first, second):
+        return 0
+    return sum(
+        min(end, other_end) - max(start, other_start)
+        for start, end in first.spans
+        for other_start, other_end in second.spans
+        if start < other_end and other_start < end
+    )
+
+
+def _share_storage(first: _Activity, second: _Activity) -> bool:
+    mount, other = first.record.filesystem, second.record.filesystem
+    if (mount.type, mount.source) != (other.type, other.source):
+        return False
+    hosts, other_hosts = ({node.host for node in each.record.hosts} for each in (first, second))
+    # Two machines' own disks may bear one name.
+    return kind_of(mount).remote or ":" in mount.source or bool(hosts & other_hosts)

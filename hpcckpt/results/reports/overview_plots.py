@@ -1,0 +1,99 @@
+"""The figures that put several runs together."""
+
+from collections.abc import Sequence
+
+from matplotlib import dates
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from hpcckpt.results.advice.scaling import Curve
+from hpcckpt.results.report import Report
+from hpcckpt.results.reports.drawing import RED, line_styles, panels, with_legend
+from hpcckpt.results.reports.plots import side_by_side
+from hpcckpt.results.trend import Entry
+
+_WIDE_RANGE = 16  # From this ratio of node counts, the axes are logarithmic.
+_MOST_WITH_MARKERS = 60
+
+
+def scaling(curves: Sequence[Curve], figure_name: str = "gib_per_s") -> Figure:
+    """Of the whole rate, or of `gib_per_s_per_node`. The error bars span the checkpoints."""
+    figure, by_phase = panels(3.4)
+    is_whole = figure_name == "gib_per_s"
+    engines = {curve.name: curve.engine for curve in curves}
+    styles = dict(zip(engines, line_styles(list(engines.values())), strict=True))
+    for phase, axes in by_phase.items():
+        own = [curve for curve in curves if curve.phase == phase]
+        tops = []
+        for curve in own:
+            nodes = [point.nodes for point in curve.points]
+            shares = [1 if is_whole else 1 / count for count in nodes]
+            pairs = list(zip(curve.points, shares, strict=True))
+            rates = [point.gib_per_s * share for point, share in pairs]
+            below = [max(0, (p.gib_per_s - p.min_gib_per_s) * share) for p, share in pairs]
+            above = [max(0, (p.max_gib_per_s - p.gib_per_s) * share) for p, share in pairs]
+            style = styles[curve.name]
+            axes.errorbar(nodes, rates, [below, above], capsize=3, label=curve.name, **style)
+            ideal = [curve.points[0].gib_per_s_per_node * p.nodes * share for p, share in pairs]
+            axes.plot(nodes, ideal, color=style["color"], linestyle=(0, (1, 3)), linewidth=1)
+            if curve.saturation_nodes and is_whole:
+                at = nodes.index(curve.saturation_nodes)
+                axes.plot(nodes[at], rates[at], "o", ms=12, mfc="none", mec=RED, label="saturated")
+            tops.append(max(rate + more for rate, more in zip(rates, above, strict=True)))
+        counts = sorted({point.nodes for curve in own for point in curve.points})
+        if counts:
+            axes.plot([], [], color="black", linestyle=(0, (1, 3)), linewidth=1, label="ideal")
+            _node_axes(axes, counts, max(tops), is_whole)
+    return with_legend(figure)
+
+
+def _node_axes(axes: Axes, counts: list[int], top: float, is_whole: bool) -> None:
+    is_wide = counts[-1] >= _WIDE_RANGE * counts[0]
+    if is_wide:
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_locator(NullLocator())
+    if is_wide and is_whole:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:,g}")
+        axes.set_ylim(top=3 * top)
+    else:
+        axes.set_ylim(0, 1.3 * top)
+    ticks = counts[:: -(-len(counts) // 8)]
+    axes.set_xticks(ticks, [f"{count:,}" for count in ticks])
+    axes.set(xlabel="nodes", ylabel="GiB/s" if is_whole else "GiB/s of each node")
+
+
+def runs_side_by_side(names: Sequence[str], reports: Sequence[Report]) -> Figure:
+    return side_by_side(
+        [
+            (f"{name}: {result.name}", result)
+            for name, report in zip(names, reports, strict=True)
+            if report.is_sound
+            for result in report.results
+        ]
+    )
+
+
+def trend(entries: Sequence[Entry], changed: Sequence[Entry]) -> Figure:
+    figure, by_phase = panels(3.0)
+    engines = {result.name: result.engine for entry in entries for result in entry.results}
+    for phase, axes in by_phase.items():
+        for name, style in zip(engines, line_styles(list(engines.values())), strict=True):
+            points = [
+                (entry.start_time, getattr(result, phase).gib_per_s)
+                for entry in entries
+                for result in entry.results
+                if result.name == name
+            ]
+            style |= {"marker": "", "linewidth": 0.8} if len(points) > _MOST_WITH_MARKERS else {}
+            axes.plot(*zip(*points, strict=True), label=name, **style)
+        axes.set(ylabel="GiB/s", ylim=(0, axes.get_ylim()[1] * 1.15))
+        for number, entry in enumerate(changed, 1):
+            day = dates.date2num(entry.start_time)  # type: ignore[no-untyped-call]
+            axes.axvline(day, color="black", linestyle=":", linewidth=0.8)
+            axes.text(day, 0.98, f" {number}", transform=axes.get_xaxis_transform(), va="top")
+        locator = dates.AutoDateLocator(maxticks=7)  # type: ignore[no-untyped-call]
+        axes.xaxis.set_major_locator(locator)
+        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+    return with_legend(figure)

@@ -1,0 +1,85 @@
+"""The tables of a run's report, as rows of text."""
+
+import statistics
+
+from hpcckpt import text
+from hpcckpt.results.report import Rates, ReadRates, Report, Result, Tuning, WriteRates
+
+Rows = list[list[str]]
+
+
+def headline_rows(report: Report) -> Rows:
+    """A column that no result fills is left out."""
+    rows = [
+        ["engine", "size", "write GiB/s", "blocked s", "lost s", "read GiB/s", "cache", "verified"]
+    ]
+    for result in report.results:
+        size, write = text.size(result.bytes_per_checkpoint), result.write
+        size = "" if size in report.workload else size
+        cells = [rate_cell(write), *_training_cells(write), *_read_cells(result.read)]
+        rows.append([result.name, size, *cells])
+        if result.restore_in_loop:
+            rows.append(["  restore in loop", *[""] * 4, *_read_cells(result.restore_in_loop)])
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:]) or not rows[1:]]
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def _training_cells(write: WriteRates) -> list[str]:
+    """The medians of the time blocked and of the training time lost."""
+    blocked = lost = ""
+    if write.gib_per_s and write.blocking_seconds:
+        blocked = text.figure(statistics.median(write.blocking_seconds))
+    if write.gib_per_s and write.training_lost_seconds:
+        lost = text.figure(statistics.median(write.training_lost_seconds))
+        if error := statistics.median(write.training_lost_error_seconds):
+            lost += f" +/- {error:.2g}"
+    return [blocked, lost]
+
+
+def _read_cells(read: ReadRates) -> list[str]:
+    verified = {True: "yes", False: "no", None: "-"}[read.verified]
+    return [rate_cell(read), read.cache if read.seconds or read.gib_per_s else "-", verified]
+
+
+def rate_cell(rates: Rates) -> str:
+    cell = text.figure(rates.gib_per_s)
+    if rates.min_gib_per_s and len(rates.seconds) > 1:
+        cell += f" ({text.figure(rates.min_gib_per_s)}-{text.figure(rates.max_gib_per_s)})"
+    if rates.share_of_raw and rates.share_of_raw != 1:
+        cell += f" {rates.share_of_raw:.0%} of raw"
+    return cell
+
+
+def phases(result: Result) -> list[tuple[str, Rates]]:
+    loop = [("restore in loop", result.restore_in_loop)] if result.restore_in_loop else []
+    return [("write", result.write), ("read", result.read), *loop]
+
+
+def detail_rows(report: Report) -> Rows:
+    header = ["engine", "phase", "bytes/time", "median", "MLPerf mean of rates", "CPU s/GiB"]
+    rows = [[*header, "O_DIRECT", "on disk", "files", "amplification", "read twice"]]
+    for result in report.results:
+        for phase, rates in phases(result):
+            figures = [
+                rates.bytes_over_time_gib_per_s,
+                rates.median_gib_per_s,
+                rates.mean_of_rates_gib_per_s,
+                rates.cpu_seconds_per_gib,
+            ]
+            stored = text.size(result.stored_bytes) if result.stored_bytes else "-"
+            moved = [stored, f"{result.write.files:,}" if result.write.files else "-", "", ""]
+            if isinstance(rates, ReadRates):
+                moved = ["", "", text.figure(rates.amplification), text.size(rates.reread_bytes)]
+            direct = "yes" if rates.o_direct else "no"
+            rows.append([result.name, phase, *map(text.figure, figures), direct, *moved])
+    return rows
+
+
+def ranking_rows(tuning: Tuning) -> Rows:
+    has_losses = tuning.ranking[0].lost_share is not None
+    rows = [["variant", *(["training lost"] if has_losses else []), "save + restore, s", ""]]
+    for each in tuning.ranking:
+        lost = [] if each.lost_share is None else [text.percent(each.lost_share)]
+        median, fastest, slowest = map(text.figure, (each.seconds, each.fastest, each.slowest))
+        rows.append([each.name, *lost, f"{median} ({fastest}-{slowest})", each.remark])
+    return rows

@@ -1,0 +1,190 @@
+"""Studies: on this machine, on Slurm, and on stand-ins for PBS."""
+
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from hpcckpt.records.study import Study
+from tests.support import (
+    QUICK,
+    collected,
+    hpcckpt,
+    python_with,
+    records,
+    severities,
+    shell,
+    start,
+    until,
+)
+from tests.synthetic import START, add_records
+from tests.test_pbs import POLARIS, home  # noqa: F401
+
+FAILS_IN_THE_SECOND_RUN = """
+if any("/02-" in word for word in sys.orig_argv) and not os.path.exists("../../mended"):
+    os._exit(9)
+"""
+
+
+def run_dirs(study="study"):
+    return sorted(Path(study).glob("0*"))
+
+
+def assert_one_after_another(study="study"):
+    launches = [record for run in run_dirs(study) for record in records(run)]
+    spans = sorted((r["invocation_start_time"], r["invocation_end_time"]) for r in launches)
+    assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
+
+
+def synthetic(rate_of, line="--vary nodes=1,2,4,8", spread=0.01, **records):
+    """A weak-scaling study in which `rate_of(nodes)` is the rate, in GiB/s."""
+    hpcckpt(f"study --site slurm --size-per-node 8GiB --run-dir study --render-only {line}").expect(
+        0
+    )
+    for _, run in Study.open("study").runs:
+        mean = run.plan.bytes_per_checkpoint / 2**30 / rate_of(run.plan.write.nodes)
+        add_records(
+            run, seconds=lambda _, __, n, s=mean: s * (1 + spread) ** (n % 5 - 2), **records
+        )
+    return collected("study")
+
+
+def test_a_failed_run_does_not_stop_the_rest_and_submit_goes_on():
+    line = "study --engine raw --checkpoints 1 --vary size=1MiB,2MiB,3MiB --run-dir study --hpc"
+    python = python_with(FAILS_IN_THE_SECOND_RUN)
+    outcome = hpcckpt(f"{line} --json --python", python).expect(1, "node-hours", "up to 3 MiB")
+    assert [run["valid"] for run in outcome.json["runs"]] == [True, False, True]
+    assert [run["varied"] for run in outcome.json["runs"]] == [{"size": n << 20} for n in (1, 2, 3)]
+    hpcckpt("status study").expect(1, "size=2MiB failed", "Next: hpcckpt submit")
+    Path("mended").touch()
+    hpcckpt("submit study").expect(0, "VALID: a study of 3 runs")
+    assert [len(records(run)) for run in run_dirs()] == [2, 3, 2]
+    assert_one_after_another()
+    hpcckpt("clean study").expect(0, "size=1MiB: There is no")
+
+
+def test_a_study_that_is_killed_goes_on_from_where_it_stands():
+    line = f"study {QUICK} --hpc --vary ranks_per_node=1,2 --run-dir study"
+    command = start("hpcckpt", *line.split())
+    until(lambda: list(Path("study").glob("02-*/invocations/*/metadata.json")))
+    command.kill()
+    command.wait()
+    until(lambda: "running" not in hpcckpt("status study").out)
+    hpcckpt("submit study").expect(0)
+    assert len(records(run_dirs()[0])) == 2
+
+
+@pytest.mark.xdist_group("slurm")
+def test_on_slurm_no_two_runs_overlap_though_nodes_are_free(cluster):
+    python = python_with(FAILS_IN_THE_SECOND_RUN)
+    line = f"hpcckpt study {cluster.options} --engine raw --checkpoints 2 --size-per-node 1MiB"
+    cluster.sh(f"{line} --vary nodes=1,2,3 --run-dir study --python {python}").expect(0)
+    cluster.sh("hpcckpt submit study").expect(0)  # It queues nothing twice.
+    cluster.drain()
+    cluster.sh("hpcckpt status study").expect(1, "nodes=3 ok ok VALID")
+    assert [len(records(run)) for run in run_dirs()] == [2, 1, 2]
+    Path("mended").touch()
+    report = cluster.sh("hpcckpt submit study --wait --json").expect(0).json
+    assert [point["nodes"] for point in report["scaling"][0]["points"]] == [1, 2, 3]
+    assert_one_after_another()
+
+
+@pytest.mark.xdist_group("slurm")
+def test_on_slurm_by_hand_and_cancelled(cluster):
+    line = f"hpcckpt study {cluster.options} {QUICK} --vary nodes=1,2 --render-only --run-dir"
+    cluster.sh(f"{line} 'a study' && cd / && bash '{os.getcwd()}/a study/queue.sh'").expect(0)
+    cluster.drain()
+    assert collected("a study")["valid"]
+    assert_one_after_another("a study")
+    cluster.sh(f"{line} other && hpcckpt submit other && hpcckpt cancel other").expect(0)
+    cluster.drain()
+    assert not records(run_dirs("other")[1])
+
+
+@pytest.mark.parametrize("how", ["submit study", "by hand", "a one-job queue"])
+def test_on_pbs_a_failed_write_takes_no_later_run_along(home, how):  # noqa: F811
+    queue = "debug" if how == "a one-job queue" else "capacity"
+    line = f"study {POLARIS} --engine raw --checkpoints 1 --nodes 1 --queue {queue} --render-only"
+    python = python_with(FAILS_IN_THE_SECOND_RUN.replace("/02-", "/01-"))
+    hpcckpt(f"{line} --vary size=1MiB,2MiB --run-dir study --python", python).expect(0)
+    if how == "by hand":
+        shell("bash", "study/queue.sh").expect(0)
+    elif how == "a one-job queue":
+        hpcckpt("submit study --skip-checks --wait").expect(1)
+    else:
+        hpcckpt("submit study --skip-checks").expect(0)
+    until(lambda: hpcckpt("status study").code != 3)
+    assert [run["valid"] for run in collected("study")["runs"]] == [False, True]
+    assert_one_after_another()
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--vary nodes=1,2", "nodes=2: site local is this one machine"),
+        ("--vary nodes", "write KEY=A,B"),
+        ("--vary ndoes=1,2", "Did you mean 'nodes'"),
+        ("--vary size=1GiB,2", "size=2: --size 2 is below"),
+        ("--vary size=1GiB --size 2GiB", "both varied and set"),
+        ("--vary size=1GiB --size-per-node 2GiB", "say the same thing twice"),
+        ("--vary site=slurm,pbs", "have one --site"),
+        ("--vary size=1MiB --vary size=2MiB", "varied twice"),
+        (f"--vary checkpoints={','.join(map(str, range(1, 300)))}", "the limit is 256"),
+        ("--vary checkpoint_folder=.,/dev/null/a", "checkpoint_folder=/dev/null/a: "),
+    ],
+)
+def test_all_are_checked_before_any_is_queued(line, words):
+    hpcckpt(f"study --engine raw {line}").expect(2, words)
+    assert not os.listdir()
+
+
+def test_every_combination_with_weak_scaling_and_one_nodelist():
+    line = "--vary nodes=1,2,2 --vary 'Ranks-Per-Node=2, 4' --nodelist n[1-2] --size-per-node 1GiB"
+    hpcckpt(f"study --site slurm --render-only --run-dir study {line}").expect(0, "of 4 runs")
+    settings = [run.plan.settings for _, run in Study.open("study").runs]
+    assert [(s.nodes, s.ranks_per_node, s.size >> 30, s.nodelist) for s in settings] == [
+        (1, 2, 1, "n1"),
+        (1, 4, 1, "n1"),
+        (2, 2, 2, "n1,n2"),
+        (2, 4, 2, "n1,n2"),
+    ]
+
+
+def test_the_point_of_saturation():
+    [write, _] = synthetic(lambda nodes: min(nodes, 4.2))["scaling"]
+    assert write["saturation_nodes"] == 4 and "saturated by 4 nodes, at 4.00" in write["conclusion"]
+    assert [round(point["efficiency"], 2) for point in write["points"]] == [1, 1, 1, 0.52]
+
+
+@pytest.mark.parametrize(
+    ("rate_of", "spread", "words"),
+    [(lambda n: n**0.8, 0.01, "no saturation was reached"), (lambda n: n**0.3, 0.2, "cannot tell")],
+)
+def test_where_there_is_none_or_it_cannot_be_told(rate_of, spread, words):
+    [write, _] = synthetic(rate_of, "--vary nodes=4,8", spread)["scaling"]
+    assert write["saturation_nodes"] is None and words in write["conclusion"]
+
+
+def test_runs_that_overlapped_get_a_finding_and_bend_no_curve():
+    report = synthetic(lambda nodes: nodes, "--vary nodes=1,2", start=START)
+    assert severities(report) == {"overlapping_run": "warning"} and report["scaling"] == []
+    first, second = run_dirs()
+    assert second.name in collected(first)["findings"][0]["message"]
+    hpcckpt("compare", first, second).expect(0, "run 2: for")
+    hpcckpt("history study").expect(0, "overlapped")
+    shutil.rmtree(second)
+    shutil.copytree(first, "study/a copy")
+    assert collected(first)["findings"] == []
+
+
+def test_a_lost_run_or_a_damaged_study_is_named():
+    synthetic(lambda nodes: nodes, "--vary nodes=1,2,4")
+    (run_dirs()[1] / "plan.json").write_text("{")
+    hpcckpt("collect study").expect(1, "nodes=2: ", "is damaged", "4 nodes were 4.00 times")
+    plan = json.loads(Path("study/study.json").read_text())
+    plan["runs"][0]["folder"] = "../elsewhere"
+    Path("study/study.json").write_text(json.dumps(plan))
+    hpcckpt("clean study").expect(1, "study.json is damaged")
