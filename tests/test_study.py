@@ -161,7 +161,10 @@ def test_the_point_of_saturation():
 
 @pytest.mark.parametrize(
     ("rate_of", "spread", "words"),
-    [(lambda n: n**0.8, 0.01, "no saturation was reached"), (lambda n: n**0.3, 0.2, "cannot tell")],
+    [
+        (lambda n: n**0.8, 0.01, "no saturation was reached"),
+        (lambda n: n**0.32, 0.2, "cannot tell"),
+    ],
 )
 def test_where_there_is_none_or_it_cannot_be_told(rate_of, spread, words):
     [write, _] = synthetic(rate_of, "--vary nodes=4,8", spread)["scaling"]
@@ -173,7 +176,7 @@ def test_runs_that_overlapped_get_a_finding_and_bend_no_curve():
     assert severities(report) == {"overlapping_run": "warning"} and report["scaling"] == []
     first, second = run_dirs()
     assert second.name in collected(first)["findings"][0]["message"]
-    hpcckpt("compare", first, second).expect(0, "run 2: for")
+    hpcckpt("compare", first, second).expect(0, "overlapping_run: run 1: for", "1 more like it")
     hpcckpt("history study").expect(0, "overlapped")
     shutil.rmtree(second)
     shutil.copytree(first, "study/a copy")

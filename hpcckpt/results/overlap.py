@@ -1,6 +1,7 @@
 """Finds runs whose I/O overlapped on one file system, so that each slowed the other."""
 
 import contextlib
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -32,12 +33,14 @@ def mark_overlaps(runs: Sequence[tuple[Report, History]], look_beside: bool = Tr
     if look_beside and everyones:
         folders = {history.run.path for _, history in runs}
         everyones += _beside(folders, since=min(each.spans[0][0] for each in everyones))
+    everyones.sort(key=lambda each: each.spans[0])
+    starts = [each.spans[0][0] for each in everyones]
+    longest = max((each.spans[-1][1] - each.spans[0][0] for each in everyones), default=0)
     for (report, _), activities in zip(runs, own, strict=True):
         seconds: dict[Path, float] = {}
         for activity in activities:
             start, end = activity.spans[0][0], activity.spans[-1][1]
-            near = [e for e in everyones if e.spans[0][0] < end and start < e.spans[-1][1]]
-            for other in near:
+            for other in everyones[bisect_left(starts, start - longest) : bisect_left(starts, end)]:
                 if common := _seconds_in_common(activity, other):
                     seconds[other.run_dir] = seconds.get(other.run_dir, 0) + common
         if seconds:

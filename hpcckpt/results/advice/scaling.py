@@ -9,7 +9,8 @@ from hpcckpt.results import significance
 from hpcckpt.results.report import Rates, Report
 from hpcckpt.results.significance import Difference
 
-# More nodes count as useless if they add less than this share of what they ideally would.
+# More nodes count as useless if they add less than this share of the rate. Where they are less than
+# twice as many, it is this share of what they ideally would add.
 _WORTHWHILE = 0.25
 
 
@@ -44,10 +45,17 @@ def curves(reports: Sequence[tuple[str, Report]]) -> list[Curve]:
                     name = f"{result.name} {words}".strip()
                     by_curve.setdefault((result.engine, name, phase), {})[nodes] = rates
     return [
-        Curve(*key, _points(by_nodes), *_saturation(by_nodes))
+        _curve(*key, by_nodes)
         for key, unsorted in by_curve.items()
         if len(by_nodes := dict(sorted(unsorted.items()))) > 1
     ]
+
+
+def _curve(engine: str, name: str, phase: str, by_nodes: dict[int, Rates]) -> Curve:
+    nodes, conclusion = _saturation(by_nodes)
+    if held_up := [f"{n:,}" for n, rates in by_nodes.items() if rates.limited_by == "slow-node"]:
+        conclusion += f". Slow nodes bend this curve, at {text.some(held_up)} nodes"
+    return Curve(engine, name, phase, _points(by_nodes), nodes, conclusion)
 
 
 def _points(by_nodes: dict[int, Rates]) -> list[Point]:
@@ -70,7 +78,7 @@ def _saturation(by_nodes: dict[int, Rates]) -> tuple[int | None, str]:
         """How many times as fast the larger run is, and what would be worthwhile."""
         smaller, larger = by_nodes[fewer].seconds_per_gib, by_nodes[more].seconds_per_gib
         found = significance.difference(smaller, larger, comparisons)
-        return found, 1 + _WORTHWHILE * (more / fewer - 1)
+        return found, 1 + _WORTHWHILE * min(1, more / fewer - 1)
 
     for index, nodes in enumerate(counts[:-1]):
         gains = (gain(nodes, more) for more in counts[index + 1 :])

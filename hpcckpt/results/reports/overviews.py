@@ -194,7 +194,16 @@ def _side_by_side(names: Sequence[str], reports: Sequence[Report]) -> list[Secti
 
 
 def _findings(findings: Sequence[Finding]) -> list[str]:
-    return [f"{f.severity} {f.check}: {f.message}" for f in findings] or ["No findings."]
+    """Every error, and the first warning of each kind."""
+    lines = [f"error {each.check}: {each.message}" for each in findings if each.severity == "error"]
+    warnings: dict[str, list[str]] = {}
+    for each in findings:
+        if each.severity == "warning":
+            warnings.setdefault(each.check, []).append(each.message)
+    for check, (first, *others) in warnings.items():
+        more = f" ({len(others):,} more like it are in the runs' own reports.)" if others else ""
+        lines.append(f"warning {check}: {first}{more}")
+    return lines or ["No findings."]
 
 
 def _shown(key: str, value: object) -> str:
