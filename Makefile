@@ -18,7 +18,7 @@ lint: $(VENV)/.installed-dev
 	"$(BIN)/shellcheck" .ci/run tests/own-network tests/cluster/start tests/cluster/ceph \
 		tests/cluster/two-networks tests/golden/*/*.sh
 
-bench: $(VENV)/.installed-local
+bench: $(VENV)/.installed-torch
 	tests/own-network "$(BIN)/python" -m benchmarks $(ARGS)
 
 # Rewrites tests/golden from the templates and profiles. Read the diff.

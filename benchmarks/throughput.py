@@ -29,12 +29,27 @@ _FRESH, _UNCHECKED, _UNCOMPRESSED = (
 _LIMITED = "orbax-direct as on GPUs, limited"
 _LIMIT = 128 * MIB
 _PATCHES = {_FRESH: "fresh memory", _LIMITED: "as on GPUs"}
-_VARIANTS = {name: [f"engine={name}"] for name in ENGINES} | {
-    _FRESH: ["engine=raw"],
-    _UNCHECKED: ["engine=orbax-direct", "checksums=false"],
-    _LIMITED: ["engine=orbax-direct", f"bytes_in_flight={_LIMIT}"],
-    _UNCOMPRESSED: ["engine=orbax", "compression=false"],
+_DCP = {
+    f"torch-dcp, {threads} thread(s){words}": [
+        "engine=torch-dcp",
+        f"writer_threads={threads}",
+        *more,
+    ]
+    for threads, words, more in (
+        (1, "", []),
+        *((n, ", sync", ["async_save=false"]) for n in (1, 4)),
+    )
 }
+_VARIANTS = (
+    {name: [f"engine={name}"] for name in ENGINES if name != "torch-dcp"}
+    | _DCP
+    | {
+        _FRESH: ["engine=raw"],
+        _UNCHECKED: ["engine=orbax-direct", "checksums=false"],
+        _LIMITED: ["engine=orbax-direct", f"bytes_in_flight={_LIMIT}"],
+        _UNCOMPRESSED: ["engine=orbax", "compression=false"],
+    }
+)
 # The phase, the contender, what it is held against, and the bounds of their ratio.
 _RATIOS = [
     ("write", _UNCHECKED, "raw", 0.9),
@@ -83,6 +98,8 @@ def _rows(seen: dict[str, list[Figures]]) -> list[list[str]]:
     for phase in _PHASES:
         fios = sorted(_FIO.keys() & seen, key=lambda name: statistics.median(column(name, phase)))
         ratios += [(phase, "raw", best, 1.0) for best in fios[-1:]]
+        dcps = sorted(_DCP.keys() & seen, key=lambda name: statistics.median(column(name, phase)))
+        ratios += [(phase, "orbax-direct", best, 1.0) for best in dcps[-1:]]
         rows += [
             row(f"{phase} GiB/s, {name}", column(name, phase)) for name in fios[-1:] + variants
         ]

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,16 @@ from hpcckpt.plan.build import build_plan
 ROOT = Path(__file__).parents[1]
 SMALL = "--size 4MiB --checkpoints 2"
 QUICK = f"{SMALL} --engine raw"  # No JAX to import.
-ALL_ENGINES = f"--engine {','.join(ENGINES)}"
+INSTALLED = [
+    name
+    for name, spec in ENGINES.items()
+    if all(find_spec(p.module) for p in spec.packages if p.extra)
+]
+ALL_ENGINES = f"--engine {','.join(INSTALLED)}"
+needs_torch = pytest.mark.skipif(
+    not (find_spec("torch") and find_spec("transformers")),
+    reason='needs the extra: pip install ".[torch]"',
+)
 
 
 class Outcome(NamedTuple):

@@ -15,6 +15,7 @@ from hpcckpt.parsing.keys import keys_of
 from hpcckpt.records.rundir import RunDir
 from tests.support import (
     ALL_ENGINES,
+    INSTALLED,
     QUICK,
     ROOT,
     checkpoint_folder,
@@ -26,7 +27,7 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.xdist_group("engines")
-each_engine = pytest.mark.parametrize("engine", ENGINES)
+each_engine = pytest.mark.parametrize("engine", INSTALLED)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def run(tmp_path_factory):
 
 
 def steps_of(run, engine):
-    index = list(ENGINES).index(engine)
+    index = INSTALLED.index(engine)
     return [step for r in records(run) for step in r["steps"] if step["variant"] == index]
 
 
@@ -62,7 +63,7 @@ def test_its_stages_sum_to_the_step(run, engine):
 @each_engine
 def test_it_knows_how_many_files_it_makes(run, engine):
     plan = RunDir.open(run).plan
-    [checkpoint] = checkpoint_folder(run).glob(f"*/{list(ENGINES).index(engine)}-*/step-1")
+    [checkpoint] = checkpoint_folder(run).glob(f"*/{INSTALLED.index(engine)}-*/step-1")
     made = 1 + len(list(checkpoint.rglob("*")))
     [spec] = [spec for spec in plan.specs if spec.name == engine]
     assert made <= spec.files_per_checkpoint(plan.write) <= 5 * made
@@ -85,7 +86,7 @@ def test_nothing_outside_the_engines_names_one_or_its_options():
 
 
 def test_the_login_node_loads_no_engine_code():
-    heavy = "{'numpy', 'jax', 'h5py', 'mpi4py'} & sys.modules.keys()"
+    heavy = "{'numpy', 'jax', 'h5py', 'mpi4py', 'torch'} & sys.modules.keys()"
     shell(sys.executable, "-c", f"import sys, hpcckpt.cli; assert not {heavy}").expect(0)
 
 

@@ -13,6 +13,7 @@ Limit = Literal["client-cpu", "metadata", "slow-node", "storage", "unclear"]  # 
 class Package(NamedTuple):
     module: str  # As it is imported.
     distribution: str  # As it is installed.
+    extra: str = ""  # The one of hpcckpt that brings it, if it is optional.
 
 
 class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):

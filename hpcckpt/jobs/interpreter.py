@@ -13,7 +13,7 @@ from packaging.version import InvalidVersion, Version
 
 from hpcckpt import __version__
 from hpcckpt.commands import call
-from hpcckpt.errors import InputError
+from hpcckpt.errors import InputError, needs_extra
 from hpcckpt.jobs.launchers import NO_MPI
 from hpcckpt.plan.plan import Plan
 
@@ -31,6 +31,12 @@ class _Report(msgspec.Struct):
 def check_interpreter(plan: Plan, really_import: bool) -> str:
     python, report = plan.settings.python, _probe(plan, really_import)
     cure = f"hpcckpt sites {plan.site.name} shows how to build the environment."
+    for package in plan.packages:
+        if package.extra and package.module in report.import_errors:
+            reason = report.import_errors[package.module]
+            raise needs_extra(
+                f"{python} cannot import {package.module} ({reason}), and", package.extra
+            )
     if report.import_errors:
         broken = "; ".join(f"{name} ({reason})" for name, reason in report.import_errors.items())
         raise InputError(f"{python} cannot import {broken}. {cure}")

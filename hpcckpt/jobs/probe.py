@@ -26,7 +26,7 @@ def import_error(module: str, really_import: bool) -> str:
 def main(really_import: bool, packages: "list[list[str]]") -> None:
     errors = {"hpcckpt": import_error("hpcckpt", really_import=True)}
     versions = {"hpcckpt": getattr(sys.modules.get("hpcckpt"), "__version__", "")}
-    for module, distribution in packages:
+    for module, distribution, _ in packages:
         errors[module] = import_error(module, really_import)
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[distribution] = importlib.metadata.version(distribution)

@@ -1,0 +1,1 @@
+"""PyTorch Distributed Checkpoint, with the state as DTensors in host memory."""
