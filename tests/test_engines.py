@@ -80,8 +80,8 @@ def test_nothing_outside_the_engines_names_one_or_its_options():
     options = {name for spec in ENGINES.values() for name in keys_of(spec)}
     quoted = re.compile("[\"'](" + "|".join([*ENGINES, *options]) + ")[\"']")
     for path in (ROOT / "hpcckpt").rglob("*.py"):
-        # model_files.py names TensorStore's drivers, to read the shapes in a user's checkpoint.
-        if not {"engines", "direct", "model_files.py"} & set(path.relative_to(ROOT).parts):
+        # stored_models.py names TensorStore's drivers, to read the shapes in a user's checkpoint.
+        if not {"engines", "direct", "stored_models.py"} & set(path.relative_to(ROOT).parts):
             assert not quoted.findall(path.read_text()), path
 
 

@@ -1,5 +1,6 @@
 """Built-in models, and the user's own."""
 
+import itertools
 import json
 import math
 import os
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import ALL_ENGINES, hpcckpt
+from tests.support import ALL_ENGINES, files_below, hpcckpt
 
 # The published config of HuggingFaceTB/SmolLM2-135M-Instruct, as far as shapes depend on it.
 SMOL = {
@@ -88,8 +89,7 @@ def test_a_llama_config(change, parameters):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (json.dumps({"model_type": "gpt2", "n_embd": 768}), "safetensors instead"),
-        (json.dumps(SMOL | {"num_local_experts": 8}), "only dense"),
+        (json.dumps({"model_type": "gpt2", "num_hidden_layers": 10**9}), "num_hidden_layers"),
         (json.dumps(SMOL | {"vocab_size": None}), "vocab_size: missing"),
         (json.dumps(SMOL | {"hidden_size": -1}), "hidden_size"),
         ("[1]", "cannot read"),
@@ -105,12 +105,95 @@ def test_sharded_safetensors_follow_their_index():
     write_safetensors("a.safetensors", {"x": ("BF16", [4, 5])})
     write_safetensors("b.safetensors", {"y": ("F32", [3])})
     write_safetensors("consolidated.safetensors", {"x": ("BF16", [4, 5]), "y": ("F32", [3])})
-    hpcckpt("datasize --model .").expect(2, "stands in two files")
+    hpcckpt("datasize --model .").expect(2, "more than once")
     index = {"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}}
     Path("model.safetensors.index.json").write_text(json.dumps(index))
     assert datasize("--model . --weights-only")["bytes_per_checkpoint"] == 52
     os.remove("b.safetensors")
     hpcckpt("datasize --model .").expect(2, "b.safetensors")
+
+
+def test_one_model_twice_under_other_names_is_not_counted_double():
+    write_safetensors("model.safetensors", {"model.embed_tokens.weight": ("BF16", [4, 5])})
+    write_safetensors("consolidated.safetensors", {"tok_embeddings.weight": ("BF16", [4, 5])})
+    hpcckpt("datasize --model .").expect(2, "more than once", "Name one file")
+
+
+def test_dtypes_that_engines_lack_keep_their_stored_size():
+    kinds = {"scales": ("F8_E8M0", [6, 10]), "packed": ("F4", [6, 10]), "waves": ("C64", [3])}
+    write_safetensors("a.safetensors", kinds)
+    assert datasize("--model a.safetensors")["bytes_per_checkpoint"] == 60 + 30 + 24
+
+
+def test_an_int4_leaf_is_as_large_as_orbax_stores_it():
+    import ml_dtypes
+    from orbax.checkpoint import v1
+
+    context = v1.Context()
+    context.array.saving.use_compression = context.array.saving.use_ocdbt = False
+    with context:
+        v1.save(Path("step").absolute(), {"w": np.ones((100, 100), ml_dtypes.int4)})
+    stored = sum(path.stat().st_size for path in files_below("step/state/w/c"))
+    assert datasize("--model step")["bytes_per_checkpoint"] == pytest.approx(stored, rel=0.01)
+
+
+def test_masks_are_no_parameters():
+    tensors = {"h.0.attn.bias": ("F32", [1, 1, 32, 32]), "h.0.attn.c_attn.bias": ("F32", [96])}
+    write_safetensors("gpt2.safetensors", tensors)
+    found = (
+        hpcckpt("datasize --model gpt2.safetensors --json").expect(0, "1,024 stored values").json
+    )
+    assert (found["parameters"], found["bytes_per_checkpoint"]) == (96, 96 * 16 + 1024 * 4)
+
+
+def test_a_tensor_for_each_of_128_experts_in_94_layers_is_planned_and_scaled():
+    names = itertools.product(range(94), range(128), ("gate", "up", "down"))
+    tensors = {
+        f"layers.{n}.mlp.experts.{e}.{w}.weight": ("BF16", [1536, 4096]) for n, e, w in names
+    }
+    write_safetensors("moe.safetensors", tensors)
+    found = datasize("--model moe.safetensors")
+    assert (found["parameters"], found["leaves"]) == (len(tensors) * 1536 * 4096, 94 * 3 * 4)
+    scaled = datasize("--model moe.safetensors --size 64GiB")["bytes_per_checkpoint"]
+    assert scaled == pytest.approx(2**36, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("count", "shape", "words"),
+    [
+        (250_001, [1], "over 250,000 tensors"),
+        (1, [2**48] * 30, "such a shape"),
+        (1, [-1], "such a shape"),
+    ],
+)
+def test_an_absurd_header_is_refused(count, shape, words):
+    write_safetensors("a.safetensors", {str(n): ("F32", shape) for n in range(count)})
+    hpcckpt("datasize --model a.safetensors").expect(2, words)
+
+
+@pytest.mark.parametrize(
+    ("options", "width"),
+    [
+        ("--weight-dtype float32", 12),
+        ("--weight-dtype FP16 --no-master-weights", 10),
+        ("--optimizer-dtype bf16", 10),
+        ("--optimizer sgd", 6),
+        ("--weight-dtype float32 --weights-only", 4),
+    ],
+)
+def test_precision(options, width):
+    assert datasize(f"--model llama3-8b {options}")["bytes_per_checkpoint"] == width * 8_030_261_248
+    scaled = datasize(f"{options} --size 1GiB")["bytes_per_checkpoint"]
+    assert scaled == pytest.approx(2**30, rel=0.05)
+    hpcckpt(f"render --site slurm --division open {options}").expect(2, "a reduced llama3-8b")
+
+
+def test_muon_has_one_moment_of_the_hidden_matrices():
+    with_adam = 2 * 128_256 * 4096 + (2 * 32 + 1) * 4096
+    assert (
+        datasize("model=llama3-8b optimizer=muon")["bytes_per_checkpoint"]
+        == 10 * 8_030_261_248 + 4 * with_adam
+    )
 
 
 def test_a_git_lfs_pointer_is_named():

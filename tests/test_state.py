@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hpcckpt.storage.boxes import overlap, whole, within
 from hpcckpt.workload import state, values
 from hpcckpt.workload.layout import lay_out, source_ranks
-from hpcckpt.workload.models import ITEM_SIZES, Tensor
+from hpcckpt.workload.tensors import ITEM_SIZES, Tensor
 from tests.support import plan_of
 
 SHAPES = st.lists(st.integers(1, 40), max_size=3).map(tuple)

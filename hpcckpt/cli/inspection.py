@@ -68,6 +68,8 @@ def datasize(as_json: bool, **options: Any) -> None:
         "disk_bytes": estimates.disk(plan),
     }
     files = max(spec.files_per_checkpoint(plan.write) for spec in plan.specs)
+    for note in plan.notes:
+        say(f"Note: {note}")
     if as_json:
         counts = {
             "parameters": plan.parameters,

@@ -23,6 +23,7 @@ from hpcckpt.cli.options import (
     wait_option,
 )
 from hpcckpt.cli.reporting import collect_and_exit
+from hpcckpt.config.maxtext_files import is_yaml
 from hpcckpt.config.sources import Request
 from hpcckpt.errors import InputError
 
@@ -64,7 +65,7 @@ def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None
     from hpcckpt.records.rundir import RunDir
 
     words = options["assignments"]
-    if not words or ("=" in words[0] and not Path(words[0]).is_dir()):
+    if not words or (("=" in words[0] or is_yaml(words[0])) and not Path(words[0]).is_dir()):
         rendered = _render(request_from(options), None, check=not skip_checks, wait=wait)
         _launch(rendered, as_json, wait, fresh=True)
         return

@@ -70,7 +70,9 @@ def settings_options(*without: str) -> Callable[[F], F]:
             elif name in _PATHS:
                 extra["type"] = click.Path(readable=False)
             command = click.option(names, name, help=key.help, **extra)(command)
-        config = click.option("--config", type=click.Path(), help="A TOML file of settings.")
+        config = click.option(
+            "--config", type=click.Path(), help="A TOML file of settings, or MaxText's YAML."
+        )
         return click.argument("assignments", metavar="[KEY=VALUE]...", nargs=-1)(config(command))
 
     return decorate

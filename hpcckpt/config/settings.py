@@ -10,11 +10,18 @@ from hpcckpt.engines import DEFAULT_ENGINE, ENGINES
 from hpcckpt.parsing import hosts
 from hpcckpt.parsing import parsers as p
 from hpcckpt.parsing.keys import Key, Table, keyed_fields, keys_of, switch
+from hpcckpt.workload.train_state import Precision
 
 MAX_NODES = 100_000
 MAX_CHECKPOINTS = 10_000
 _NODES = p.whole(1, MAX_NODES)
 _RANKS = p.whole(1, 1024)
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "float8_e4m3fn"}
+DTYPE = p.one_of("dtype", {name.replace("_", "-"): name for name in _DTYPES.values()} | _DTYPES)
+OPTIMIZER = p.one_of(
+    "optimizer",
+    dict.fromkeys(("adam", "adamw", "adam-pax"), "adam") | {"muon": "muon", "sgd": "sgd"},
+)
 
 
 class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,7 +53,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
         str,
         Key(
             p.line,
-            "llama3-8b, -70b, -405b or -1t; a config.json, safetensors or an Orbax checkpoint.",
+            "llama3-8b, -70b, -405b, -1t; a hub id, config.json, safetensors or Orbax checkpoint.",
             "NAME|PATH",
         ),
     ] = "llama3-8b"
@@ -67,6 +74,23 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = (DEFAULT_ENGINE,)
     weights_only: Annotated[bool, switch("Leave out the optimizer's state.")] = False
+    weight_dtype: Annotated[
+        str, Key(p.or_unset(DTYPE, ""), "Of the weights; else bfloat16, or as stored.", "DTYPE")
+    ] = ""
+    master_weights: Annotated[bool, switch("Keep a float32 copy of narrower weights.")] = True
+    optimizer: Annotated[
+        str,
+        Key(
+            OPTIMIZER,
+            "It decides the moments: two, about one, or none.",
+            "adam|muon|sgd",
+            ("opt_type",),
+        ),
+    ] = "adam"
+    optimizer_dtype: Annotated[str, Key(DTYPE, "Of the optimizer's moments.", "DTYPE")] = "float32"
+    mu_dtype: Annotated[
+        str, Key(p.or_unset(DTYPE, ""), "Of the first moment, if another.", "DTYPE")
+    ] = ""
     stacked: Annotated[
         bool, switch("One leaf for all layers, not one for each.", "scan_layers")
     ] = True
@@ -74,7 +98,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     keep_last: Annotated[
         int,
         Key(
-            p.whole(0, MAX_CHECKPOINTS),
+            p.or_unset(p.whole(0, MAX_CHECKPOINTS), 0),
             "Hold only the newest N checkpoints on disk, and read those.",
             "N",
             ("max_num_checkpoints_to_keep", "max_to_keep"),
@@ -165,6 +189,11 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     mtbf: Annotated[
         int, Key(p.long_duration, "Your job's mean time between failures, for advice.", "TIME")
     ] = 0
+
+    @property
+    def precision(self) -> Precision:
+        precision = Precision(*(getattr(self, name) for name in Precision._fields))
+        return precision.without_optimizer() if self.weights_only else precision
 
     def nodes_named_for(self, script: str, nodes: int) -> list[str]:
         """The part of --nodelist that goes to the job of this script, which has so many nodes."""

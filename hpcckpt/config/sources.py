@@ -5,14 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from hpcckpt.config import maxtext
+from hpcckpt.config.maxtext_files import entries_of, is_yaml, known_keys, load
 from hpcckpt.config.settings import KEYS, Settings, flag, with_files_beside
 from hpcckpt.config.sites import Site, load_site
 from hpcckpt.errors import InputError
 from hpcckpt.parsing.files import read_toml
-from hpcckpt.parsing.keys import Table, located, parse_table
+from hpcckpt.parsing.keys import Table, located, parse_table, plain_key, spellings
 
 Layer = tuple[str, Table]
 FROM_SITE = "site profile"
+_WORD = "KEY=VALUE"
 
 
 class Request(NamedTuple):
@@ -21,6 +26,7 @@ class Request(NamedTuple):
     settings: Settings
     site: Site
     origins: dict[str, str]
+    notes: tuple[str, ...] = ()
 
     def chosen(self, name: str) -> bool:
         return self.origins.get(name, FROM_SITE) != FROM_SITE
@@ -39,8 +45,7 @@ def gather(
 ) -> Request:
     """With `here`, a default site that has a scheduler gives way to the local one."""
     ambient = _ambient_layers()
-    explicit = [_file_layer(Path(config))] if config else []
-    explicit += _assignment_layers(assignments)
+    explicit, of_maxtext = _typed_layers(config, assignments)
     for name, value in flags.items():
         with located(flag(name)):
             explicit.append((flag(name), {name: KEYS[name].parse(value)}))
@@ -61,7 +66,47 @@ def gather(
     # The closed division needs the default number of checkpoints, which a site may have lowered.
     if values.get("division") == "closed" and origins.get("checkpoints") == FROM_SITE:
         del values["checkpoints"], origins["checkpoints"]
-    return Request(Settings(**values), site, origins)
+    request = Request(Settings(**values), site, origins)
+    return _with_mesh_and_notes(request, of_maxtext) if of_maxtext else request
+
+
+def _typed_layers(
+    config: str | None, assignments: Sequence[str]
+) -> tuple[list[Layer], maxtext.MaxTextRun | None]:
+    """Of --config and of the words. A YAML file, or a key of MaxText's alone, adds one."""
+    yaml_files = [word for word in assignments if is_yaml(word) and "=" not in word]
+    tables = [(_WORD, _split(word)) for word in assignments if word not in yaml_files]
+    if config and is_yaml(config):
+        yaml_files.append(config)
+    elif config:
+        tables.insert(0, (config, read_toml(Path(config))))
+    if yaml_files[1:]:
+        raise InputError(
+            f"{' and '.join(yaml_files)}: give one YAML file; base_config names others."
+        )
+
+    typed = {k: e for origin, table in tables for k, e in entries_of(table, origin).items()}
+    ours = spellings(KEYS)
+    if not (yaml_files or typed.keys() - ours.keys()):
+        return [_layer(origin, table) for origin, table in tables], None
+    theirs = {key: entry for key, entry in typed.items() if key in known_keys() or key not in ours}
+    run = maxtext.MaxTextRun(load(Path(yaml_files[0])) if yaml_files else None, theirs)
+    layers = [
+        _layer(origin, {k: v for k, v in table.items() if plain_key(k) not in theirs})
+        for origin, table in tables
+    ]
+    found = with_files_beside(run.settings(), Path(yaml_files[0])) if yaml_files else run.settings()
+    return [(maxtext.ORIGIN, found), *layers], run
+
+
+def _with_mesh_and_notes(request: Request, run: maxtext.MaxTextRun) -> Request:
+    """MaxText's axes of -1 depend on the nodes, which any source may give."""
+    settings, origins = request.settings, request.origins
+    mesh = run.mesh(settings.nodes, settings.ranks_per_node * settings.devices_per_rank)
+    mesh = {name: size for name, size in mesh.items() if not request.chosen(name)}
+    origins |= dict.fromkeys(mesh, maxtext.ORIGIN)
+    replaced = [name for name, origin in origins.items() if origin != maxtext.ORIGIN]
+    return Request(replace(settings, **mesh), request.site, origins, tuple(run.notes(replaced)))
 
 
 def _keep_one_size(values: Table, origins: dict[str, str], order: list[str]) -> None:
@@ -81,15 +126,16 @@ def _flatten(layers: list[Layer]) -> tuple[Table, dict[str, str]]:
     return values, {name: origin for origin, layer in layers for name in layer}
 
 
-def _file_layer(path: Path) -> Layer:
-    table = read_toml(path)
-    with located(str(path)):
-        return str(path), with_files_beside(parse_table(KEYS, table), path)
+def _layer(origin: str, table: dict[str, object]) -> Layer:
+    if origin == _WORD:
+        return origin, parse_table(KEYS, table)
+    with located(origin):
+        return origin, with_files_beside(parse_table(KEYS, table), Path(origin))
 
 
 def _ambient_layers() -> list[Layer]:
     path = user_config_path()
-    layers = [_file_layer(path)] if os.path.exists(path) else []
+    layers = [_layer(str(path), read_toml(path))] if os.path.exists(path) else []
     for name, key in KEYS.items():
         variable = f"HPCCKPT_{name.upper()}"
         if value := os.environ.get(variable):
@@ -98,11 +144,8 @@ def _ambient_layers() -> list[Layer]:
     return layers
 
 
-def _assignment_layers(assignments: Sequence[str]) -> list[Layer]:
-    layers = []
-    for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        if not equals:
-            raise InputError(f"{assignment!r} is neither an option nor KEY=VALUE. See --help.")
-        layers.append(("KEY=VALUE", parse_table(KEYS, {key: value})))
-    return layers
+def _split(assignment: str) -> dict[str, object]:
+    key, equals, value = assignment.partition("=")
+    if not equals:
+        raise InputError(f"{assignment!r} is neither an option nor KEY=VALUE. See --help.")
+    return {key: value}

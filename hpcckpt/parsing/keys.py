@@ -59,17 +59,25 @@ def as_table(value: object) -> Mapping[str, object]:
     return value
 
 
+def spellings(keys: Mapping[str, Key]) -> dict[str, str]:
+    """Each way to write a key, with its own name."""
+    return {
+        alias: name
+        for name, key in keys.items()
+        for alias in filter(None, (name, *key.aliases, key.alias_in_gb))
+    }
+
+
 def parse_table(keys: Mapping[str, Key], table: object) -> Table:
-    names = {alias: name for name, key in keys.items() for alias in (name, *key.aliases)}
-    in_gb = {key.alias_in_gb: name for name, key in keys.items() if key.alias_in_gb}
+    names = spellings(keys)
     parsed: Table = {}
     for typed, value in as_table(table).items():
         spelling = plain_key(typed)
-        name = names.get(spelling) or in_gb.get(spelling)
+        name = names.get(spelling)
         if name is None:
-            raise unknown("key", typed, names | in_gb)
+            raise unknown("key", typed, names)
         with located(typed):
-            result = keys[name].parse(f"{value}GB" if spelling in in_gb else value)
+            result = keys[name].parse(f"{value}GB" if spelling == keys[name].alias_in_gb else value)
             if parsed.setdefault(name, result) != result:
                 raise InputError(f"{name} is given twice, with different values. Keep one.")
     return parsed

@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import TypeVar
 
@@ -28,6 +28,7 @@ _SECONDS = {
     )
     for name in names.split()
 }
+_GROUPING = re.compile(r"(?<=\d)_(?=\d{3})")  # As in MaxText's 10_000.
 _MAX_BYTES = 2**60
 _MAX_SECONDS = 100 * 365 * 86400
 
@@ -37,7 +38,7 @@ def _word(value: object) -> str:
 
 
 def size(value: object) -> int:
-    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", _word(value))
+    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", _GROUPING.sub("", _word(value)))
     if match and match[2] in _BYTES:
         exact = Fraction(match[1]) * _BYTES[match[2]]
         if exact <= _MAX_BYTES and (match[2] or exact.denominator == 1):
@@ -113,7 +114,7 @@ def switch(value: object) -> bool:
 
 def whole(least: int, most: int) -> Parser[int]:
     def parse(value: object) -> int:
-        match = re.fullmatch(r"([+-]?\d{1,18})(?:\.0*)?", _word(value))
+        match = re.fullmatch(r"([+-]?\d{1,18})(?:\.0*)?", _GROUPING.sub("", _word(value)))
         if not match or not least <= int(match[1]) <= most:
             raise InputError(f"{value!r} is not a whole number from {least} to {most:,}.")
         return int(match[1])
@@ -129,6 +130,17 @@ def choice(kind: str, *names: str) -> Parser[str]:
         return word
 
     return parse
+
+
+def or_unset(parse: Parser[T], unset: T) -> Parser[T]:
+    """It also takes None, as Python and YAML write it."""
+    return lambda value: unset if _word(value) in ("", "none", "null", "~") else parse(value)
+
+
+def one_of(kind: str, names: Mapping[str, str]) -> Parser[str]:
+    """A choice in which several words mean the same."""
+    parse = choice(kind, *names)
+    return lambda value: names[parse(value)]
 
 
 def line(value: object) -> str:

@@ -21,7 +21,8 @@ from hpcckpt.plan.refusals import check_plan
 from hpcckpt.plan.variants import Change, Variant, default_sweep, parse_sweep, variants_for
 from hpcckpt.workload.layout import Layout, lay_out
 from hpcckpt.workload.model_files import find_model
-from hpcckpt.workload.models import Tensor, state_of
+from hpcckpt.workload.tensors import Tensor
+from hpcckpt.workload.train_state import state_of
 
 
 def build_plan(
@@ -88,7 +89,7 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
     """The workload, with no regard yet to whether the site can take it."""
     run_id = secrets.token_hex(4)
     settings, site = with_paths(request, run_id, strict)
-    model_name, model = find_model(settings.model)
+    model_name, (model, notes_on_model) = find_model(settings.model)
     if settings.drop_page_cache_before_restore and settings.evict == "none":
         raise InputError("drop_page_cache_before_restore contradicts --evict none. Keep one.")
     if not settings.engine:
@@ -103,7 +104,7 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
         read_ranks_per_node=settings.read_ranks_per_node or settings.ranks_per_node,
         evict="drop-caches" if settings.drop_page_cache_before_restore else settings.evict,
     )
-    parameters, tensors = state_of(model, settings.size, settings.stacked, settings.weights_only)
+    parameters, tensors = state_of(model, settings.size, settings.stacked, settings.precision)
     write, read = _layouts(settings, tensors)
 
     changes = [Change({})]
@@ -116,7 +117,7 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
         hpcckpt_version=__version__,
         command=_command(request, settings, sweep),
         tuning=sweep is not None,
-        notes=_notes(request, variants, write, read),
+        notes=(*request.notes, *notes_on_model, *_notes(request, variants, write, read)),
         settings=settings,
         parameters=parameters,
         bytes_per_checkpoint=sum(tensor.nbytes for tensor in tensors),
@@ -148,7 +149,7 @@ def _command(request: Request, settings: Settings, sweep: Sequence[str] | None) 
         value = getattr(settings, name)
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
-        elif name != "run_dir":
+        elif name != "run_dir" and (value != "" or value != getattr(Settings(), name)):
             words += [flag(name), typed_form(name, value)]
     return shlex.join(words + [word for axis in sweep or () for word in ("--sweep", axis)])
 

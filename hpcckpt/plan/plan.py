@@ -14,11 +14,12 @@ from hpcckpt.plan.division import DivisionEntry, JobSize
 from hpcckpt.plan.variants import Variant
 from hpcckpt.schedulers import SCHEDULERS
 from hpcckpt.workload.layout import Layout
-from hpcckpt.workload.models import ITEM_SIZES
+from hpcckpt.workload.tensors import ITEM_SIZES
 
 FORMAT = 1
 Phase = Literal["write", "read"]
 Script = Literal["write", "read", "job"]  # `job` runs both phases in one allocation.
+_MLPERFS_BYTES = 14  # Of a parameter.
 _LONGEST_START_UP = 3600.0  # Imports from a busy shared file system can take this long.
 
 
@@ -113,7 +114,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     def division_entry(self) -> DivisionEntry:
         settings = self.settings
-        reduced = settings.size or settings.weights_only
+        reduced = settings.size or settings.precision.bytes_per_parameter != _MLPERFS_BYTES
         return DivisionEntry(
             division=settings.division,
             model=f"a reduced {settings.model}" if reduced else settings.model,

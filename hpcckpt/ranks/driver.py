@@ -34,7 +34,7 @@ from hpcckpt.storage.boxes import extent, overlap, whole
 from hpcckpt.storage.stages import Stage
 from hpcckpt.workload import state, values
 from hpcckpt.workload.layout import Layout
-from hpcckpt.workload.models import ITEM_SIZES
+from hpcckpt.workload.tensors import ITEM_SIZES
 
 _ENGINE_PATIENCE = 30  # So that the guard, whose message says more, gives up first.
 _STEP_PATIENCE = 3  # Times as long as training steps should take.

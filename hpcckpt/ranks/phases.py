@@ -10,7 +10,7 @@ from hpcckpt.records.history import Series
 from hpcckpt.records.metadata import Checkpoint
 from hpcckpt.workload import state
 from hpcckpt.workload.layout import lay_out
-from hpcckpt.workload.models import Tensor
+from hpcckpt.workload.tensors import Tensor
 
 _WARM_UP = 0  # The number of the checkpoint that is not timed.
 

@@ -15,7 +15,7 @@ import msgspec
 
 from hpcckpt.errors import InputError
 from hpcckpt.storage.boxes import Box, cell_box, cells_touching
-from hpcckpt.workload.models import ITEM_SIZES, Shape, Tensor
+from hpcckpt.workload.tensors import ITEM_SIZES, Shape, Tensor
 
 Spec = tuple[tuple[int, ...], ...]  # For each dimension, the mesh axes that split it.
 _HARMLESS_PADDING = 1.01

@@ -1,37 +1,10 @@
-"""Models as lists of tensors, and the state that a checkpoint of one holds."""
+"""Models: the Llama family by its lengths, and any other as a list of tensors."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from hpcckpt import text
 from hpcckpt.errors import InputError
-
-Shape = tuple[int, ...]
-MIN_SIZE = 64 * 2**10
-MAX_LEAVES = 100_000
-
-ITEM_SIZES = {
-    name: size
-    for size, names in (
-        (1, "bool int8 uint8 float8_e4m3fn float8_e5m2"),
-        (2, "int16 uint16 float16 bfloat16"),
-        (4, "int32 uint32 float32"),
-        (8, "int64 uint64 float64"),
-    )
-    for name in names.split()
-}
-
-
-class Tensor(NamedTuple):
-    name: str
-    shape: Shape
-    dtype: str = "bfloat16"
-    stacked: bool = False  # Its first axis counts layers.
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+from hpcckpt.workload.tensors import Shape, Tensor, count_parameters
 
 
 @dataclass(frozen=True)
@@ -45,6 +18,7 @@ class Llama:
     tied: bool = False
     biased: tuple[str, ...] = ()
     head_norm: int = 0
+    experts: int = 0  # Each has an MLP of `ffn`. A dense model has none.
 
     def tensors(self, stacked: bool) -> list[Tensor]:
         h = self.hidden
@@ -60,6 +34,9 @@ class Llama:
             "mlp_norm": (h,),
         }
         layer |= {f"{name}_bias": layer[name][1:] for name in self.biased}
+        if self.experts:
+            layer |= {name: (self.experts, *layer[name]) for name in ("gate", "up", "down")}
+            layer["router"] = (h, self.experts)
         if self.head_norm:
             layer |= dict.fromkeys(("query_norm", "key_norm"), (self.head_norm,))
 
@@ -125,38 +102,12 @@ MODELS = {
 }
 
 
-class StoredModel(NamedTuple):
-    """Tensors read from a user's files."""
-
+class TensorModel(NamedTuple):
     tensors: list[Tensor]
-    whole_state: bool  # An Orbax checkpoint already holds whatever optimizer it has.
+    may_stack: bool = False  # A user's files are taken with their layers as they are.
+    whole_state: bool = False  # An Orbax checkpoint already holds whatever optimizer it has.
 
 
-def count_parameters(tensors: list[Tensor]) -> int:
-    return sum(math.prod(tensor.shape) for tensor in tensors)
-
-
-def state_of(
-    model: Llama | StoredModel, size: int, stacked: bool, weights_only: bool
-) -> tuple[int, list[Tensor]]:
-    """The parameter count, and the leaves of a checkpoint."""
-    if isinstance(model, StoredModel):
-        if size:
-            raise InputError("--size scales a built-in model or a config.json. Leave it out.")
-        weights, weights_only = model.tensors, weights_only or model.whole_state
-    else:
-        if 0 < size < MIN_SIZE:
-            raise InputError(f"--size {size} is below {text.size(MIN_SIZE)}. Is a unit missing?")
-        shape = model.scaled(size // (2 if weights_only else 14)) if size else model
-        weights = shape.tensors(stacked)
-
-    leaves = [tensor._replace(name=f"params/{tensor.name}") for tensor in weights]
-    for group in () if weights_only else ("master", "mu", "nu"):
-        leaves += [
-            tensor._replace(name=f"{group}/{tensor.name}", dtype="float32")
-            for tensor in weights
-            if "float" in tensor.dtype
-        ]
-    if len(leaves) > MAX_LEAVES:
-        raise InputError(f"the state has {len(leaves):,} leaves; the limit is {MAX_LEAVES:,}.")
-    return count_parameters(weights), leaves
+class Found(NamedTuple):
+    model: Llama | TensorModel
+    notes: tuple[str, ...] = ()  # What the user should know of how it was read.

@@ -11,7 +11,7 @@ from hpcckpt.storage.boxes import Box, extent
 from hpcckpt.storage.memory import Array, packed
 from hpcckpt.workload import values
 from hpcckpt.workload.layout import Layout
-from hpcckpt.workload.models import ITEM_SIZES
+from hpcckpt.workload.tensors import ITEM_SIZES
 
 
 class Place(NamedTuple):

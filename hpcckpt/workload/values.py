@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from hpcckpt.storage.boxes import Box, extent, overlap, whole, within
 from hpcckpt.storage.memory import Array
-from hpcckpt.workload.models import ITEM_SIZES, Shape
+from hpcckpt.workload.tensors import ITEM_SIZES, Shape
 
 _POOL = 2**17
 _STRETCH = 2**15

@@ -18,7 +18,7 @@ from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import Key, keys_of, switch
 from hpcckpt.text import MIB
 from hpcckpt.workload.layout import Layout, Leaf
-from hpcckpt.workload.models import ITEM_SIZES, Shape
+from hpcckpt.workload.tensors import ITEM_SIZES, Shape
 
 _BROADCAST_LIMIT = 1000 * MIB  # MaxText's. Orbax would size it from the whole node's memory.
 _UNLIMITED_GB = 10**6

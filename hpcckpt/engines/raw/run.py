@@ -12,8 +12,8 @@ from hpcckpt.storage.boxes import extent
 from hpcckpt.storage.memory import PAGE, Array, as_bytes, packed
 from hpcckpt.storage.reads import StoredBox
 from hpcckpt.storage.transfer import IoOptions, Transfer
-from hpcckpt.workload.models import ITEM_SIZES
 from hpcckpt.workload.state import State, allocate
+from hpcckpt.workload.tensors import ITEM_SIZES
 
 
 class _FileIndex(NamedTuple):

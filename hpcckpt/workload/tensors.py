@@ -1,0 +1,67 @@
+"""A tensor's name, shape and type: all that hpcckpt needs of a model."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+ITEM_SIZES = {
+    name: size
+    for size, names in (
+        (1, "bool int8 uint8 float8_e4m3fn float8_e5m2"),
+        (2, "int16 uint16 float16 bfloat16"),
+        (4, "int32 uint32 float32"),
+        (8, "int64 uint64 float64"),
+    )
+    for name in names.split()
+}
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: str = "bfloat16"
+    stacked: bool = False  # Its first axis counts layers.
+    trained: bool = True  # False for a mask or a table that is stored beside the parameters.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+    @property
+    def own_axes(self) -> range:
+        """All but that of the layers."""
+        return range(1 if self.stacked else 0, len(self.shape))
+
+
+def count_parameters(tensors: Sequence[Tensor]) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors if tensor.trained)
+
+
+def with_layers_stacked(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """As scanned layers are. The first number in a name is taken for that of the layer."""
+    return _joined(tensors, re.compile(r"(?<![^.])\d+\."), stacked=True)
+
+
+def with_experts_fused(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """As training holds them, whereas published files have a tensor for each."""
+    return _joined(tensors, re.compile(r"(?<=\bexperts\.)\d+\."), stacked=False)
+
+
+def _joined(tensors: Sequence[Tensor], number: re.Pattern[str], stacked: bool) -> list[Tensor]:
+    """Tensors that differ only in that number become one, with a new first axis."""
+    groups: dict[Tensor, list[Tensor]] = {}
+    for tensor in tensors:
+        like = tensor._replace(name=number.sub("", tensor.name, count=1))
+        groups.setdefault(like, []).append(tensor)
+    joined, taken = [], {tensor.name for tensor in tensors}
+    for like, (first, *others) in groups.items():
+        if others:
+            # Where layers of two shapes share a name, the second kind keeps its first number.
+            name = first.name if like.name in taken else like.name
+            taken.add(name)
+            first = like._replace(name=name, shape=(1 + len(others), *like.shape), stacked=stacked)
+        joined.append(first)
+    return joined

@@ -1,0 +1,84 @@
+"""The leaves of a checkpoint: a model's weights, and what the optimizer keeps of each."""
+
+import re
+from typing import NamedTuple
+
+from hpcckpt import text
+from hpcckpt.errors import InputError
+from hpcckpt.workload.models import Llama, TensorModel
+from hpcckpt.workload.scaling import scaled_to
+from hpcckpt.workload.tensors import ITEM_SIZES, Tensor, count_parameters, with_layers_stacked
+
+MIN_SIZE = 64 * 2**10
+MAX_LEAVES = 100_000
+_NOT_HIDDEN = re.compile(r"embed|head|\bwte\b|\bwpe\b")
+
+
+class Precision(NamedTuple):
+    """The defaults make MLPerf's 14 bytes a parameter."""
+
+    weight_dtype: str = ""  # Else the model's own.
+    optimizer: str = "adam"
+    optimizer_dtype: str = "float32"
+    mu_dtype: str = ""  # Of the first moment, if it is another.
+    master_weights: bool = True
+
+    def leaves_of(self, weight: Tensor) -> dict[str, Tensor]:
+        """By the group of the state that each is in."""
+        if "float" not in weight.dtype or not weight.trained:
+            return {"params": weight}
+        dtypes = {"params": self.weight_dtype or weight.dtype}
+        if self.master_weights and self.weight_dtype != "float32":
+            dtypes["master"] = "float32"
+        if self.optimizer in ("adam", "muon"):
+            dtypes["mu"] = self.mu_dtype or self.optimizer_dtype
+        # Muon keeps only a momentum of the hidden matrices, and leaves the others to Adam.
+        is_hidden_matrix = len(weight.own_axes) > 1 and not _NOT_HIDDEN.search(weight.name)
+        if self.optimizer == "adam" or (self.optimizer == "muon" and not is_hidden_matrix):
+            dtypes["nu"] = self.optimizer_dtype
+        return {group: weight._replace(dtype=dtype) for group, dtype in dtypes.items()}
+
+    @property
+    def bytes_per_parameter(self) -> int:
+        return sum(ITEM_SIZES[leaf.dtype] for leaf in self.leaves_of(Tensor("w", ())).values())
+
+    def without_optimizer(self) -> "Precision":
+        return Precision(self.weight_dtype, optimizer="sgd", master_weights=False)
+
+
+def state_of(
+    model: Llama | TensorModel, size: int, stacked: bool, precision: Precision
+) -> tuple[int, list[Tensor]]:
+    """The parameter count, and the leaves of a checkpoint."""
+    if 0 < size < MIN_SIZE:
+        raise InputError(f"--size {size} is below {text.size(MIN_SIZE)}. Is a unit missing?")
+    if isinstance(model, Llama):
+        is_even = precision.optimizer != "muon" and not model.experts
+        if size and is_even:
+            model, size = model.scaled(size // precision.bytes_per_parameter), 0
+        weights = model.tensors(stacked)
+    else:
+        weights = model.tensors
+        weights = with_layers_stacked(weights) if stacked and model.may_stack else weights
+        precision = Precision().without_optimizer() if model.whole_state else precision
+
+    def nbytes(tensor: Tensor) -> int:
+        return sum(leaf.nbytes for leaf in precision.leaves_of(tensor).values())
+
+    _check_count(len(weights))
+    weights = scaled_to(weights, size, nbytes) if size else weights
+    groups: dict[str, list[Tensor]] = {"params": [], "master": [], "mu": [], "nu": []}
+    for weight in weights:
+        for group, leaf in precision.leaves_of(weight).items():
+            groups[group].append(leaf._replace(name=f"{group}/{leaf.name}"))
+    leaves = [leaf for group in groups.values() for leaf in group]
+    _check_count(len(leaves))
+    return count_parameters(weights), leaves
+
+
+def _check_count(leaves: int) -> None:
+    if leaves > MAX_LEAVES:
+        raise InputError(
+            f"the state has {leaves:,} leaves or more; the limit is {MAX_LEAVES:,}. Give the "
+            "model's config.json, whose layers stack, or use --weights-only."
+        )

@@ -1,0 +1,192 @@
+"""MaxText's YAML files and command lines. The files here are small ones of the same form."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.support import hpcckpt
+
+BASE = """
+model_name: "default"  # A comment.
+steps: 150_001
+checkpoint_period: 10_000
+max_num_checkpoints_to_keep: None
+weight_dtype: "float32"
+mu_dtype: ""
+opt_type: "adamw"
+scan_layers: true
+async_checkpointing: true
+base_output_directory: ""
+hardware: 'tpu'
+dcn_data_parallelism: -1
+ici_fsdp_parallelism: -1
+mlp_activations: ["silu", "linear"]
+logical_axis_rules: [['embed', ['fsdp', 'sequence']], ['heads', ['tensor']]]
+lora:
+  enable_lora: false
+a_key_of_a_newer_maxtext: 1.0e-5
+"""
+TINY = """
+decoder_block: "qwen3_moe"
+base_emb_dim: 64
+base_moe_mlp_dim: 32
+base_num_decoder_layers: 2
+base_num_query_heads: 4
+base_num_kv_heads: 2
+head_dim: 16
+vocab_size: 1_000
+num_experts: 4
+use_qk_norm: true
+"""
+TINY_PARAMETERS = 2 * 1000 * 64 + 64 + 2 * (64 * 16 * 12 + 2 * 64 + 2 * 16 + 4 * 64 * (3 * 32 + 1))
+
+
+@pytest.fixture
+def configs():
+    files = {
+        "base.yml": BASE,
+        "models/tiny.yml": TINY,
+        "models/gemma2-9b.yml": "decoder_block: gemma2",
+        "gpu/run.yml": "base_config: base.yml\nmodel_name: tiny\nhardware: gpu\nsteps: 20_000",
+    }
+    for name, content in files.items():
+        Path("configs", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("configs", name).write_text(content)
+
+
+def settings(line):
+    return hpcckpt(f"configview --json --site slurm {line}").expect(0).json["settings"]
+
+
+def sizes(line):
+    return hpcckpt(f"datasize --json {line}").expect(0).json
+
+
+def test_a_command_line_as_it_is_typed():
+    line = (
+        "model_name=llama3-8b base_output_directory=out weight_dtype=float32 checkpoint_period=100"
+    )
+    line += " steps=1000 run_name=a per_device_batch_size=4 max_num_checkpoints_to_keep=None"
+    found = settings(line)
+    assert (found["checkpoints"], found["keep_last"]) == (10, 0)
+    assert found["checkpoint_folder"] == str(Path("out").absolute())
+    assert sizes(line)["bytes_per_checkpoint"] == 12 * 8_030_261_248
+    assert hpcckpt(f"datasize {line}").err.count("per_device_batch_size") == 1
+
+
+def test_our_own_words_keep_their_meaning():
+    found = settings("steps=7 scan_layers=False max_num_checkpoints_to_keep=None")
+    assert (found["checkpoints"], found["master_weights"], found["stacked"]) == (7, True, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("llama2-7b", 6_738_415_616),
+        ("llama3.1-70b", 70_553_706_496),
+        ("mistral-7b", 7_241_732_096),
+        ("mixtral-8x7b", 46_702_792_704),
+        ("qwen2.5-7b", 7_615_616_512),
+        ("qwen3-0.6b", 596_049_920),
+        ("qwen3-30b-a3b", 30_532_122_624),
+        ("qwen3-235b-a22b", 235_093_634_560),
+    ],
+)
+def test_published_parameter_counts(name, parameters):
+    assert sizes(f"model_name={name}")["parameters"] == parameters
+
+
+@pytest.mark.parametrize(
+    ("words", "width"),
+    [("", 12), ("weight_dtype=bfloat16", 6), ("mu_dtype=bfloat16", 10), ("opt_type=sgd", 4)],
+)
+@pytest.mark.parametrize("file", ["--config configs/gpu/run.yml", "configs/gpu/run.yml"])
+def test_a_file_follows_base_config_and_model_name(configs, file, words, width):
+    found = sizes(f"{file} {words}")
+    assert (found["parameters"], found["bytes_per_checkpoint"]) == (
+        TINY_PARAMETERS,
+        width * TINY_PARAMETERS,
+    )
+
+
+def test_it_runs_and_its_report_repeats_it_without_the_files(configs):
+    line = "submit configs/gpu/run.yml base_output_directory=out --engine raw --json"
+    report = hpcckpt(line).expect(0).json
+    assert len(report["results"][0]["read"]["seconds"]) == 2
+    assert not any("has no effect" in note for note in report["notes"])
+    again = hpcckpt("datasize --json", *shlex.split(report["command"])[2:]).expect(0).json
+    assert again["bytes_per_checkpoint"] == report["results"][0]["bytes_per_checkpoint"]
+
+
+@pytest.mark.parametrize(
+    ("words", "replicas", "tensor"),
+    [
+        ("", 4, 1),  # On GPUs each node is a slice, and by default a replica.
+        ("dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 ici_tensor_parallelism=2", 1, 2),
+        ("hardware=tpu", 1, 1),
+        ("hardware=tpu ici_data_parallelism=-1 ici_fsdp_parallelism=2", 8, 1),
+        ("--replicas 2", 2, 1),
+    ],
+)
+def test_the_parallelism(configs, words, replicas, tensor):
+    found = settings(f"configs/gpu/run.yml --nodes 4 {words}")
+    assert (found["replicas"], found["tensor_parallel"]) == (replicas, tensor)
+
+
+def test_a_real_runs_steps_are_cut_short_and_it_says_so(configs):
+    line = "configs/base.yml checkpoint_period=100"
+    assert settings(line)["checkpoints"] == 10
+    hpcckpt(f"render --site slurm {line}").expect(0, "would save 1,501 times", "--checkpoints")
+    assert "would save" not in hpcckpt(f"render --site slurm {line} --checkpoints 20").text
+
+
+def test_another_decoder_block_needs_its_config(configs):
+    hpcckpt("datasize configs/base.yml model_name=gemma2-9b").expect(2, "'gemma2'", "config.json")
+    hpcckpt("datasize model_name=gemma2-9b").expect(2, "config.json")
+    hpcckpt("datasize model_name=llama3-8b mtp_num_layers=1").expect(2, "mtp_num_layers")
+    found = sizes("configs/base.yml model_name=gemma2-9b --model llama3-8b")
+    assert found["bytes_per_checkpoint"] == 12 * 8_030_261_248
+
+
+def test_a_misspelt_key_is_refused_with_no_far_fetched_hint(configs):
+    hpcckpt("datasize checkpoint_peroid=5").expect(2, "Did you mean 'checkpoint_period'")
+    assert "Did you mean" not in hpcckpt("datasize colour_of_sky=5").expect(2, "unknown key").text
+    Path("mine.yml").write_text("base_config: configs/base.yml\nweight_dtpye: bfloat16")
+    hpcckpt("datasize mine.yml").expect(2, "mine.yml", "Did you mean 'weight_dtype'")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_it_is_saved_with_our_own_keys_and_no_base_beside_it(encoding):
+    lines = ["base_config: base.yml", "Model_Name: 'Llama3-8B'", "walltime: 01:30:00", "label: no"]
+    Path("mine.yaml").write_bytes("\r\n".join(lines).encode(encoding))
+    found = settings("--config mine.yaml")
+    assert (found["model"], found["walltime"], found["label"]) == ("maxtext:llama3-8b", 5400, "no")
+
+
+BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("steps:10", "a space after the colon"),
+        ("steps: [1", "not YAML"),
+        ("steps: 1\nsteps: 2", "given twice"),
+        ("steps: many", "mine.yml: steps: 'many' is not a whole number"),
+        ("base_config: mine.yml", "a loop"),
+        ("base_config: other.yml", "other.yml is not beside"),
+        ("base_output_directory: gs://bucket/run", "is a URL"),
+        ("dcn_fsdp_parallelism: -1", "are both -1"),
+        ("steps: !!python/object/apply:os.mkdir [made]", "not a whole number"),
+        (BOMB, "unknown key"),
+        ("steps: " + "[" * 5000, "nested too deeply"),
+        (json.dumps({"weight_dtype": "float"}), "unknown dtype"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_file(content, words):
+    Path("mine.yml").write_text(content)
+    hpcckpt("render --config mine.yml").expect(2, words)
+    assert [path.name for path in Path().iterdir()] == ["mine.yml"]
