@@ -6,44 +6,41 @@ from pathlib import Path
 
 import click
 
-from benchmarks import overheads, throughput
+from benchmarks import engines, memory, overheads, yardsticks
+from benchmarks.runs import Workload
 from hpcckpt import text
 from hpcckpt.parsing import parsers
 
 _LEAVES = ("few", "many")  # 48, and over 1,000.
+_OF_A_WORKLOAD = {
+    "engines": engines.against_orbax,
+    "torch": engines.against_torch,
+    "fio": yardsticks.raw_against_fio,
+    "script": yardsticks.orbax_against_a_script,
+    "memory": memory.peaks,
+}
+_PARTS = (*_OF_A_WORKLOAD, "overheads")
 
 
 @click.command()
+@click.option("--only", "parts", multiple=True, type=click.Choice(_PARTS), default=_PARTS)
 @click.option("--size", "sizes", multiple=True, default=["1GiB", "10GiB"], show_default=True)
-@click.option("--rounds", default=3, show_default=True)
-@click.option("--folder", default=".", type=click.Path(exists=True), help="On the disk to use.")
-@click.option("--only", type=click.Choice(["throughput", "overheads"]))
 @click.option("--leaves", multiple=True, type=click.Choice(_LEAVES), default=_LEAVES)
-@click.option(
-    "--contender",
-    "contenders",
-    multiple=True,
-    type=click.Choice(throughput.CONTENDERS),
-    default=throughput.CONTENDERS,
-)
-def main(
-    sizes: list[str],
-    rounds: int,
-    folder: str,
-    only: str | None,
-    leaves: list[str],
-    contenders: list[str],
-) -> None:
+@click.option("--rounds", default=5, show_default=True)
+@click.option("--folder", default=".", type=click.Path(exists=True), help="On the disk to use.")
+def main(parts: list[str], sizes: list[str], leaves: list[str], rounds: int, folder: str) -> None:
     with tempfile.TemporaryDirectory(prefix="hpcckpt-bench-", dir=folder) as name:
         scratch = Path(name).absolute()
-        for size, count in itertools.product(sizes, leaves) if only != "overheads" else ():
-            nbytes, many = parsers.size(size), count == "many"
-            rows = throughput.measure(scratch, nbytes, many, rounds, list(contenders))
-            heading = [f"{size}, {count} leaves", "median (range)", "target", ""]
-            click.echo(f"\n{text.table([heading, *rows])}")
-        if only != "throughput":
-            rows = overheads.measure(scratch, rounds)
-            click.echo(f"\n{text.table([['overheads', 'median (range)', 'target', ''], *rows])}")
+        for part, size, count in itertools.product(parts, sizes, leaves):
+            if part in _OF_A_WORKLOAD:
+                workload = Workload(scratch, parsers.size(size), count == "many")
+                _show(f"{part}: {size}, {count} leaves", _OF_A_WORKLOAD[part](workload, rounds))
+        if "overheads" in parts:
+            _show("overheads", overheads.measure(scratch, rounds))
+
+
+def _show(heading: str, rows: list[list[str]]) -> None:
+    click.echo(f"\n{text.table([[heading, 'median (range)', 'target', ''], *rows])}")
 
 
 main()

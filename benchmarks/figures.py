@@ -22,6 +22,11 @@ def row(
     return [name, spread, ", ".join(bounds), ("met" if met else "MISSED") if bounds else ""]
 
 
+def ratio_row(name: str, own: list[float], base: list[float], *bounds: float | None) -> list[str]:
+    """Each ratio is taken within a round."""
+    return row(name, (a / b for a, b in zip(own, base, strict=True)), *bounds)
+
+
 def output_of(*argv: object, **options: Any) -> str:
     done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, **options)
     if done.returncode not in (0, 3):

@@ -9,6 +9,7 @@ import numpy as np
 from mpi4py import MPI
 from orbax.checkpoint import v1 as ocp
 
+from benchmarks.patches.backed_memory import touch_and_free
 from hpcckpt.direct.restoring import assemble
 from hpcckpt.engines.engine import RuntimeSetup
 from hpcckpt.engines.jax_common import runtime as jax_runtime
@@ -47,6 +48,7 @@ with context:
         else:
             for file in filter(lambda file: file.is_file(), path.rglob("*")):
                 page_cache.evict(file)
+        touch_and_free(2 * layout.rank_bytes)
         world.start_together()
         start = time.perf_counter()
         if phase == "write":

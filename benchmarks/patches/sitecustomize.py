@@ -3,16 +3,27 @@
 import os
 import sys
 
-patch = os.environ.get("BENCHMARK_PATCH") if "hpcckpt.ranks" in sys.orig_argv else None
+if "hpcckpt.ranks" in sys.orig_argv:
+    from backed_memory import touch_and_free
 
-if patch == "fresh memory":
-    # Every real restore goes into memory that it has not touched, so this is the limit for one.
-    from hpcckpt.engines.raw import run
+    from hpcckpt.ranks.driver import Driver
 
-    run.touch_pages = lambda shard: None
+    patch, start_clock = os.environ["BENCHMARK_PATCH"], Driver._start_clock
 
-if patch == "as on GPUs":
-    # CPU arrays need no copy to the host, so a limit on such copies would have nothing to hold.
-    from hpcckpt.direct import devices
+    def start_clock_on_backed_memory(driver, first_stage):
+        touch_and_free(2 * driver.layout.rank_bytes)
+        return start_clock(driver, first_stage)
 
-    devices.has_own_memory = lambda device: True
+    Driver._start_clock = start_clock_on_backed_memory
+
+    if patch == "fresh memory":
+        # Every real restore goes into memory that it has not touched, so this is the limit for one.
+        from hpcckpt.engines.raw import run
+
+        run.touch_pages = lambda shard: None
+
+    if patch == "as on GPUs":
+        # CPU arrays need no copy to the host, so a limit on such copies would have nothing to hold.
+        from hpcckpt.direct import devices
+
+        devices.has_own_memory = lambda device: True
