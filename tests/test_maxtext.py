@@ -190,3 +190,22 @@ def test_a_bad_file(content, words):
     Path("mine.yml").write_text(content)
     hpcckpt("render --config mine.yml").expect(2, words)
     assert [path.name for path in Path().iterdir()] == ["mine.yml"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("mine.toml", 'checkpoints = 3\ncheckpoint_folder = "old"\nstacked = true\nkeep = true'),
+        ("mine.yml", "checkpoints: 3\ncheckpoint_folder: old\nstacked: true\nkeep: true"),
+    ],
+)
+def test_a_word_wins_over_a_file_that_has_our_name_for_it(name, content):
+    Path(name).write_text(content)
+    words = "steps=500 checkpoint_period=100 base_output_directory=new scan_layers=false"
+    found = settings(f"--config {name} {words}")
+    assert (found["checkpoints"], found["stacked"], found["keep"]) == (5, False, True)
+    assert found["checkpoint_folder"].endswith("/new")
+
+
+def test_hardware_as_a_word_makes_each_node_a_replica():
+    assert settings("--nodes 4 model_name=llama3-8b hardware=gpu")["replicas"] == 4

@@ -194,6 +194,7 @@ def test_muon_has_one_moment_of_the_hidden_matrices():
         datasize("model=llama3-8b optimizer=muon")["bytes_per_checkpoint"]
         == 10 * 8_030_261_248 + 4 * with_adam
     )
+    hpcckpt("render --site slurm --division open --optimizer muon").expect(2, "a reduced llama3-8b")
 
 
 def test_a_git_lfs_pointer_is_named():

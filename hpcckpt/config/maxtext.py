@@ -22,6 +22,23 @@ _AXIS = re.compile(r"(ici|dcn)_(\w+)_parallelism")
 # as FSDP shards them.
 _DATA_AXES, _TENSOR_AXES = ("data", "diloco"), ("tensor", "tensor_sequence", "autoregressive")
 _USUAL_AXES = {"dcn_data_parallelism": -1, "ici_fsdp_parallelism": -1}
+# The settings that MaxText's keys decide, beyond those that have the key's own name.
+_DECIDES = {
+    "base_output_directory": ["checkpoint_folder"],
+    "checkpoint_period": ["checkpoints"],
+    "weight_dtype": ["optimizer_dtype"],
+    **{key: ["model"] for key in ("model_name", *maxtext_models.DEFAULTS)},
+}
+
+
+def settings_decided_by(keys: Collection[str]) -> set[str]:
+    ours = spellings(KEYS)
+    found = {ours[key] for key in keys if key in ours}
+    found.update(name for key in keys for name in _DECIDES.get(key, ()))
+    for axis in filter(None, map(_AXIS.fullmatch, keys)):
+        found |= {"replicas"} if axis[2] in _DATA_AXES else set()
+        found |= {"tensor_parallel"} if axis[2] in _TENSOR_AXES else set()
+    return found
 
 
 class MaxTextRun:
@@ -44,7 +61,7 @@ class MaxTextRun:
         found = self._precision() | self._model() | self._checkpoints()
         if folder := self._get("base_output_directory", parsers.line, ""):
             found["checkpoint_folder"] = folder
-        usual = Settings()
+        usual, typed = Settings(), settings_decided_by(self._typed)
         for key, entry in self._entries.items():
             if key in spellings(KEYS) and key not in self._used and not _AXIS.fullmatch(key):
                 self._used.add(key)
@@ -52,13 +69,14 @@ class MaxTextRun:
                     [(name, value)] = parse_table(KEYS, {entry.typed_key: entry.value}).items()
                 # base.yml sets every key, and one that it leaves at its default was not chosen.
                 is_default = key in known_keys() and value == getattr(usual, name)
-                found |= {} if is_default and key not in self._typed else {name: value}
+                if key in self._typed or not (is_default or name in typed):
+                    found[name] = value
         return found
 
     def mesh(self, nodes: int, devices_per_node: int) -> Table:
         """The replicas and the tensor axis, on these nodes."""
         keys = [key for key in self._entries if _AXIS.fullmatch(key)]
-        if not (keys or self._is_whole):
+        if not (keys or self._is_whole or "hardware" in self._entries):
             return {}
         sizes = _USUAL_AXES | {key: self._get(key, parsers.whole(-1, 10**6), 1) for key in keys}
         between = {key: size for key, size in sizes.items() if key.startswith("dcn")}

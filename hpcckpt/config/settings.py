@@ -77,7 +77,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     weight_dtype: Annotated[
         str, Key(p.or_unset(DTYPE, ""), "Of the weights; else bfloat16, or as stored.", "DTYPE")
     ] = ""
-    master_weights: Annotated[bool, switch("Keep a float32 copy of narrower weights.")] = True
+    master_weights: Annotated[bool, switch("Keep a float32 copy of the weights too.")] = True
     optimizer: Annotated[
         str,
         Key(

@@ -95,6 +95,12 @@ def _typed_layers(
         _layer(origin, {k: v for k, v in table.items() if plain_key(k) not in theirs})
         for origin, table in tables
     ]
+    # A word wins over the TOML file, also where the two have different names for a setting.
+    words = [key for key, entry in theirs.items() if entry.origin == _WORD]
+    for name in maxtext.settings_decided_by(words):
+        for origin, layer in layers:
+            if origin != _WORD:
+                layer.pop(name, None)
     found = with_files_beside(run.settings(), Path(yaml_files[0])) if yaml_files else run.settings()
     return [(maxtext.ORIGIN, found), *layers], run
 

@@ -18,6 +18,7 @@ from hpcckpt.workload.tensors import ITEM_SIZES
 
 FORMAT = 1
 Phase = Literal["write", "read"]
+PHASES: tuple[Phase, ...] = ("write", "read")
 Script = Literal["write", "read", "job"]  # `job` runs both phases in one allocation.
 _MLPERFS_BYTES = 14  # Of a parameter.
 _LONGEST_START_UP = 3600.0  # Imports from a busy shared file system can take this long.
@@ -114,7 +115,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     def division_entry(self) -> DivisionEntry:
         settings = self.settings
-        reduced = settings.size or settings.precision.bytes_per_parameter != _MLPERFS_BYTES
+        reduced = settings.size or self.bytes_per_checkpoint != _MLPERFS_BYTES * self.parameters
         return DivisionEntry(
             division=settings.division,
             model=f"a reduced {settings.model}" if reduced else settings.model,

@@ -173,8 +173,7 @@ class Slurm(Scheduler):
         if text.GIB < memory < demand.node_memory:  # Where it is not scheduled, Slurm says 1 MB.
             return (
                 f"the run needs about {text.size(demand.node_memory)} of memory on each node, and "
-                f"the largest node of {name} has {text.size(memory)}. Use more nodes or a smaller "
-                "--size."
+                f"the largest node of {name} has {text.size(memory)}. Use more nodes."
             )
         return None
 

@@ -33,7 +33,9 @@ def build(typed: dict[str, Any]) -> Any:
         )
     config = transformers.AutoConfig.for_model(kind, **typed)
     # The class that the config names has all of the model: its head, and any vision tower.
-    for name in typed.get("architectures") or ():
+    # A config that leaves a part out is taken for the rest, and not filled in with defaults.
+    is_whole = config.sub_configs.keys() <= typed.keys()
+    for name in (typed.get("architectures") or ()) if is_whole else ():
         named = getattr(transformers, str(name), None)
         is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
         if is_model and named.config_class is type(config):  # type: ignore[union-attr]
