@@ -90,7 +90,9 @@ def launch(run, phase, **options):
 
 def start(*argv):
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(list(map(str, argv)), start_new_session=True, **quiet)
+    # A suite that a shell has put in the background ignores SIGINT, and its children would too.
+    command = ["env", "--default-signal=INT", *map(str, argv)]
+    return subprocess.Popen(command, start_new_session=True, **quiet)
 
 
 def collected(run):

@@ -58,7 +58,8 @@ def test_a_failed_save_on_one_rank_is_loud_and_blocks_the_read(engine):
     assert "File too large" in write["error"] and "rank 1" in write["error"]
     assert "Traceback" in Path("run/logs/001-write.log").read_text()
     assert report["results"][0]["write"]["gib_per_s"] is None
-    assert not list(checkpoint_folder("run").glob("*/*/step-1"))
+    committed = "step-1/.metadata" if engine == "torch-dcp" else "step-1"  # DCP renames no folder.
+    assert not list(checkpoint_folder("run").glob(f"*/*/{committed}"))
     assert not processes_of(Path("run").absolute())
 
 

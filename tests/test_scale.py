@@ -34,7 +34,7 @@ def most_sockets(line, run):
 
 
 def test_at_eight_ranks_each_is_connected_only_to_the_coordinator():
-    sockets = most_sockets(f"--ranks-per-node 8 --engine {WITH_A_RUNTIME}", "run")
+    sockets = most_sockets("--ranks-per-node 8 --engine orbax,orbax-direct", "run")
     assert sockets == {0: 8 + 1} | dict.fromkeys(range(1, 8), 1)
 
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.support import checkpoint_folder, hpcckpt, needs_torch, python_seeing, shell
+from tests.support import checkpoint_folder, hpcckpt, needs_torch, python_seeing, python_with, shell
 
 
 @needs_torch
@@ -36,3 +36,22 @@ def test_it_is_refused_without_pytorch_or_with_several_devices(tmp_path):
     line = "run --engine torch-dcp --size 1MiB"
     hpcckpt(f"{line} --python", python_seeing("without")).expect(2, 'pip install ".[torch]"')
     hpcckpt(f"{line} --devices-per-rank 2").expect(2, "one device a rank")
+
+
+@needs_torch
+def test_an_error_in_a_writer_thread_fails_the_save():
+    python = python_with("""
+import threading, time
+real = os.fsync
+def fsync(descriptor):
+    if os.readlink(f"/proc/self/fd/{descriptor}").endswith(".distcp"):
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError(28, "No space left on device")
+        time.sleep(0.5)  # So that the other thread gets a file.
+    real(descriptor)
+os.fsync = fsync
+""")
+    line = "run --engine torch-dcp --no-async-save --writer-threads 2 --ranks-per-node 1"
+    outcome = hpcckpt(f"{line} --size 1MiB --json --python", python)
+    outcome.expect(1, "a writer thread failed", "No space left on device")
+    assert outcome.json["results"][0]["write"]["gib_per_s"] is None

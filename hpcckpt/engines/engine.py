@@ -122,6 +122,12 @@ class Engine(abc.ABC, Generic[Spec, Held]):
         return None
 
     @property
+    def pads(self) -> bool:
+        """Whether the read job's leaves are larger than the stored ones."""
+        pairs = zip(self.written.leaves, self.reading.leaves, strict=True)
+        return any(stored.shape != wanted.shape for stored, wanted in pairs)
+
+    @property
     def reads_files(self) -> bool:
         """False on a rank that gets its shards from another rank."""
         return True

@@ -56,12 +56,6 @@ class JaxTree(Engine[Spec, Tree]):
     def training_work(self) -> TrainingWork:
         return training.work
 
-    @property
-    def pads(self) -> bool:
-        """Whether the read job's leaves are larger than the stored ones."""
-        pairs = zip(self.written.leaves, self.reading.leaves, strict=True)
-        return any(stored.shape != wanted.shape for stored, wanted in pairs)
-
     def chunk_files(self, folder: Path) -> list[Path]:
         """The files that hold this rank's shards, unless they are packed and compressed."""
         store = store_in(folder, self.ranks.rank)

@@ -55,9 +55,7 @@ class TorchDcp(Engine[TorchDcpSpec, _Held]):
 
     def restore(self, path: Path, target: _Held) -> Restored:
         reader = _Reader(path, self.begin_stage)
-        pairs = zip(self.written.leaves, self.reading.leaves, strict=True)
-        pads = any(stored.shape != wanted.shape for stored, wanted in pairs)
-        planner = _PaddingPlanner() if pads else None
+        planner = _PaddingPlanner() if self.pads else None
         _raising_its_cause(
             lambda: dcp.load(target.state_dict, storage_reader=reader, planner=planner)
         )
@@ -83,7 +81,14 @@ class _Writer(dcp.FileSystemWriter):  # type: ignore[misc]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         self._begin_stage(Stage.TRANSFER)
-        written = super().write_data(plan, planner)
+        try:
+            written = super().write_data(plan, planner)
+        except RuntimeError as error:
+            # torch.save hides a full disk behind the error that closing its archive then gives.
+            raise error.__context__ or error from None
+        # DCP drops the errors of its other threads, and would commit what is left.
+        if lost := len(plan.items) - len(written.wait()):
+            raise OSError(f"a writer thread failed and left {lost} shards unwritten; see the log")
         self.nbytes = sum(result.size_in_bytes for result in written.wait())
         self._begin_stage(Stage.WAIT)
         return written
