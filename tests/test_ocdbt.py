@@ -1,12 +1,13 @@
 """Our index against TensorStore's reader, and our look-up against TensorStore's writer."""
 
 import math
+import random
 import tempfile
 from pathlib import Path
 
 import pytest
 import tensorstore
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hpcckpt.storage import ocdbt
@@ -17,9 +18,9 @@ CONTENT = bytes(range(256)) * 1000
 STRETCHES = st.builds(Stretch, st.just("d/values"), st.integers(0, 200_000), st.integers(1, 50_000))
 
 
-def opened(folder, **config):
+def opened(folder, context=None, **config):
     spec = {"driver": "ocdbt", "base": f"file://{folder}/", "config": config}
-    return tensorstore.KvStore.open(spec).result()
+    return tensorstore.KvStore.open(spec, context=context).result()
 
 
 def bytes_of(folder, value):
@@ -39,6 +40,36 @@ def test_tensorstore_reads_any_index_of_ours(values):
     read = {key.decode(): store[key] for key in store.list().result()}
     assert read == {key: bytes_of(folder, value) for key, value in values.items()}
     assert ocdbt.look_up(folder, values) == values
+
+
+@settings(max_examples=3)
+@example(writers=1000, keys=100_000, seed=0)
+@example(writers=1, keys=100_000, seed=0)
+@given(writers=st.integers(1, 30), keys=st.integers(30, 3000), seed=st.integers(0, 2**32))
+def test_the_indexes_of_many_writers_merge_as_orbax_merges_them(monkeypatch, writers, keys, seed):
+    monkeypatch.setattr("hpcckpt.storage.durable.fsync", lambda path: 0)
+    root, draw, values = Path(tempfile.mkdtemp(dir=".")).absolute(), random.Random(seed), {}
+    context = tensorstore.Context()  # Only stores that share one can be merged.
+    merged, transaction = opened(root, context), tensorstore.Transaction(atomic=True)
+    for writer in range(writers):
+        folder = root / f"ocdbt.process_direct{writer}"
+        (folder / "d").mkdir(parents=True)
+        (folder / "d/values").write_bytes(draw.randbytes(4096))
+        own = {
+            f"layers.{n % 97}.w/c.{n}": Stretch(
+                "d/values", draw.randrange(2048), draw.randint(1, 2048)
+            )
+            for n in range(writer, keys, writers)
+        }
+        ocdbt.write_index(folder, own)
+        own_store = opened(folder, context)
+        own_store.experimental_copy_range_to(merged.with_transaction(transaction)).result()
+        values |= {key: v._replace(file=f"{folder.name}/{v.file}") for key, v in own.items()}
+    transaction.commit_sync()
+    assert {key.decode() for key in merged.list().result()} == values.keys()
+    assert ocdbt.look_up(root, values) == values
+    for key in draw.sample(sorted(values), 5):
+        assert merged[key] == bytes_of(root, values[key])
 
 
 def test_keys_are_found_in_a_tree_of_several_levels(tmp_path):
