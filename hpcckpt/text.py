@@ -1,5 +1,6 @@
 """Numbers and tables as people read them."""
 
+import textwrap
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -57,3 +58,10 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     """Aligned columns. Nothing is wrapped or cut, so that paths can be copied."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def wrapped(line: str, indent: str) -> str:
+    """Later lines get the indent. Paths and flags stay whole."""
+    return textwrap.fill(
+        line, 100, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )

@@ -249,3 +249,48 @@ def test_tune_sweeps_the_io_options_but_not_against_o_direct():
     line = "tune --engine raw --render-only"
     hpcckpt(line).expect(0, "raw buffered=true", "raw io_threads=32", "raw io_block=1MiB")
     assert "buffered" not in hpcckpt(f"{line} --o-direct").expect(0).text
+
+
+def test_a_gate_fails_a_fall_that_is_real_though_its_size_is_in_doubt():
+    make_run("base", "checkpoints=3", seconds=lambda _, __, n: (1.0, 1.1, 0.9)[n - 1])
+    make_run("new", "checkpoints=3", seconds=lambda _, __, n: (1.4, 1.55, 1.3)[n - 1])
+    row = hpcckpt("compare base new --threshold 20% --json").expect(1).json["rows"][2]
+    assert row["regression"] and row["high"] > 0.8
+
+
+def test_a_gate_on_single_checkpoints_can_fail_and_says_that_it_may_be_chance():
+    make_run("base", "checkpoints=1")
+    make_run("new", "checkpoints=1", seconds=lambda *_: 20.0)
+    hpcckpt("compare base new --threshold 10%").expect(1, "or chance: it takes more checkpoints")
+    hpcckpt("compare new base --threshold 10%").expect(0, "cannot tell")
+
+
+def stalling(usual):
+    """Two of ten checkpoints stall, which is as many as the test leaves out."""
+    return lambda number: 40.0 if number in (3, 7) else usual * (1 + number / 1000)
+
+
+def test_stalls_that_lower_the_rate_are_never_called_no_difference():
+    make_run("base", seconds=lambda _, __, number: 2 * (1 + number / 1000))
+    make_run("new", seconds=lambda _, __, number: stalling(2)(number))
+    for line in ("compare base new", "compare base new --threshold 10%"):
+        words = hpcckpt(line).expect(0, "0.21", "stalled checkpoints").text
+        assert "no real difference" not in words and "no regression" not in words
+
+
+def test_a_variant_whose_stalls_outweigh_its_gain_is_not_advised():
+    def seconds(_, variant, number):
+        return stalling(1)(number) if variant else 2 * (1 + number / 1000)
+
+    tuning = collected(make_run("run", sweep=["ocdbt=true,false"], seconds=seconds))["tuning"]
+    assert not tuning["advises_change"] and "but for its stalls" in tuning["conclusion"]
+
+
+def test_compare_draws_no_curve_through_unlike_runs():
+    make_run("two")
+    make_run("four", "nodes=4 size=1TiB")
+    make_run("eight", "nodes=8 compression=false")
+    hpcckpt("compare two eight").expect(0)
+    assert not Path("hpcckpt-scaling.svg").exists()
+    hpcckpt("compare two four eight").expect(0)
+    assert "orbax compression=true" in Path("hpcckpt-scaling.svg").read_text()

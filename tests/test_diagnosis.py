@@ -83,6 +83,9 @@ def diagnosed(seconds, cpu, busy=0.2, stages=None, engines="orbax,raw"):
         ({"seconds": [11, 10], "cpu": [0.02, 0.01]}, "storage: 100% of each save"),
         ({"seconds": [60, 10], "cpu": [0.02, 0.01]}, "unclear"),  # The storage can do more.
         ({"seconds": [60], "cpu": [0.12], "engines": "orbax"}, "unclear"),  # One thread a rank.
+        # Two ranks of the eight work, each with a thread at full speed.
+        ({"seconds": [60], "cpu": [0.03], "engines": "orbax replicas=4"}, "unclear"),
+        ({"seconds": [60], "cpu": [0.003], "engines": "orbax replicas=4"}, "storage"),
         ({"seconds": [0.5], "cpu": [0.01], "engines": "orbax"}, "unclear"),  # Fixed costs.
         ({"seconds": [9], "cpu": [0.2], "busy": 1, "engines": "raw"}, "unclear"),  # Crowded out.
         ({"seconds": [9, 9], "cpu": [0.02] * 2, "stages": {"copy": 0.6, "transfer": 0.4}}, "uncl"),

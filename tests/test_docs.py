@@ -36,7 +36,8 @@ def test_commands(page):
         if verb in ("run", "submit") and words != ["RUN"]:
             verb, words = "render", [word for word in words if word != "--wait"]
         rendering = ["--render-only"] if verb in ("tune", "study") else []
-        hpcckpt(verb, *words, *rendering).expect(3 if words == ["STUDY"] else 0)
+        looks_at_unstarted_runs = words == ["STUDY"] or verb == "history"
+        hpcckpt(verb, *words, *rendering).expect(3 if looks_at_unstarted_runs else 0)
 
 
 def test_python_examples():

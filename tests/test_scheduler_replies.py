@@ -17,7 +17,7 @@ SIGNALLED = "rank 0 on n1, saving in the write phase: received SIGTERM"
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr("hpcckpt.jobs.submit._sleep_until_records_change", lambda *_: None)
+    monkeypatch.setattr("hpcckpt.jobs.submit.sleep_until_records_change", lambda *_: None)
     monkeypatch.setattr("hpcckpt.jobs.submit._PAUSES_WHILE_ENDING", (0, 0))
 
 
@@ -145,7 +145,8 @@ def test_a_job_that_ran_out_of_time_says_so_for_good(monkeypatch, source):
     run.scheduler_log("write").write_text(logs.get(source, ""))
     words = ("walltime exceeded (01:00:00)", "longer --walltime")
     told = hpcckpt("status run").expect(1, *words).text
-    assert "SIGTERM" not in told and "Next:" not in told
+    assert "SIGTERM" not in told
+    assert told.endswith(f"Next: hpcckpt submit --site {run.plan.site.name} --walltime 2h")
     stand_ins(monkeypatch, **forgetting)
     run.scheduler_log("write").unlink()
     hpcckpt("status run").expect(1, *words)

@@ -20,7 +20,7 @@ from tests.support import (
     start,
     until,
 )
-from tests.synthetic import START, add_records
+from tests.synthetic import START, add_records, make_run
 from tests.test_pbs import POLARIS, home  # noqa: F401
 
 FAILS_IN_THE_SECOND_RUN = """
@@ -59,6 +59,7 @@ def test_a_failed_run_does_not_stop_the_rest_and_submit_goes_on():
     assert [run["valid"] for run in outcome.json["runs"]] == [True, False, True]
     assert [run["varied"] for run in outcome.json["runs"]] == [{"size": n << 20} for n in (1, 2, 3)]
     hpcckpt("status study").expect(1, "size=2MiB failed", "Next: hpcckpt submit")
+    assert collected(run_dirs()[1])["next_command"].endswith("/study")
     Path("mended").touch()
     hpcckpt("submit study").expect(0, "VALID: a study of 3 runs")
     assert [len(records(run)) for run in run_dirs()] == [2, 3, 2]
@@ -99,7 +100,10 @@ def test_on_slurm_by_hand_and_cancelled(cluster):
     cluster.drain()
     assert collected("a study")["valid"]
     assert_one_after_another("a study")
-    cluster.sh(f"{line} other && hpcckpt submit other && hpcckpt cancel other").expect(0)
+    cluster.sh(f"{line} other && hpcckpt submit other/01-* && hpcckpt submit other/02-*").expect(
+        2, "would overlap nodes=1 of its study"
+    )
+    cluster.sh("hpcckpt submit other && hpcckpt cancel other").expect(0)
     cluster.drain()
     assert not records(run_dirs("other")[1])
 
@@ -191,3 +195,15 @@ def test_a_lost_run_or_a_damaged_study_is_named():
     plan["runs"][0]["folder"] = "../elsewhere"
     Path("study/study.json").write_text(json.dumps(plan))
     hpcckpt("clean study").expect(1, "study.json is damaged")
+
+
+def test_an_overlap_is_seen_across_the_edge_of_a_study():
+    line = "study --site slurm --vary nodes=1 --render-only --run-dir"
+    for name in ("first", "second"):
+        hpcckpt(line, name).expect(0)
+        add_records(Study.open(name).runs[0][1], start=START)
+    assert "second/01-" in collected("first")["findings"][0]["message"]
+    shutil.rmtree("second")
+    run = make_run("run", start=START)
+    assert str(run) in collected("first")["findings"][0]["message"]
+    assert "first/01-" in collected(run)["findings"][0]["message"]

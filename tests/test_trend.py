@@ -102,3 +102,18 @@ def test_compare_draws_the_format_that_is_named(name, start):
     hpcckpt("compare --plot", name, make_run("one"), make_run("other")).expect(0)
     assert Path(name).read_bytes().startswith(start)
     assert "Side by side" in Path("hpcckpt-compare.html").read_text()
+
+
+def test_a_newest_run_that_has_not_started_is_not_passed_over():
+    rendered("--site slurm", at="runs/abandoned")
+    run = nightly(DAYS)
+    hpcckpt("history runs --threshold 10%").expect(0, f"The newest run is {run}")
+    rendered("--site slurm", at="runs/tonight")
+    hpcckpt("history runs --threshold 10%").expect(3, "tonight, is not finished")
+
+
+def test_stalls_that_lower_the_newest_rate_are_named():
+    nightly(DAYS)
+    make_run("runs/stalled", seconds=lambda _, __, number: 40.0 if number < 3 else 2.0)
+    outcome = hpcckpt("history runs --threshold 10%").expect(0, "stalled checkpoints it is 0.21")
+    assert "no regression" not in outcome.text

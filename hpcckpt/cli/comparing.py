@@ -46,7 +46,7 @@ def compare(
     if len(reports) < 2:
         raise InputError("compare needs two or more runs; the first is the baseline.")
     comparison = comparing.compare(reports, share)
-    scaling = curves([("", report) for report in reports if report.is_sound])
+    scaling = curves(list(zip(comparing.words_of_curves(reports), reports, strict=True)))
     overview = overviews.of_comparison(comparison, reports, scaling)
     drawings = [section.draw for section in overview.sections if section.draw]
     if drawings and (plot or scaling):

@@ -62,6 +62,7 @@ def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None
 
     `hpcckpt submit RUN` queues what is still missing of a rendered run, or of a study.
     """
+    from hpcckpt.jobs.study import check_may_go_alone
     from hpcckpt.records.rundir import RunDir
 
     words = options["assignments"]
@@ -77,6 +78,7 @@ def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None
         studies.submit_study(study, as_json, wait)
         return
     rendered = RunDir.open(words[0])
+    check_may_go_alone(rendered)
     if not skip_checks and not rendered.launches():
         _check(rendered)
     _say_cautions(rendered)

@@ -28,7 +28,7 @@ from hpcckpt.plan.study import Member, StudyPlan
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.standing import Standings
 from hpcckpt.records.stored import encode
-from hpcckpt.records.study import BY_HAND_SCRIPT, STUDY_FILE, Study
+from hpcckpt.records.study import BY_HAND_SCRIPT, STUDY_FILE, Study, is_study
 from hpcckpt.schedulers.base import Refused
 from hpcckpt.storage.durable import write_atomically
 from hpcckpt.storage.filesystems.mounts import mount_of, nearest_existing
@@ -224,6 +224,22 @@ class Submitter:
     def _give_up(self, member: Member, run: RunDir, reason: str) -> None:
         self.refusals[run.path] = f"{member.name}: {reason}"
         self._say(self.refusals[run.path])
+
+
+def check_may_go_alone(run: RunDir) -> None:
+    """A run of a study that is submitted by itself would not wait for the others."""
+    if not is_study(run.path.parent):
+        return
+    write, read = survey(run).standings
+    if read.done or (read.live and not write.failed):
+        return
+    study = Study.open(run.path.parent)
+    for member, other in study.runs:
+        if other.path != run.path and any(each.live for each in survey(other).standings):
+            raise InputError(
+                f"nothing was submitted: this run would overlap {member.name} of its study. To "
+                f"queue it after the others: hpcckpt submit {shlex.quote(str(study.path))}"
+            )
 
 
 def how_to_go_on(study: Study) -> str:

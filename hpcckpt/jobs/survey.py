@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hpcckpt.errors import Failure
 from hpcckpt.jobs.asker import Asker
-from hpcckpt.plan.plan import Phase
+from hpcckpt.plan.plan import PHASES
 from hpcckpt.records.history import History
 from hpcckpt.records.launch import Ending, Launch
 from hpcckpt.records.rundir import RunDir
@@ -23,8 +23,7 @@ def survey(run: RunDir) -> Survey:
     asker = Asker(run)
     abandoned = _close_abandoned(run, asker)
     history = History.of(run, abandoned)
-    phases: tuple[Phase, ...] = ("write", "read")
-    jobs = {phase: job for phase in phases if (job := asker.job_of(phase, history))}
+    jobs = {phase: job for phase in PHASES if (job := asker.job_of(phase, history))}
     # Read again: a job may have finished while the scheduler was being asked.
     history = History.of(run, abandoned)
     for job in jobs.values():

@@ -5,8 +5,11 @@ import re
 import shlex
 from pathlib import Path
 
+from hpcckpt.config.settings import typed_form
+from hpcckpt.plan.plan import Plan
 from hpcckpt.records.history import History
 from hpcckpt.records.standing import Standings
+from hpcckpt.records.study import is_study
 from hpcckpt.results.report import Machine
 
 _LOG_LINES, _LOG_BYTES = 20, 2**14
@@ -44,12 +47,21 @@ def next_command(history: History, standings: Standings) -> str:
     if standings.read.done:
         return f"hpcckpt collect {path}"
     if any(each.out_of_time for each in standings) and not plan.settings.elastic:
-        # The same scripts would run out of time again. Of two flags, the later one counts.
-        return f"{plan.command} --walltime {2 * plan.settings.walltime}s"
+        return _with_twice_the_time(plan)  # The same scripts would run out of time again.
     if history.wrong_bytes:
         return plan.command  # Nothing can make this run valid.
     is_busy = standings.read.live or (standings.write.live and plan.site.is_local)
+    if is_study(run.path.parent):  # Only the study keeps its runs from overlapping.
+        path = shlex.quote(str(run.path.parent))
     return "" if is_busy else f"hpcckpt submit {path}"
+
+
+def _with_twice_the_time(plan: Plan) -> str:
+    words = shlex.split(plan.command)
+    if "--walltime" in words:
+        at = words.index("--walltime")
+        del words[at : at + 2]
+    return shlex.join([*words, "--walltime", typed_form("walltime", 2 * plan.settings.walltime)])
 
 
 def _tail(log: Path) -> list[str]:

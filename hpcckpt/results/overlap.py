@@ -11,10 +11,10 @@ from hpcckpt.errors import Failure
 from hpcckpt.records.history import History
 from hpcckpt.records.launch import Launch
 from hpcckpt.records.metadata import Metadata
-from hpcckpt.results.report import Finding, Report
+from hpcckpt.records.study import STUDY_FILE, is_study
+from hpcckpt.results.report import OVERLAPPING_RUN, Finding, Report
 from hpcckpt.storage.filesystems.kinds import kind_of
 
-CHECK = "overlapping_run"
 _CLOCK_SKEW = 3600  # Between a file server's clock and a node's.
 
 
@@ -50,7 +50,7 @@ def mark_overlaps(runs: Sequence[tuple[Report, History]], look_beside: bool = Tr
                 f"that of {others}, so its rates may be too low. Repeat it alone; hpcckpt study "
                 "queues runs one after another."
             )
-            report.findings.append(Finding(CHECK, "warning", message))
+            report.findings.append(Finding(OVERLAPPING_RUN, "warning", message))
 
 
 def _activities(history: History, every_launch: bool = False) -> Iterator[_Activity]:
@@ -67,8 +67,11 @@ def _activity(run_dir: Path, record: Metadata) -> _Activity:
 
 
 def _beside(run_dirs: set[Path], since: float) -> Iterable[_Activity]:
+    """The runs of a study count as lying where the study does."""
+    homes = {path.parents[1] if is_study(path.parent) else path.parent for path in run_dirs}
+    studies = {file.parent for home in homes for file in home.glob(f"*/{STUDY_FILE}")}
     found = []
-    for parent in {path.parent for path in run_dirs}:
+    for parent in homes | studies | {path.parent for path in run_dirs}:
         for file in parent.glob("*/invocations/*/metadata.json"):
             with contextlib.suppress(OSError, Failure):  # Another's damage is no concern here.
                 is_recent = file.stat().st_mtime >= since - _CLOCK_SKEW

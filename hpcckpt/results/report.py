@@ -12,6 +12,7 @@ from hpcckpt.plan.plan import FORMAT
 from hpcckpt.records.metadata import TracedStep
 
 Cache = Literal["cold", "warm", "unproven"]
+OVERLAPPING_RUN = "overlapping_run"
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -174,6 +175,11 @@ class Verdict(msgspec.Struct, kw_only=True):
     def is_sound(self) -> bool:
         """Whether its figures hold. A run that only misses its target is invalid, but sound."""
         return self.finished and all(finding.check == "below_target" for finding in self.errors)
+
+    @property
+    def was_alone(self) -> bool:
+        """Whether no other run is known to have used the file system at the same time."""
+        return all(finding.check != OVERLAPPING_RUN for finding in self.findings)
 
     @property
     def exit_code(self) -> int:

@@ -30,6 +30,7 @@ class Difference(NamedTuple):
     checkpoints: int  # On the side that has fewer.
     error: float  # The standard error of the ratio's logarithm.
     comparisons: int
+    mean_ratio: float  # Of all the times, stalled ones too. The rates have this ratio.
 
     @property
     def is_longer(self) -> bool:
@@ -46,6 +47,15 @@ class Difference(NamedTuple):
     @property
     def is_same(self) -> bool:
         return not self.is_real and self.low > 1 / _SAME and self.high < _SAME
+
+    @property
+    def hides_stalls(self) -> bool:
+        """Whether the checkpoints that the test leaves out move the ratio by much."""
+        return not 1 / _SAME < self.mean_ratio / self.ratio < _SAME
+
+    def is_a_fall_by(self, share: float) -> bool:
+        """Whether the rate is really lower, and typically by more than this share."""
+        return self.is_longer and 1 / self.ratio < 1 - share
 
     def needed(self, boundary: float = 1.0) -> int:
         """About how many checkpoints would tell on which side of this ratio the true one lies.
@@ -69,7 +79,9 @@ class Difference(NamedTuple):
     @property
     def doubt(self) -> str:
         """What to say of one that is not real."""
-        return "no real difference" if self.is_same else self.cannot_tell()
+        if not self.is_same:
+            return self.cannot_tell()
+        return "alike but for stalled checkpoints" if self.hides_stalls else "no real difference"
 
 
 def typical(times: Sequence[float]) -> float:
@@ -98,10 +110,14 @@ def differences(
 ) -> list[Difference]:
     """Of several rows of one length, each against the same base."""
     ratios = [typical(row) / typical(base) for row in rows]
+    means = [statistics.fmean(row) / statistics.fmean(base) for row in rows]
     count = len(base) if vary_alike else min(len(rows[0]), len(base))
     if count < 2:
         error = _USUAL_SPREAD * math.sqrt(2)
-        return [Difference(ratio, 0.0, math.inf, count, error, comparisons) for ratio in ratios]
+        return [
+            Difference(ratio, 0.0, math.inf, count, error, comparisons, mean)
+            for ratio, mean in zip(ratios, means, strict=True)
+        ]
 
     import numpy as np  # Both are slow to import, and many reports compare nothing.
     from scipy import stats
@@ -114,7 +130,8 @@ def differences(
         half_widths = np.nan_to_num((bounds.high - bounds.low) / 2)
         errors = np.nan_to_num(half_widths / stats.t.isf(FALSE_ALARMS / comparisons / 2, test.df))
         factors = np.exp(half_widths)
+    columns = zip(ratios, factors.tolist(), errors.tolist(), means, strict=True)
     return [
-        Difference(ratio, ratio / factor, ratio * factor, count, error, comparisons)
-        for ratio, factor, error in zip(ratios, factors.tolist(), errors.tolist(), strict=True)
+        Difference(ratio, ratio / factor, ratio * factor, count, error, comparisons, mean)
+        for ratio, factor, error, mean in columns
     ]

@@ -7,7 +7,6 @@ import msgspec
 from hpcckpt.plan.plan import FORMAT
 from hpcckpt.plan.study import Member, describe
 from hpcckpt.records.study import Study
-from hpcckpt.results import overlap
 from hpcckpt.results.advice.scaling import Curve, curves
 from hpcckpt.results.report import Finding, Report, Result, Verdict
 
@@ -37,12 +36,6 @@ def study_report(study: Study, reports: Sequence[Report]) -> StudyReport:
         for member, report in pairs
         for finding in report.findings
     ]
-    # A run that shared the file system would bend the curve.
-    alone = [
-        (_all_but_nodes(member), report)
-        for member, report in pairs
-        if report.is_sound and all(each.check != overlap.CHECK for each in report.findings)
-    ]
     return StudyReport(
         valid=not study.lost and all(report.valid for report in reports),
         finished=all(report.finished for report in reports),
@@ -58,7 +51,7 @@ def study_report(study: Study, reports: Sequence[Report]) -> StudyReport:
             )
             for member, report in pairs
         ],
-        scaling=curves(alone),
+        scaling=curves([(_all_but_nodes(member), report) for member, report in pairs]),
     )
 
 

@@ -1,6 +1,7 @@
 """Every run below a folder in time order, and whether the newest has fallen behind its like."""
 
 import os
+import statistics
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,28 +11,25 @@ import msgspec
 
 from hpcckpt import text
 from hpcckpt.errors import Failure, InputError
-from hpcckpt.plan.plan import FORMAT
+from hpcckpt.plan.plan import FORMAT, PHASES
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.results import overlap, significance
 from hpcckpt.results.advice.compare import differing_settings
 from hpcckpt.results.collect import collect
-from hpcckpt.results.report import Finding, Rates, Report, Result
+from hpcckpt.results.report import Rates, Report, Result, Verdict
 
 _FEWEST_EARLIER, _MOST_EARLIER = 3, 30
-_PHASES = ("write", "read")
 
 
-class Entry(msgspec.Struct, kw_only=True):
+class Entry(Verdict, kw_only=True):
     run_dir: str
     start_time: datetime | None
     label: str
     workload: str
-    valid: bool
-    finished: bool
-    findings: list[Finding]
     results: list[Result]
-    changes: dict[str, list[object]] = {}  # From the like run before it: the old and the new value.
+    # From the like run before it: the old and the new value.
+    changes: dict[str, list[object]] = msgspec.field(default_factory=dict)
     regression: bool = False  # Only the newest run is judged.
 
 
@@ -70,9 +68,9 @@ def trend_of(folder: Path, threshold: float | None) -> tuple[Trend, list[Workloa
     workloads = _workloads(runs)
     trend = Trend(folder=str(folder), runs=[entry for entry, _ in runs], unreadable=unreadable)
     if threshold is not None:
-        started = [(entry, report) for entry, report in runs if report.start_time] or runs
         trend.judgement, trend.exit_code = ["There is no run to judge."], 1
-        for entry, report in started[-1:]:
+        if runs:
+            entry, report = _newest(runs)
             trend.judgement = _judge(entry, report, workloads, threshold)
             trend.exit_code = 1 if entry.regression else report.exit_code
     return trend, workloads
@@ -85,6 +83,15 @@ def _run_dirs(top: Path) -> Iterator[Path]:
             yield Path(name)
         elif "hpcckpt-run-id" in files:  # Checkpoints, which may be millions of files.
             below.clear()
+
+
+def _newest(runs: Sequence[tuple[Entry, Report]]) -> tuple[Entry, Report]:
+    """The last to start, unless one that was rendered after it has not started."""
+    last_started = [run for run in runs if run[0].start_time][-1:]
+    unstarted = [run for run in runs if not run[0].start_time]
+    return max(
+        last_started + unstarted, key=lambda run: Path(run[0].run_dir, "plan.json").stat().st_mtime
+    )
 
 
 def _entry(report: Report) -> Entry:
@@ -110,15 +117,12 @@ def _workloads(runs: Sequence[tuple[Entry, Report]]) -> list[Workload]:
 
 def _judge(entry: Entry, report: Report, workloads: list[Workload], threshold: float) -> list[str]:
     if not (report.is_sound and workloads and workloads[0].runs[-1][0] is entry):
-        cause = report.errors[0].message if report.errors else ""
-        return [f"The newest run, {report.run_dir}, is {report.verdict.lower()}: {cause}"]
+        cause = f": {report.errors[0].message}" if report.errors else "."
+        return [f"The newest run, {report.run_dir}, is {report.verdict.lower()}{cause}"]
     # A run that shared the file system is no measure of the usual spread.
-    earlier = [
-        each
-        for _, each in workloads[0].runs[:-1]
-        if all(finding.check != overlap.CHECK for finding in each.findings)
-    ]
-    sentences = [f"{finding.check}: {finding.message}" for finding in report.errors]
+    earlier = [each for _, each in workloads[0].runs[:-1] if each.was_alone]
+    sentences = [f"The newest run is {report.run_dir}, of workload 1."]
+    sentences += [f"{finding.check}: {finding.message}" for finding in report.errors]
     for result in report.results:
         like = [each for run in earlier for each in run.results if each.name == result.name]
         if len(like) < _FEWEST_EARLIER:
@@ -127,24 +131,32 @@ def _judge(entry: Entry, report: Report, workloads: list[Workload], threshold: f
                 f"workload; {_FEWEST_EARLIER} would."
             )
             continue
-        for phase in _PHASES:
-            usual = [_typical(getattr(each, phase)) for each in like[-_MOST_EARLIER:]]
-            own, comparisons = _typical(getattr(result, phase)), 2 * len(report.results)
-            time = significance.against_earlier(own, usual, comparisons)
-            has_fallen = 1 / time.ratio < 1 - threshold
-            remark = "no regression"
-            if has_fallen and time.is_longer:
-                entry.regression, remark = True, "REGRESSION"
-            elif has_fallen:
-                remark = "cannot tell it from a bad day"
-            spread = time.high / time.ratio
-            sentences.append(
-                f"{result.name}, {phase}: {1 / time.ratio:.2f} times the usual rate, where "
-                f"{len(usual)} earlier runs make {1 / spread:.2f} to {spread:.2f} ordinary: "
-                f"{remark}."
+        for phase in PHASES:
+            usual = [getattr(each, phase) for each in like[-_MOST_EARLIER:]]
+            is_regression, words = _judge_rate(
+                getattr(result, phase), usual, threshold, len(PHASES) * len(report.results)
             )
+            entry.regression |= is_regression
+            sentences.append(f"{result.name}, {phase}: {words}.")
     return sentences
 
 
-def _typical(rates: Rates) -> float:
-    return significance.typical(rates.seconds_per_gib)
+def _judge_rate(
+    own: Rates, usual: Sequence[Rates], threshold: float, comparisons: int
+) -> tuple[bool, str]:
+    """Whether it is a regression, and what to say."""
+    typical = [significance.typical(each.seconds_per_gib) for each in (own, *usual)]
+    time = significance.against_earlier(typical[0], typical[1:], comparisons)
+    overall = (own.gib_per_s or 0) / statistics.median(each.gib_per_s or 1 for each in usual)
+    remark = "no regression"
+    if time.is_a_fall_by(threshold):
+        remark = "REGRESSION"
+    elif 1 / time.ratio < 1 - threshold:
+        remark = "cannot tell it from a bad day"
+    elif overall < 1 - threshold:
+        remark = f"with its stalled checkpoints it is {overall:.2f}; cannot tell if they recur"
+    spread = time.high / time.ratio
+    return time.is_a_fall_by(threshold), (
+        f"{1 / time.ratio:.2f} times the usual rate, where {len(usual)} earlier runs make "
+        f"{1 / spread:.2f} to {spread:.2f} ordinary: {remark}"
+    )

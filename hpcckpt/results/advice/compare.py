@@ -6,12 +6,16 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcckpt import text
-from hpcckpt.plan.plan import FORMAT
+from hpcckpt.config.settings import KEYS, typed_form
+from hpcckpt.plan.plan import FORMAT, PHASES
 from hpcckpt.results import significance
-from hpcckpt.results.report import Finding, Rates, Report, Result
+from hpcckpt.results.report import OVERLAPPING_RUN, Finding, Rates, Report, Result
 
 _NOT_WORTH_LISTING = {"run_dir", "timeout", "walltime"}
-_PHASES = ("write", "read")
+# Runs of different node counts may differ in these too, and still lie on one curve.
+_WITH_THE_NODES = {"nodes", "read_nodes", "size", "size_per_node", "replicas", "checkpoints"}
+_WITH_THE_NODES |= {"queue", "account", "nodelist", "exclude", "reservation", "label", "engine"}
+_WITH_THE_NODES |= {"keep", "keep_last", "min_write", "min_read", "mtbf", "checkpoint_folder"}
 _OF_MLPERF = (
     "MLPerf's results are given as bytes over time too, not as its published mean of rates. "
     "Their reads are neither verified nor proven cold."
@@ -48,13 +52,13 @@ def compare(reports: Sequence[Report], threshold: float | None = None) -> Compar
     """An invalid run gets no ratio. `threshold` is the share by which a rate may fall."""
     baseline, rows = reports[0], []
     problems = [f"run {n} is {r.verdict.lower()}" for n, r in enumerate(reports, 1) if not r.valid]
-    comparisons = len(_PHASES) * sum(len(report.results) for report in reports[1:])
+    comparisons = len(PHASES) * sum(len(report.results) for report in reports[1:])
     for number, report in enumerate(reports, 1):
         matched = set()
         for result in report.results:
             base = _counterpart(baseline, report, result)
             matched.add(base.name if base else "")
-            for phase in _PHASES:
+            for phase in PHASES:
                 rates: Rates = getattr(result, phase)
                 rate = rates.bytes_over_time_gib_per_s
                 row = Row(number, result.name, phase, rate if report.is_sound else None)
@@ -75,7 +79,7 @@ def compare(reports: Sequence[Report], threshold: float | None = None) -> Compar
             replace(finding, message=f"run {number}: {finding.message}")
             for number, report in enumerate(reports, 1)
             for finding in report.findings
-            if finding.severity == "error" or finding.check in ("overlapping_run", "slow_node")
+            if finding.severity == "error" or finding.check in (OVERLAPPING_RUN, "slow_node")
         ],
         notes=[] if all(report.settings for report in reports) else [_OF_MLPERF],
         problems=problems,
@@ -94,24 +98,53 @@ def _judged(row: Row, rates: Rates, base: Rates, threshold: float | None, compar
     if not (row.gib_per_s and base.bytes_over_time_gib_per_s):
         return row
     row = replace(row, ratio=row.gib_per_s / base.bytes_over_time_gib_per_s)
-    if not (rates.seconds and base.seconds):
-        return row
+    has_fallen = threshold is not None and (row.ratio or 0) < 1 - threshold
+    if min(len(rates.seconds), len(base.seconds)) < 2:
+        # No test is possible, and a gate that could never fail would be worse than a jumpy one.
+        remark = "REGRESSION, or chance" if has_fallen else "cannot tell"
+        return replace(row, regression=has_fallen, remark=f"{remark}: it takes more checkpoints")
     time = significance.difference(rates.seconds_per_gib, base.seconds_per_gib, comparisons)
-    if time.low:
-        low, high = 1 / time.high, 1 / time.low
-        row = replace(row, typical_ratio=1 / time.ratio, low=low, high=high)
-        row = replace(row, uncertainty=(high - low) / 2)
+    low, high = 1 / time.high, 1 / time.low
+    row = replace(row, typical_ratio=1 / time.ratio, low=low, high=high)
+    row = replace(row, uncertainty=(high - low) / 2)
+    if threshold is not None and time.is_a_fall_by(threshold):
+        return replace(row, regression=True, remark="REGRESSION")
+    return replace(row, remark=_remark(time, threshold))
+
+
+def _remark(time: significance.Difference, threshold: float | None) -> str:
+    """Of a rate that is no regression."""
     remark = "slower" if time.is_longer else "faster" if time.is_shorter else time.doubt
     if threshold is not None:
         allowed = 1 / (1 - threshold)
-        if time.low > allowed:
-            return replace(row, regression=True, remark="REGRESSION")
         if time.high > allowed:
-            remark = time.cannot_tell(allowed)
-            remark = f"slower; by {threshold:.0%}, {remark}" if time.is_longer else remark
-        elif not (time.is_real or time.is_same):
-            remark = "no regression"
-    return replace(row, remark=remark)
+            doubt = time.cannot_tell(allowed)
+            return f"slower; by {threshold:.0%}, {doubt}" if time.is_longer else doubt
+        if time.mean_ratio > allowed:
+            return "stalled checkpoints lower it; cannot tell if they recur"
+        if not (time.is_real or time.is_same):
+            return "no regression"
+    if time.is_shorter and time.mean_ratio > 1:
+        return "faster but for stalled checkpoints"
+    return remark
+
+
+def words_of_curves(reports: Sequence[Report]) -> list[str]:
+    """For each run, what sets it apart from others besides its number of nodes."""
+    columns = {
+        name: values
+        for name, values in differing_settings(reports).items()
+        if name in {*KEYS, "filesystem", "striping"} - _WITH_THE_NODES
+    }
+    return [
+        " ".join(f"{name}={shown(name, values[index])}" for name, values in columns.items())
+        for index in range(len(reports))
+    ]
+
+
+def shown(name: str, value: object) -> str:
+    """A value of `differing_settings`, as it would be typed."""
+    return "-" if value in (None, "") else typed_form(name, value) if name in KEYS else str(value)
 
 
 def differing_settings(reports: Sequence[Report]) -> dict[str, list[object]]:

@@ -1,12 +1,13 @@
 """Names what limited a rate, from its stages, its files and its CPU use. It does not guess."""
 
+import math
 import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
 from hpcckpt import text
 from hpcckpt.engines.spec import EngineSpec, Limit
-from hpcckpt.plan.plan import Phase, Plan
+from hpcckpt.plan.plan import PHASES, Phase, Plan
 from hpcckpt.results.report import Rates, Result
 from hpcckpt.storage.stages import Stage
 
@@ -45,6 +46,20 @@ class _Case(NamedTuple):
         return sum(self.rates.stages.get(stage, 0) for stage in stages) / self.seconds
 
     @property
+    def ranks(self) -> int:
+        return self.plan.layout(self.phase).ranks
+
+    @property
+    def working_ranks(self) -> int:
+        """Those that move bytes. The ranks of the other replicas only wait."""
+        layout = self.plan.layout(self.phase)
+        if self.phase == "write":
+            is_shared = self.spec.replicas_share_writing
+        else:
+            is_shared = not self.spec.restores_by_broadcast
+        return self.ranks if is_shared else math.ceil(layout.shards / layout.devices_per_rank)
+
+    @property
     def cpu_use(self) -> str:
         cores = text.count(round(self.rates.cores or 0), "core")
         return f"the ranks used {self.rates.cpu_share or 0:.0%} of their {cores}"
@@ -58,8 +73,7 @@ class _Diagnosis(NamedTuple):
 
 def diagnose(results: list[Result], plan: Plan, is_on_lustre: bool) -> None:
     """Sets `limited_by` and `why` of each rate."""
-    phases: tuple[Phase, ...] = ("write", "read")
-    for phase in phases:
+    for phase in PHASES:
         fastest = max(results, key=lambda result: getattr(result, phase).gib_per_s or 0)
         for result, spec in zip(results, plan.specs, strict=True):
             rates = getattr(result, phase)
@@ -126,8 +140,10 @@ def _client_cpu(case: _Case) -> _Diagnosis | None:
 
 
 def _storage(case: _Case) -> _Diagnosis | None:
-    own, by_anyone = case.rates.cpu_share or 0, case.rates.busy_share or 0
-    cores_of_a_rank = own * (case.rates.cores or 0) / case.plan.layout(case.phase).ranks
+    # Idle ranks must not hide how busy the others are.
+    own = (case.rates.cpu_share or 0) * case.ranks / case.working_ranks
+    by_anyone = case.rates.busy_share or 0
+    cores_of_a_rank = own * (case.rates.cores or 0) / case.ranks
     # One thread at full speed can hold up an engine, but the ceiling has many.
     has_cpu_to_spare = own < 0.5 and (case.result.is_ceiling or cores_of_a_rank < 0.5)
     was_crowded_out = by_anyone >= 0.85 and own >= 0.1
@@ -151,9 +167,13 @@ def _nothing_stands_out(case: _Case) -> _Diagnosis:
     longest = max(case.rates.stages, key=case.rates.stages.__getitem__)
     share = case.rates.stages[longest] / case.seconds
     evidence = f"{longest} took {share:.0%} of each {case.noun}, and {case.cpu_use}"
-    cure = ""
+    cure, has_idle_ranks = "", case.working_ranks < case.ranks
+    if has_idle_ranks:
+        evidence += f", though only {case.working_ranks:,} of the {case.ranks:,} moved bytes"
     if case.seconds < _LONG_ENOUGH:
         cure = "a larger --size"
+    elif has_idle_ranks and case.phase == "write":
+        cure = "--replica-parallel"
     elif len(case.plan.variants) == 1 and not case.result.is_ceiling:
         cure = f"--engine {case.result.engine},raw, to see what the storage can do"
     return _Diagnosis("unclear", evidence, cure)

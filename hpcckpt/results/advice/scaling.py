@@ -36,7 +36,8 @@ def curves(reports: Sequence[tuple[str, Report]]) -> list[Curve]:
     """Runs that come with the same words lie on one curve. Of one size, the last counts."""
     by_curve: dict[tuple[str, str, str], dict[int, Rates]] = {}
     for words, report in reports:
-        for result in report.results:
+        # A run that shared the file system would bend the curve.
+        for result in report.results if report.is_sound and report.was_alone else ():
             for phase, key in (("write", "nodes"), ("read", "read_nodes")):
                 launches = [each for each in report.launches if getattr(each, f"{phase}s")]
                 nodes = report.settings.get(key) or (launches[-1].nodes if launches else 0)

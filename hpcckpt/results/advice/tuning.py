@@ -93,8 +93,13 @@ def _contest(entrants: list[_Entrant], comparisons: int) -> _Contest:
     ordered = sorted(entrants, key=lambda each: significance.typical(each.costs))
     found = significance.differences([each.costs for each in ordered], base.costs, comparisons)
     against_base = {each.name: one for each, one in zip(ordered, found, strict=True)}
-    better = (e for e in ordered if against_base[e.name].is_shorter and not _blocks(e, base))
+    better = (e for e in ordered if _is_better(against_base[e.name]) and not _blocks(e, base))
     return _Contest(base, ordered, against_base, next(better, base))
+
+
+def _is_better(difference: Difference) -> bool:
+    """The test leaves out stalled checkpoints, but training would have to sit through them."""
+    return difference.is_shorter and difference.mean_ratio < 1
 
 
 def _blocks(entrant: _Entrant, base: _Entrant) -> bool:
@@ -108,6 +113,8 @@ def _remark(entrant: _Entrant, contest: _Contest) -> str:
     difference = contest.against_base[entrant.name]
     if _blocks(entrant, contest.base) and not difference.is_longer:
         return "not advised: it stops training for the whole save"
+    if difference.is_shorter and not _is_better(difference):
+        return "not advised: its stalled checkpoints outweigh its gain"
     if not difference.is_real:
         return difference.doubt
     return f"{difference.ratio:.2f} times {'the loss' if entrant.lost_shares else 'as long'}"
@@ -121,7 +128,9 @@ def _conclusion(contest: _Contest, comparisons: int) -> str:
         words = f"Keep {yours}: no variant is really better."
         for best in others[:1]:
             difference = contest.against_base[best.name]
-            if difference.ratio < 1 and not difference.is_same:
+            if difference.is_shorter:
+                words += f" {best.name} would be, but for its stalls; a second run would tell."
+            elif difference.ratio < 1 and not difference.is_same:
                 words += f" Whether {best.name} is, this run {difference.cannot_tell()}."
         return words
 
@@ -133,7 +142,7 @@ def _conclusion(contest: _Contest, comparisons: int) -> str:
     rivals = [
         each.name
         for each in others
-        if contest.against_base[each.name].is_shorter
+        if _is_better(contest.against_base[each.name])
         and not significance.difference(each.costs, winner.costs, comparisons).is_longer
     ]
     return f"{words} It was not shown to beat {text.some(rivals)}." if rivals else words

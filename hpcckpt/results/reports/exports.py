@@ -61,17 +61,7 @@ def _several_as_text(report: SeveralRuns) -> str:
 
 
 def _labelled_lines(labelled: list[tuple[str, str]]) -> str:
-    return "\n".join(
-        textwrap.fill(
-            fact,
-            100,
-            initial_indent=label.ljust(11),
-            subsequent_indent=" " * 11,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        for label, fact in labelled
-    )
+    return "\n".join(text.wrapped(f"{label:<11}{fact}", " " * 11) for label, fact in labelled)
 
 
 def as_markdown(report: Report) -> str:

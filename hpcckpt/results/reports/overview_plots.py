@@ -93,7 +93,7 @@ def trend(entries: Sequence[Entry], changed: Sequence[Entry]) -> Figure:
             day = dates.date2num(entry.start_time)  # type: ignore[no-untyped-call]
             axes.axvline(day, color="black", linestyle=":", linewidth=0.8)
             axes.text(day, 0.98, f" {number}", transform=axes.get_xaxis_transform(), va="top")
-        locator = dates.AutoDateLocator(maxticks=7)  # type: ignore[no-untyped-call]
+        locator = dates.AutoDateLocator(minticks=3, maxticks=8)  # type: ignore[no-untyped-call]
         axes.xaxis.set_major_locator(locator)
         axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
     return with_legend(figure)

@@ -1,14 +1,12 @@
 """What `study`, `compare` and `history` show: sections, for a terminal or for a page."""
 
 import os
-import textwrap
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from hpcckpt import text
-from hpcckpt.config.settings import KEYS, typed_form
 from hpcckpt.plan.study import describe
-from hpcckpt.results.advice.compare import Comparison
+from hpcckpt.results.advice.compare import Comparison, shown
 from hpcckpt.results.advice.scaling import Curve
 from hpcckpt.results.report import Finding, Report
 from hpcckpt.results.reports import facts
@@ -42,7 +40,7 @@ class Overview(NamedTuple):
             if section.table and not section.on_page_only:
                 parts.append(text.table(section.table))
             if section.lines and not section.on_page_only:
-                parts.append("\n".join(map(_wrapped, section.lines)))
+                parts.append("\n".join(text.wrapped(line, "  ") for line in section.lines))
         return "\n\n".join(parts)
 
     def as_html(self) -> str:
@@ -91,7 +89,7 @@ def of_comparison(
         rates.append([row.phase, row.name, str(row.run), rate, ratio, typical, row.remark])
     names = [f"run {row[0]}" for row in runs[1:]]
     differing = [
-        [key, *(_shown(key, v) for v in values)] for key, values in comparison.differences.items()
+        [key, *(shown(key, v) for v in values)] for key, values in comparison.differences.items()
     ]
     sections = [Section("Runs", runs), Section("Rates", rates, comparison.notes)]
     sections += _scaling(curves) or _side_by_side(names, reports)
@@ -117,11 +115,9 @@ def of_trend(trend: Trend, workloads: Sequence[Workload]) -> Overview:
             entry.label,
             str(number or "-"),
         ]
-        remarks = [] if entry.valid else ["INVALID" if entry.finished else "NOT FINISHED"]
+        remarks = [] if entry.valid else [entry.verdict]
         remarks += ["REGRESSION"] if entry.regression else []
-        remarks += (
-            ["overlapped"] if any(f.check == "overlapping_run" for f in entry.findings) else []
-        )
+        remarks += [] if entry.was_alone else ["overlapped"]
         remarks += [f"changed: {text.some(list(entry.changes), 3)}"] if entry.changes else []
         for result in entry.results:
             rates = (each.gib_per_s if number else None for each in (result.write, result.read))
@@ -142,7 +138,7 @@ def _trend_section(heading: str, workload: Workload) -> Section:
     lines = []
     for number, entry in enumerate(changed, 1):
         changes = [
-            f"{key} from {_shown(key, old)} to {_shown(key, new)}"
+            f"{key} from {shown(key, old)} to {shown(key, new)}"
             for key, (old, new) in entry.changes.items()
         ]
         lines.append(f"Mark {number}: {text.some(changes, 6)}.")
@@ -204,13 +200,3 @@ def _findings(findings: Sequence[Finding]) -> list[str]:
         more = f" ({len(others):,} more like it are in the runs' own reports.)" if others else ""
         lines.append(f"warning {check}: {first}{more}")
     return lines or ["No findings."]
-
-
-def _shown(key: str, value: object) -> str:
-    return "-" if value in (None, "") else typed_form(key, value) if key in KEYS else str(value)
-
-
-def _wrapped(line: str) -> str:
-    return textwrap.fill(
-        line, 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
-    )
