@@ -131,6 +131,16 @@ def files_below(folder):
     return sorted(path for path in Path(folder).rglob("*") if path.is_file())
 
 
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def truncate(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
 def executable(path, body):
     path = Path(path).absolute()
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -22,6 +22,7 @@ from hpcckpt.direct import (
     pytree_handler,
     standard_handler,
 )
+from tests.support import files_below, flip_a_bit, truncate
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 jax.config.update("jax_platforms", "cpu")
@@ -135,6 +136,22 @@ def test_a_missing_or_short_file_is_an_error(tree, damage):
     damage(path / VALUES)
     with pytest.raises(OSError, match="d/values"):
         DirectCheckpointer().restore(path, tree)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, truncate, flip_a_bit])
+def test_damage_to_any_file_is_an_error_or_does_no_harm(tree, damage):
+    path, harmful = saved(tree), []
+    for file in files_below(path):
+        original = file.read_bytes()
+        damage(file)
+        try:
+            restored = DirectCheckpointer().restore(path, tree)
+        except Exception:
+            harmful.append(str(file.relative_to(path)))
+        else:
+            assert bits(restored) == bits(tree), file
+        file.write_bytes(original)
+    assert {"_METADATA", "manifest.ocdbt"} <= set(harmful)
 
 
 @pytest.mark.parametrize("spec", [("b",), (None, "a")], ids=["as saved", "resharded"])

@@ -16,6 +16,7 @@ from tests.support import (
     checkpoint_folder,
     collected,
     files_below,
+    flip_a_bit,
     hpcckpt,
     in_second_step,
     launch,
@@ -30,6 +31,7 @@ from tests.support import (
     shell,
     start,
     steps_done,
+    truncate,
     until,
     with_own_mounts,
 )
@@ -200,16 +202,6 @@ os.listdir = listdir
     next(checkpoint_folder(run).glob("*/*/step-4")).rename(run / "elsewhere")
     launch(run, "read").expect(1, "only 9 of 10 checkpoints", "step-4")
     assert [record["steps"] for record in records(run)[1:]] == [[], []]
-
-
-def flip_a_bit(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
-
-
-def truncate(path):
-    os.truncate(path, path.stat().st_size // 2)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,12 +14,14 @@ from tests.support import (
     QUICK,
     collected,
     hpcckpt,
+    on_call,
     python_with,
     records,
     severities,
     shell,
     start,
     until,
+    with_own_mounts,
 )
 from tests.synthetic import START, add_records, make_run
 from tests.test_pbs import POLARIS, home  # noqa: F401
@@ -76,6 +79,40 @@ def test_a_study_that_is_killed_goes_on_from_where_it_stands():
     until(lambda: "running" not in hpcckpt("status study").out)
     hpcckpt("submit study").expect(0)
     assert len(records(run_dirs()[0])) == 2
+
+
+def test_a_study_that_the_disk_has_no_room_for_is_whole_or_absent():
+    Path("small").mkdir()
+    script = """
+import os, subprocess
+from click.testing import CliRunner
+from hpcckpt.cli import cli
+for pages in range(1, 40):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"nr_blocks={pages}", "tmpfs", "small"])
+    result = CliRunner().invoke(cli, "study --vary size=1MiB,2MiB --render-only --run-dir small/s")
+    if result.exit_code == 0:
+        break
+    assert "No space left" in result.stderr and "small/s" in result.stderr, result.stderr
+    assert not (os.path.exists("small/s") and os.listdir("small/s")), pages
+assert pages > 8 and CliRunner().invoke(cli, "status small/s").exit_code == 3
+"""
+    with_own_mounts("-c", '"$@"', "-", sys.executable, "-c", script).expect(0)
+
+
+def test_a_disk_that_fills_up_fails_a_run_and_the_study_goes_on_once_there_is_room():
+    Path("small").mkdir()
+    fill = f"'/01-' in os.getcwd() and os.system('cat /dev/zero >{Path.cwd()}/small/filler')"
+    python = python_with(on_call(2, "write", fill))
+    script = f"""
+mount -t tmpfs -o size=32m tmpfs small
+hpcckpt study {QUICK} --hpc --vary ranks_per_node=2,3 --run-dir study \\
+    --checkpoint-folder small --python {python}
+echo "study: $?"
+rm small/filler; touch study/01-ranks-per-node-2/mended; hpcckpt submit study --json >rerun.json
+"""
+    with_own_mounts("-c", script).expect(1, "study: 1", "No space left on device")
+    runs = json.loads(Path("rerun.json").read_text())["runs"]
+    assert [run["results"][0]["read"]["verified"] for run in runs] == [True, True]
 
 
 @pytest.mark.xdist_group("slurm")

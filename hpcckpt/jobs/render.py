@@ -45,9 +45,9 @@ def render(plan: Plan) -> RunDir:
             (run.path / name).write_bytes(content)
             if content.startswith(b"#!"):
                 (run.path / name).chmod((run.path / name).stat().st_mode | 0o100)
-    except OSError:
+    except OSError as error:
         discard(run)
-        raise
+        raise OSError(error.errno, error.strerror, str(run.path)) from None
     return run
 
 

@@ -83,7 +83,7 @@ def _nodes_held(plan: Plan) -> int:
 
 
 def render_study(plan: StudyPlan, plans: Sequence[Plan]) -> Study:
-    """Bad input leaves nothing behind."""
+    """Bad input, or a full disk, leaves nothing behind."""
     folder = Path(plan.folder)
     check_is_new(folder)
     runs: list[RunDir] = []
@@ -91,19 +91,22 @@ def render_study(plan: StudyPlan, plans: Sequence[Plan]) -> Study:
         for member, each in zip(plan.runs, plans, strict=True):
             with located(member.name):
                 runs.append(render(each))
+        write_atomically(folder / BY_HAND_SCRIPT, _by_hand_script(runs).encode())
+        write_atomically(folder / STUDY_FILE, encode(plan))
     except BaseException:
         for run in runs:
             discard(run)
         if runs:
+            (folder / BY_HAND_SCRIPT).unlink(missing_ok=True)
             folder.rmdir()
         raise
-    scripts = [run.scripts_to_type() for run in runs]
-    lines = ["#!/usr/bin/env bash", "# Starts the study's runs, one after another."]
-    (folder / BY_HAND_SCRIPT).write_text(
-        "\n".join([*lines, *runs[0].scheduler.in_turn(scripts), ""])
-    )
-    write_atomically(folder / STUDY_FILE, encode(plan))
     return Study.open(folder)
+
+
+def _by_hand_script(runs: Sequence[RunDir]) -> str:
+    head = ["#!/usr/bin/env bash", "# Starts the study's runs, one after another."]
+    lines = runs[0].scheduler.in_turn([run.scripts_to_type() for run in runs])
+    return "\n".join([*head, *lines, ""])
 
 
 class Submitter:
