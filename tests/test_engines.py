@@ -97,6 +97,14 @@ def test_saves_that_were_not_fsynced_are_recorded_so():
     assert records("run")[0]["args"]["fsync"] is False
 
 
+def test_what_stock_orbax_has_freed_is_not_held_while_the_next_engine_restores():
+    line = "--size 512MiB --checkpoints 1 --ranks-per-node 1 --no-stacked --engine orbax,raw"
+    limits = "--no-compression --chunk-size 1MiB --bytes-in-flight 32MiB"
+    hpcckpt(f"run {line} {limits} --run-dir run").expect(0)
+    of_orbax, then_of_raw = (step["peak_rank_memory"] for step in records("run")[1]["steps"])
+    assert then_of_raw < of_orbax + 128 * 2**20
+
+
 def test_the_manuals_recipe_adds_an_engine_with_one_folder():
     for folder in ("hpcckpt", "templates", "site_profiles"):
         shutil.copytree(ROOT / folder, Path("copy", folder))

@@ -1,5 +1,6 @@
 """One timed save or restore. The driver owns the clock, barriers, eviction and verification."""
 
+import ctypes
 import gc
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -239,5 +240,8 @@ class Driver:
 
 
 def release_memory() -> None:
-    """Engines leave arrays in reference cycles; uncollected, a rank would hold several states."""
-    gc.collect()
+    """Without this a rank would hold several states, and outgrow what was planned for it."""
+    gc.collect()  # Engines leave arrays in reference cycles.
+    # glibc keeps what each thread has freed for that thread; after stock Orbax, a whole state.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
