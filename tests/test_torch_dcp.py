@@ -53,5 +53,6 @@ os.fsync = fsync
 """)
     line = "run --engine torch-dcp --no-async-save --writer-threads 2 --ranks-per-node 1"
     outcome = hpcckpt(f"{line} --size 1MiB --json --python", python)
-    outcome.expect(1, "a writer thread failed", "No space left on device")
+    message = outcome.expect(1).json["findings"][0]["message"]
+    assert "a writer thread failed" in message and "No space left on device" in message
     assert outcome.json["results"][0]["write"]["gib_per_s"] is None

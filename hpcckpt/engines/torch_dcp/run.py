@@ -1,6 +1,8 @@
 """The saves and restores of `torch-dcp`."""
 
+import contextlib
 import math
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,13 +84,15 @@ class _Writer(dcp.FileSystemWriter):  # type: ignore[misc]
     def write_data(self, plan: Any, planner: Any) -> Any:
         self._begin_stage(Stage.TRANSFER)
         try:
-            written = super().write_data(plan, planner)
+            with _errors_of_threads() as errors:
+                written = super().write_data(plan, planner)
         except RuntimeError as error:
             # torch.save hides a full disk behind the error that closing its archive then gives.
             raise error.__context__ or error from None
         # DCP drops the errors of its other threads, and would commit what is left.
         if lost := len(plan.items) - len(written.wait()):
-            raise OSError(f"a writer thread failed and left {lost} shards unwritten; see the log")
+            causes = "; ".join(sorted(errors))
+            raise OSError(f"a writer thread failed and left {lost} shards unwritten: {causes}")
         self.nbytes = sum(result.size_in_bytes for result in written.wait())
         self._begin_stage(Stage.WAIT)
         return written
@@ -142,6 +146,23 @@ def _as_dtensors(state: State, layout: Layout) -> _Held:
             stride=tuple(strides),
         )
     return _Held(state_dict, state)
+
+
+@contextlib.contextmanager
+def _errors_of_threads() -> Iterator[set[str]]:
+    """Gathers the errors that end other threads meanwhile. They still reach the log."""
+    errors: set[str] = set()
+    log = threading.excepthook
+
+    def keep(ended: threading.ExceptHookArgs) -> None:
+        errors.add(str(ended.exc_value and (ended.exc_value.__context__ or ended.exc_value)))
+        log(ended)
+
+    threading.excepthook = keep
+    try:
+        yield errors
+    finally:
+        threading.excepthook = log
 
 
 def _raising_its_cause(call: Callable[[], object]) -> None:
