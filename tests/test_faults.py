@@ -187,12 +187,13 @@ def test_a_folder_without_locks_is_refused_before_timing():
 
 def test_a_missing_checkpoint_or_a_failed_listing_fails_before_timing():
     code = """
-real = os.listdir
-def listdir(path):
+import pathlib
+real = pathlib.Path.iterdir
+def iterdir(path):
     if str(path).endswith("0-raw") and os.path.exists("broken"):
         raise OSError(5, "Input/output error", str(path))
     return real(path)
-os.listdir = listdir
+pathlib.Path.iterdir = iterdir
 """
     run = rendered("--size 1MiB --engine raw --checkpoints 10 --python", python_with(code))
     launch(run, "write").expect(0)

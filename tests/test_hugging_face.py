@@ -73,6 +73,13 @@ def test_a_hub_id_keeps_to_the_cache_and_offline_mode():
     )
 
 
+@needs_torch
+def test_a_transformers_that_would_count_wrongly_is_refused(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "5.0.0")
+    write(GPT2)
+    hpcckpt("datasize --model .").expect(2, "5.0.0 is too old", 'pip install ".[torch]"')
+
+
 def test_without_the_extra_llama_works_and_the_rest_name_the_install_line(monkeypatch):
     for module in ("torch", "transformers", "huggingface_hub"):
         monkeypatch.setitem(sys.modules, module, None)

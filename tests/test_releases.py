@@ -148,7 +148,7 @@ def test_a_training_script_of_the_release_restores_a_checkpoint_of_the_release(s
 import pathlib, sys, jax, numpy
 from orbax.checkpoint import v1
 from hpcckpt.direct import DirectArrayHandler, DirectCheckpointer, pytree_handler
-device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+device = jax.numpy.zeros(()).sharding
 like = jax.tree.map(
     lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=device),
     v1.metadata(sys.argv[1]).metadata,

@@ -190,10 +190,10 @@ def _record_shardings(folder: Path, shardings: dict[str, jax.sharding.Sharding])
 
 
 def _describe(sharding: jax.sharding.Sharding) -> str | None:
-    for kind, metadata in (
-        (jax.sharding.NamedSharding, ocp.metadata.NamedShardingMetadata),
-        (jax.sharding.SingleDeviceSharding, ocp.metadata.SingleDeviceShardingMetadata),
-    ):
-        if isinstance(sharding, kind):
-            return str(metadata.from_jax_sharding(sharding).to_serialized_string())
-    return None
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        metadata = ocp.metadata.NamedShardingMetadata
+    elif len(sharding.device_set) == 1:
+        metadata = ocp.metadata.SingleDeviceShardingMetadata
+    else:
+        return None
+    return str(metadata.from_jax_sharding(sharding).to_serialized_string())

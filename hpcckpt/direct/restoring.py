@@ -147,9 +147,9 @@ class _Ring:
                 so_far = jax.numpy.zeros(extent(part.of.box), copy.dtype, device=device)
             pairs = zip(part.own.box, part.of.box, strict=True)
             shard = _insert(so_far, copy, [start - base for (start, _), (base, _) in pairs])
-        if not self._missing_bytes[part.of] and part.memory_kind != shard.sharding.memory_kind:
-            place = jax.sharding.SingleDeviceSharding(device, memory_kind=part.memory_kind)
-            shard = jax.device_put(shard, place)
+        is_whole, kind = not self._missing_bytes[part.of], part.memory_kind
+        if is_whole and kind and kind != shard.sharding.memory_kind:
+            shard = jax.device_put(shard, shard.sharding.with_memory_kind(kind))
         return shard.block_until_ready()
 
     def _own_buffer(self, nbytes: int) -> Array:

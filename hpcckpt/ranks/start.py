@@ -77,6 +77,7 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
             recorder.started(device, _slowest(of_nodes))
 
         gc.freeze()  # Later collections then skip everything that the imports made.
+        guard.doing("setting up the engines", plan.start_up_timeout)
         driver = Driver(plan, layout, world, guard, folder, opened.series.name, cache, recorder)
         if phase == "write":
             phases.write(driver, opened.series)

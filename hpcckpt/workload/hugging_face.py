@@ -1,6 +1,7 @@
 """The shapes of a Hugging Face model, from its config alone."""
 
 import functools
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -9,6 +10,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
+
+from packaging.version import Version
 
 from hpcckpt import text
 from hpcckpt.commands import call
@@ -23,6 +26,7 @@ T = TypeVar("T")
 _LLAMA_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _MOST_CONFIG_BYTES = 16 * text.MIB  # A quantized model's may list every tensor.
 _MOST_LAYERS = 2000
+_OLDEST_TRANSFORMERS = Version("5.1")  # 5.0 counts some tied weights twice.
 _PATIENCE = 300  # Importing PyTorch from a shared file system can take minutes.
 _QUANTIZED = "The config is of a quantized model. It stands for its unquantized training state."
 
@@ -57,6 +61,8 @@ def read_config(path: Path) -> Found:
             _get(part, "num_hidden_layers", parsers.whole(0, _MOST_LAYERS), 1)
         if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
             raise needs_extra(f"a {kind!r} config", "torch")
+        if (found := Version(importlib.metadata.version("transformers"))) < _OLDEST_TRANSFORMERS:
+            raise needs_extra(f"transformers {found} is too old, so a {kind!r} config", "torch")
         tensors = _built_by_transformers(json.dumps(typed | {"model_type": kind}))
     return Found(TensorModel(with_experts_fused(tensors), may_stack=True), notes)
 

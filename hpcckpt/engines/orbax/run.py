@@ -97,7 +97,7 @@ class Orbax(JaxTree[OrbaxSpec]):
             save_concurrent_bytes=spec.bytes_in_flight or None,
             save_device_host_concurrent_bytes=spec.transfer_limit or None,
             enable_pinned_host_transfer=None if spec.pinned_transfer else False,
-            **({"copy_device_arrays_for_async_transfer": True} if spec.copy_on_device else {}),
+            copy_device_arrays_for_async_transfer=spec.copy_on_device,
             **options,
         )
         handlers = ocp.DefaultCheckpointHandlerRegistry()
