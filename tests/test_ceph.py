@@ -106,3 +106,14 @@ def test_containers_that_share_one_client_are_not_other_nodes(ceph):
     advice = message_of(collected("run"), "cold_read")
     assert "had written or read those bytes" in advice and "a mount of their own" in advice
     assert "--avoid-writers" not in advice
+
+
+def test_a_lone_node_that_may_read_its_own_cache_is_warned_of_before_it_is_queued(ceph):
+    options = f"{ceph.options} --checkpoint-folder {ceph.folder}/cephfs --size 16MiB"
+    warning = "a read by orbax is warm"
+    ceph.sh(f"hpcckpt doctor {options} --nodes 1").expect(0, warning, "--avoid-writers")
+    for cure in ("--nodes 2", "--nodes 1 --avoid-writers", "--nodes 1 --engine raw"):
+        assert "is warm" not in ceph.sh(f"hpcckpt doctor {options} {cure}").expect(0).text
+    study = ceph.sh(f"hpcckpt study {options} --vary nodes=1,2 --run-dir study")
+    ceph.sh("hpcckpt cancel study").expect(0)
+    study.expect(0, "Warning: nodes=1: CephFS", warning)

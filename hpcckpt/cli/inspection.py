@@ -141,8 +141,8 @@ def doctor(**options: Any) -> None:
         except InputError as error:
             healthy = False
             click.echo(f"FAIL  {name:10}{error}")
-    if warning := preflight.shadowed_mpi_warning(plan):
-        click.echo(f"warn  mpi       {warning}")
+    for name, warning in preflight.warnings(plan).items():
+        click.echo(f"warn  {name:10}{warning}")
     for caution in cautions_for(plan):
         click.echo(f"warn  site      {caution}")
     sys.exit(0 if healthy else 1)

@@ -159,7 +159,7 @@ def _check(rendered: "RunDir") -> None:
 
     for check in preflight.checks(rendered.plan).values():
         check()
-    if warning := preflight.shadowed_mpi_warning(rendered.plan):
+    for warning in preflight.warnings(rendered.plan).values():
         say(f"Warning: {warning}")
 
 

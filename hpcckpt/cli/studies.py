@@ -20,9 +20,10 @@ from hpcckpt.cli.options import (
     wait_option,
 )
 from hpcckpt.errors import InputError
-from hpcckpt.plan.plan import FORMAT
+from hpcckpt.plan.plan import FORMAT, Plan
 
 if TYPE_CHECKING:
+    from hpcckpt.plan.study import Member
     from hpcckpt.records.study import Study
 
 
@@ -55,7 +56,7 @@ def study(
 
     plan, plans = plan_study(lambda flags: request_from(options | flags), vary, attended=wait)
     if not (skip_checks or render_only):
-        jobs.check_all(plan.runs, plans)
+        _check(plan.runs, plans)
     rendered = jobs.render_study(plan, plans)
     say(f"A study of {text.count(len(plans), 'run')}, in {rendered.path}:")
     say(text.table([[f"  {m.name}", p.workload] for m, p in zip(plan.runs, plans, strict=True)]))
@@ -80,10 +81,22 @@ def study(
 
 
 def check_unstarted(rendered: "Study") -> None:
+    fresh = [(member, run.plan) for member, run in rendered.runs if not run.launches()]
+    _check([member for member, _ in fresh], [plan for _, plan in fresh])
+
+
+def _check(members: Sequence["Member"], plans: Sequence[Plan]) -> None:
+    from hpcckpt.jobs import preflight
     from hpcckpt.jobs.study import check_all
 
-    fresh = [(member, run.plan) for member, run in rendered.runs if not run.launches()]
-    check_all([member for member, _ in fresh], [plan for _, plan in fresh])
+    check_all(members, plans)
+    concerned: dict[str, list[str]] = {}
+    for member, plan in zip(members, plans, strict=True):
+        for warning in preflight.warnings(plan).values():
+            concerned.setdefault(warning, []).append(member.name)
+    for warning, names in concerned.items():
+        which = "" if len(names) == len(members) else f"{'; '.join(names)}: "
+        say(f"Warning: {which}{warning}")
 
 
 def submit_study(rendered: "Study", as_json: bool, wait: bool) -> None:

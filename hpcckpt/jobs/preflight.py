@@ -34,7 +34,13 @@ def checks(plan: Plan, thorough: bool = False) -> dict[str, Callable[[], str]]:
     }
 
 
-def shadowed_mpi_warning(plan: Plan) -> str | None:
+def warnings(plan: Plan) -> dict[str, str]:
+    """What may spoil the run, but is not certain enough to refuse it."""
+    found = {"mpi": _shadowed_mpi(plan), "cache": _read_on_the_writer(plan)}
+    return {name: warning for name, warning in found.items() if warning}
+
+
+def _shadowed_mpi(plan: Plan) -> str | None:
     bundled, launcher = bundled_mpiexec(plan), LAUNCHERS.get(plan.site.launcher)
     if bundled and launcher and launcher.needs_its_own_mpi:
         return (
@@ -42,6 +48,27 @@ def shadowed_mpi_warning(plan: Plan) -> str | None:
             "launcher. Install hpcckpt there without the `local` extra."
         )
     return None
+
+
+def _read_on_the_writer(plan: Plan) -> str | None:
+    """A lone node has no other to swap shards with, so only eviction could make its read cold."""
+    site, settings = plan.site, plan.settings
+    buffered = " or ".join(sorted({spec.name for spec in plan.specs if not spec.uses_o_direct}))
+    if not buffered or plan.write.nodes > 1 or settings.avoid_writers or site.mount:
+        return None
+    filesystem = kind_of(mount_of(Path(settings.checkpoint_folder)))
+    if not filesystem.own_cache:
+        return None
+    if site.is_local or not filesystem.remote:
+        cure = "Give a --checkpoint-folder on another file system"
+    elif site.traits.can_exclude_nodes and not settings.one_job:
+        cure = "Add --avoid-writers, or write from 2 nodes or more"
+    else:
+        cure = "Write from 2 nodes or more"
+    return (
+        f"{filesystem.name} has a cache that cannot be emptied. If the one node that writes also "
+        f"reads, a read by {buffered} is warm, and the run is invalid. {cure}."
+    )
 
 
 def _commands(plan: Plan) -> str:
