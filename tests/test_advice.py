@@ -109,7 +109,7 @@ def test_maxtext_gets_the_best_variant_that_it_can_run():
     tuning = tuned("run", [9, 6, 3, 2], ["compression=true,false", "ocdbt=true,false"])
     assert tuning["winner"] == "orbax ocdbt=false compression=false"
     assert "cannot run orbax ocdbt=false compression=false" in tuning["maxtext_settings"]
-    assert "# Use orbax ocdbt=false: " in tuning["maxtext_settings"]
+    assert "has settings for count here.\n# Use orbax ocdbt=false: " in tuning["maxtext_settings"]
     assert maxtext_lines(tuning)["checkpoint_storage_use_ocdbt"] == "False"
     for number, settings in enumerate(["compression=false", "bytes_in_flight=1.5GB size=1GiB"]):
         assert not maxtext_lines(tuned(f"run{number}", [9, 6], ["ocdbt=true,false"], settings))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,7 @@ def test_thousands_of_tiny_files():
     assert limits(report) == [("metadata", "metadata")] and "try --ocdbt" in write["why"]
     assert sum(write["stages"].values()) == pytest.approx(write["seconds"][0], abs=1e-4)
     assert write["stages"]["commit"] > 0
+    assert "malformed" not in Path("run/logs/002-read.log").read_text()  # Orbax's false alarm.
 
 
 def test_a_throttled_disk():

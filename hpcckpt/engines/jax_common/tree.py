@@ -25,6 +25,8 @@ Tree = dict[str, Any]  # Nested, with an array or its shape at each leaf.
 
 # Orbax warns on every save without OCDBT, and about each small chunk.
 logging.getLogger("absl").setLevel(logging.ERROR)
+# It also calls a zarr3 checkpoint without OCDBT malformed, since it looks for zarr2's files.
+logging.getLogger().addFilter(lambda record: "data files not found" not in record.getMessage())
 
 
 class JaxTree(Engine[Spec, Tree]):

@@ -155,6 +155,8 @@ def _maxtext_settings(stock: _Contest, overall: _Contest, plan: Plan, comparison
     if overall.winner.name not in stock.against_base:
         remarks.append(f"MaxText cannot run {overall.winner.name}.")
     if len(stock.ordered) > 1:
+        if len(stock.ordered) < len(overall.ordered):
+            remarks.append("Only the variants that MaxText has settings for count here.")
         remarks.append(_conclusion(stock, comparisons))
     elif remarks:
         remarks.append(f"These are the settings of {stock.winner.name}.")
