@@ -35,7 +35,10 @@ def test_commands(page):
     for _, verb, *words in commands:
         if verb in ("run", "submit") and words != ["RUN"]:
             verb, words = "render", [word for word in words if word != "--wait"]
+        if verb == "doctor" and words:  # It would look for a cluster that is not here.
+            verb = "render"
         rendering = ["--render-only"] if verb in ("tune", "study") else []
+        words = [word for word in words if word != "--wait" or not rendering]
         looks_at_unstarted_runs = words == ["STUDY"] or verb == "history"
         hpcckpt(verb, *words, *rendering).expect(3 if looks_at_unstarted_runs else 0)
 
