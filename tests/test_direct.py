@@ -139,6 +139,14 @@ def test_a_missing_or_short_file_is_an_error(tree, damage):
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, truncate, flip_a_bit])
+def test_a_damaged_index_is_named(tree, damage):
+    path = saved(tree)
+    damage((path / VALUES).with_name("index"))
+    with pytest.raises(OSError, match=r"index is damaged.*process_direct0"):
+        DirectCheckpointer().restore(path, tree)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, truncate, flip_a_bit])
 def test_damage_to_any_file_is_an_error_or_does_no_harm(tree, damage):
     path, harmful = saved(tree), []
     for file in files_below(path):

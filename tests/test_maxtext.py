@@ -173,6 +173,7 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in 
     [
         ("steps:10", "a space after the colon"),
         ("steps: [1", "not YAML"),
+        ("# steps: 1", "holds no settings"),
         ("steps: 1\nsteps: 2", "given twice"),
         ("steps: many", "mine.yml: steps: 'many' is not a whole number"),
         ("base_config: mine.yml", "a loop"),

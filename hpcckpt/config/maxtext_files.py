@@ -49,6 +49,13 @@ def entries_of(table: dict[str, object], origin: str) -> Entries:
     return {plain_key(key): Entry(value, origin, key) for key, value in table.items()}
 
 
+def load_run(path: Path) -> Config:
+    """A model's file may be empty, but a run's would silently stand for base.yml's small model."""
+    if not read_yaml(path):
+        raise InputError(f"{path} holds no settings. Give the run's own file, or leave it out.")
+    return load(path)
+
+
 def load(path: Path, depth: int = 0) -> Config:
     entries = entries_of(read_yaml(path), str(path))
     folders = list(path.absolute().parents)[:4]  # As deep as MaxText nests its files.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hpcckpt.config import maxtext
-from hpcckpt.config.maxtext_files import entries_of, is_yaml, known_keys, load
+from hpcckpt.config.maxtext_files import entries_of, is_yaml, known_keys, load_run
 from hpcckpt.config.settings import KEYS, Settings, flag, with_files_beside
 from hpcckpt.config.sites import Site, load_site
 from hpcckpt.errors import InputError
@@ -90,7 +90,7 @@ def _typed_layers(
     if not (yaml_files or typed.keys() - ours.keys()):
         return [_layer(origin, table) for origin, table in tables], None
     theirs = {key: entry for key, entry in typed.items() if key in known_keys() or key not in ours}
-    run = maxtext.MaxTextRun(load(Path(yaml_files[0])) if yaml_files else None, theirs)
+    run = maxtext.MaxTextRun(load_run(Path(yaml_files[0])) if yaml_files else None, theirs)
     layers = [
         _layer(origin, {k: v for k, v in table.items() if plain_key(k) not in theirs})
         for origin, table in tables

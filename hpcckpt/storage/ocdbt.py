@@ -5,6 +5,7 @@ write an index for files that it has not written itself.
 """
 
 import bisect
+import errno
 import struct
 import time
 import uuid
@@ -62,6 +63,14 @@ def write_index(folder: Path, values: Mapping[str, Value]) -> None:
 
 def look_up(folder: Path, keys: Collection[str]) -> dict[str, Value]:
     """Those of the keys that the store has. It reads only the nodes that may hold one."""
+    try:
+        return _look_up(folder, keys)
+    except ValueError as error:  # TensorStore's, which may name no file.
+        reason = str(error).partition(" [")[0]  # The rest is places in its source.
+        raise OSError(errno.EIO, f"the index is damaged ({reason})", str(folder)) from error
+
+
+def _look_up(folder: Path, keys: Collection[str]) -> dict[str, Value]:
     base = tensorstore.KvStore.open({"driver": "file", "path": f"{folder}/"}).result()
     root = tensorstore.ocdbt.dump(base).result()["versions"][-1]["root"]
     found: dict[str, Value] = {}
