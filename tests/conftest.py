@@ -54,3 +54,10 @@ def _no_user_config(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _plots_are_drawn_only_to_be_read(request, monkeypatch):
+    """Every run's plots are still built. Drawing them is most of the time that a collect takes."""
+    if not request.node.get_closest_marker("reads_report_html"):
+        monkeypatch.setattr("hpcckpt.results.reports.page.as_svg", lambda figure: "")

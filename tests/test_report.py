@@ -14,6 +14,8 @@ from tests.support import collected, edit_json, hpcckpt, shell
 from tests.synthetic import make_run
 from tests.test_study import synthetic
 
+pytestmark = pytest.mark.reads_report_html
+
 MARKUP = "<script>document.title='pwned'</script><b>|&"
 # Runs after the page has loaded, and leaves what a reader would see in an attribute.
 PROBE = """<script>onload = () => document.body.dataset.seen = JSON.stringify({
