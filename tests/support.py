@@ -32,6 +32,10 @@ needs_torch = pytest.mark.skipif(
     not (find_spec("torch") and find_spec("transformers")),
     reason='needs the extra: pip install ".[torch]"',
 )
+each_engine = pytest.mark.parametrize(
+    "engine",
+    [pytest.param(name, marks=() if name in INSTALLED else needs_torch) for name in ENGINES],
+)
 
 
 class Outcome(NamedTuple):

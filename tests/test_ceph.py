@@ -8,6 +8,7 @@ from hpcckpt.engines import ENGINES
 from tests.slurm_cluster import skip_without
 from tests.support import (
     ALL_ENGINES,
+    INSTALLED,
     ROOT,
     checkpoint_folder,
     collected,
@@ -20,10 +21,8 @@ from tests.support import (
 pytestmark = pytest.mark.xdist_group("slurm")
 # A ceph-fuse caches 200 MiB, which holds all that one node handles in a run of this size.
 WORKLOAD = "--size 16MiB --checkpoints 1 --keep"
-ALL_COLD = dict.fromkeys(ENGINES, "cold")
-COLD_IF_DIRECT = {
-    name: "cold" if spec().uses_o_direct else "warm" for name, spec in ENGINES.items()
-}
+ALL_COLD = dict.fromkeys(INSTALLED, "cold")
+COLD_IF_DIRECT = {name: "cold" if ENGINES[name]().uses_o_direct else "warm" for name in INSTALLED}
 
 
 @pytest.fixture
@@ -92,7 +91,8 @@ def test_the_same_node_and_one_where_another_program_has_read(ceph):
 def test_no_eviction(ceph):
     write(ceph, "n1", f"{ALL_ENGINES} --evict none")
     assert read(ceph, "n1") == COLD_IF_DIRECT
-    assert "evict" not in message_of(collected("run"), "cold_read")
+    cure = collected("run")["results"][0]["read"]["cure"]
+    assert "cannot be emptied" in cure and "evict" not in cure
     assert read(ceph, "n2") == ALL_COLD
 
 

@@ -19,6 +19,7 @@ from tests.support import (
     QUICK,
     ROOT,
     checkpoint_folder,
+    each_engine,
     hpcckpt,
     python_with,
     records,
@@ -27,7 +28,6 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.xdist_group("engines")
-each_engine = pytest.mark.parametrize("engine", INSTALLED)
 
 
 @pytest.fixture(scope="module")

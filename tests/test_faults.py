@@ -9,12 +9,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hpcckpt.engines import ENGINES
 from tests.support import (
     QUICK,
     SMALL,
     checkpoint_folder,
     collected,
+    each_engine,
     files_below,
     flip_a_bit,
     hpcckpt,
@@ -48,7 +48,7 @@ def assert_failed_then_reruns(run, *words):
     return outcome
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@each_engine
 def test_a_failed_save_on_one_rank_is_loud_and_blocks_the_read(engine):
     limit = "import resource; RANK == 1 and resource.setrlimit(resource.RLIMIT_FSIZE, (10**5,) * 2)"
     # MPI needs larger files than that to start.
@@ -205,7 +205,7 @@ pathlib.Path.iterdir = iterdir
     assert [record["steps"] for record in records(run)[1:]] == [[], []]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@each_engine
 def test_a_damaged_checkpoint_gets_no_read_rate(engine):
     run = rendered(f"--size 8MiB --checkpoints 1 --ranks-per-node 1 --hpc --engine {engine}")
     launch(run, "write").expect(0)

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from hpcckpt.engines import ENGINES
-from tests.support import ROOT, hpcckpt, python_with, records, rendered, shell
+from tests.support import INSTALLED, ROOT, hpcckpt, python_with, records, rendered, shell
 
 TINY = "--size 1MiB --weights-only --checkpoints 1"
-WITH_A_RUNTIME = ",".join(name for name, spec in ENGINES.items() if spec.runtime)
+WITH_A_RUNTIME = ",".join(name for name in INSTALLED if ENGINES[name].runtime)
 COUNT_SOCKETS = """
 import psutil
 from hpcckpt.ranks.driver import Driver
