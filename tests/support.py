@@ -28,6 +28,7 @@ INSTALLED = [
     if all(find_spec(p.module) for p in spec.packages if p.extra)
 ]
 ALL_ENGINES = f"--engine {','.join(INSTALLED)}"
+COLD_IF_DIRECT = {name: "cold" if ENGINES[name]().uses_o_direct else "warm" for name in INSTALLED}
 needs_torch = pytest.mark.skipif(
     not (find_spec("torch") and find_spec("transformers")),
     reason='needs the extra: pip install ".[torch]"',

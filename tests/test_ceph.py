@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from hpcckpt.engines import ENGINES
 from tests.slurm_cluster import skip_without
 from tests.support import (
     ALL_ENGINES,
+    COLD_IF_DIRECT,
     INSTALLED,
     ROOT,
     checkpoint_folder,
@@ -22,7 +22,6 @@ pytestmark = pytest.mark.xdist_group("slurm")
 # A ceph-fuse caches 200 MiB, which holds all that one node handles in a run of this size.
 WORKLOAD = "--size 16MiB --checkpoints 1 --keep"
 ALL_COLD = dict.fromkeys(INSTALLED, "cold")
-COLD_IF_DIRECT = {name: "cold" if ENGINES[name]().uses_o_direct else "warm" for name in INSTALLED}
 
 
 @pytest.fixture
@@ -91,8 +90,8 @@ def test_the_same_node_and_one_where_another_program_has_read(ceph):
 def test_no_eviction(ceph):
     write(ceph, "n1", f"{ALL_ENGINES} --evict none")
     assert read(ceph, "n1") == COLD_IF_DIRECT
-    cure = collected("run")["results"][0]["read"]["cure"]
-    assert "cannot be emptied" in cure and "evict" not in cure
+    cures = [result["read"]["cure"] for result in collected("run")["results"]]
+    assert "cannot be emptied" in cures[0] and not any("evict" in cure for cure in cures)
     assert read(ceph, "n2") == ALL_COLD
 
 

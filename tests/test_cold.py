@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcckpt.engines import ENGINES
 from hpcckpt.records.metadata import Client, Node
 from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
 from hpcckpt.results.checks import cold
@@ -21,7 +20,7 @@ from hpcckpt.storage.filesystems.kinds import FILE_SYSTEMS, kind_of
 from hpcckpt.storage.filesystems.mounts import Mount, mount_of
 from tests.support import (
     ALL_ENGINES,
-    INSTALLED,
+    COLD_IF_DIRECT,
     QUICK,
     checkpoint_folder,
     collected,
@@ -53,8 +52,7 @@ def caches(report):
 def test_a_read_straight_after_its_write_is_warm_and_invalid_even_with_hpc():
     line = f"run --size 4MiB --checkpoints 1 {ALL_ENGINES} --evict none --hpc --restore-in-loop"
     report = hpcckpt(f"{line} --run-dir run --json").expect(1).json
-    bypasses = {name: spec().uses_o_direct for name, spec in ENGINES.items()}
-    assert caches(report) == {name: "cold" if bypasses[name] else "warm" for name in INSTALLED}
+    assert caches(report) == COLD_IF_DIRECT
     assert severities(report) == {"cold_read": "error", "restore_in_loop_cache": "warning"}
     assert checkpoint_folder("run").exists()
 

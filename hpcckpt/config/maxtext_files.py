@@ -51,13 +51,17 @@ def entries_of(table: dict[str, object], origin: str) -> Entries:
 
 def load_run(path: Path) -> Config:
     """A model's file may be empty, but a run's would silently stand for base.yml's small model."""
-    if not read_yaml(path):
+    if not (table := read_yaml(path)):
         raise InputError(f"{path} holds no settings. Give the run's own file, or leave it out.")
-    return load(path)
+    return _over_its_bases(path, table, depth=0)
 
 
 def load(path: Path, depth: int = 0) -> Config:
-    entries = entries_of(read_yaml(path), str(path))
+    return _over_its_bases(path, read_yaml(path), depth)
+
+
+def _over_its_bases(path: Path, table: dict[str, object], depth: int) -> Config:
+    entries = entries_of(table, str(path))
     folders = list(path.absolute().parents)[:4]  # As deep as MaxText nests its files.
     declared = set(entries) if path.name == _BASE else set()
     if (base := entries.pop("base_config", None)) is None:

@@ -87,8 +87,7 @@ class _Writer(dcp.FileSystemWriter):  # type: ignore[misc]
             with _errors_of_threads() as errors:
                 written = super().write_data(plan, planner)
         except RuntimeError as error:
-            # torch.save hides a full disk behind the error that closing its archive then gives.
-            raise error.__context__ or error from None
+            raise _first_error(error) from None
         # DCP drops the errors of its other threads, and would commit what is left.
         if lost := len(plan.items) - len(written.wait()):
             causes = "; ".join(sorted(errors))
@@ -148,6 +147,11 @@ def _as_dtensors(state: State, layout: Layout) -> _Held:
     return _Held(state_dict, state)
 
 
+def _first_error(error: BaseException) -> BaseException:
+    """torch.save hides a full disk behind the error that closing its archive then gives."""
+    return error.__context__ or error
+
+
 @contextlib.contextmanager
 def _errors_of_threads() -> Iterator[set[str]]:
     """Gathers the errors that end other threads meanwhile. They still reach the log."""
@@ -155,7 +159,7 @@ def _errors_of_threads() -> Iterator[set[str]]:
     log = threading.excepthook
 
     def keep(ended: threading.ExceptHookArgs) -> None:
-        errors.add(str(ended.exc_value and (ended.exc_value.__context__ or ended.exc_value)))
+        errors.add(str(ended.exc_value and _first_error(ended.exc_value)))
         log(ended)
 
     threading.excepthook = keep
