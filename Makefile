@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+LOCK := .ci/constraints.txt
 
-.PHONY: run test lint bench golden
+.PHONY: run test lint bench golden lock
 
 run: $(VENV)/.installed-local
 	"$(BIN)/hpcckpt" run $(ARGS)
@@ -25,9 +26,17 @@ bench: $(VENV)/.installed-torch
 golden: $(VENV)/.installed-dev
 	"$(BIN)/pytest" tests/test_scripts.py -k golden --rewrite-golden
 
+# Moves the lock to the newest versions that pyproject.toml allows. Run .ci/run before committing it.
+lock: | $(VENV)/bin/pip
+	"$(BIN)/pip" install --quiet --constraint $(LOCK) uv
+	"$(BIN)/uv" pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+		--upgrade --no-annotate --custom-compile-command "make lock" --quiet --output-file $(LOCK)
+
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/pip
-	"$(BIN)/pip" install --quiet --editable ".[local,$*]"
+# The build tools come first, since pip would take the newest ones for an isolated build.
+$(VENV)/.installed-%: pyproject.toml $(LOCK) | $(VENV)/bin/pip
+	"$(BIN)/pip" install --quiet --constraint $(LOCK) hatchling editables
+	"$(BIN)/pip" install --quiet --constraint $(LOCK) --no-build-isolation --editable ".[local,$*]"
 	touch $@

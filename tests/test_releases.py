@@ -1,12 +1,15 @@
 """The wheel, and what an earlier release has stored."""
 
+import itertools
 import json
 import os
 import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from hpcckpt.cli import cli
 from tests.support import (
@@ -38,6 +41,19 @@ def test_the_wheel_runs_from_anywhere():
     command, env = installed / "bin/hpcckpt", os.environ | {"PYTHONPATH": str(installed)}
     shell(command, "sites", "lumi", env=env).expect(0, f"{installed}/hpcckpt/site_profiles")
     shell(command, "run", *QUICK.split(), env=env).expect(0, "VALID", "report.html")
+
+
+def test_the_lock_holds_every_dependency_within_its_bounds_and_names_no_host():
+    lock = (ROOT / ".ci/constraints.txt").read_text()
+    pins = [Requirement(line) for line in lock.splitlines() if not line.startswith("#")]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for line in itertools.chain(
+        project["dependencies"], *project["optional-dependencies"].values()
+    ):
+        wanted = Requirement(line)
+        locked = [each.version for pin in pins if pin.name == wanted.name for each in pin.specifier]
+        assert locked and all(map(wanted.specifier.contains, locked)), f"{line}: run make lock"
+    assert "://" not in lock
 
 
 @pytest.fixture
