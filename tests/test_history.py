@@ -67,6 +67,17 @@ def test_a_damaged_record_is_invalid_to_every_command():
     assert exit_codes(run) == [1, 1, 1]
 
 
+def test_a_launch_whose_first_record_is_not_yet_whole_is_no_damage():
+    run = make_run("run")
+    (run / "invocations/003-read").mkdir()
+    (run / "invocations/003-read/.draft").touch()
+    assert exit_codes(run) == [0, 0, 0]
+    shutil.rmtree(run / "invocations/002-read")
+    hpcckpt("status", run).expect(3)
+    (run / "invocations/001-write/metadata.json").unlink()
+    assert severities(hpcckpt("collect --json", run).expect(1).json)["damaged_record"] == "error"
+
+
 def test_a_cancelled_run_says_so_and_what_is_left_on_disk():
     run = rendered(f"{QUICK} --python", in_second_step("write", "time.sleep(600)"))
     script = start("bash", run / "write.sh")

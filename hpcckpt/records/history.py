@@ -65,6 +65,8 @@ class History:
         """`known_endings` holds those that could not be written, as on a full disk."""
         history = cls(run)
         for launch in run.launches():
+            if not launch.is_opened:
+                continue
             try:
                 record = launch.load((known_endings or {}).get(launch))
             except DamagedRecord as error:

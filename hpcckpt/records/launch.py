@@ -54,6 +54,17 @@ class Launch(NamedTuple):
         """An empty file that tells the job script of success, since bash reads no JSON."""
         return self.path / "ok"
 
+    @property
+    def is_opened(self) -> bool:
+        """False from the making of its folder until its first record is whole.
+
+        On a full disk it stays so. A folder that has lost its record still has the other files.
+        """
+        try:
+            return bool({"metadata.json", "nodes", "ending", "ok"} & set(os.listdir(self.path)))
+        except OSError:
+            return True  # Loading it will name the trouble.
+
     def load(self, known_ending: Ending | None = None) -> Metadata:
         """A record that says `running` reads as ended where the launch is known to be over."""
         record = self._read_record()
