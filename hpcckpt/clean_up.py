@@ -12,7 +12,6 @@ from mpi4py import MPI
 from hpcckpt.ranks.guard import Guard
 from hpcckpt.ranks.trees import remove_together
 from hpcckpt.ranks.world import World
-from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.results.collect import read_is_final
@@ -20,7 +19,7 @@ from hpcckpt.storage.locks import exclusively
 
 
 def main(run: RunDir) -> None:
-    limit, folder = run.plan.slow_task_timeout, CheckpointFolder(run.plan)
+    limit, folder = run.plan.slow_task_timeout, run.checkpoints
     with Guard("read", None, False, limit) as guard, contextlib.ExitStack() as held:
         guard.abort_job, guard.rank = MPI.COMM_WORLD.Abort, MPI.COMM_WORLD.rank
         guard.doing("removing the checkpoints", limit)
@@ -28,7 +27,8 @@ def main(run: RunDir) -> None:
 
         def may_remove() -> bool:
             is_free = held.enter_context(exclusively(run.launch_lock))
-            return is_free and folder.is_ours() and read_is_final(History.of(run))
+            is_ours = run.owns_checkpoints and folder.is_ours()
+            return is_free and is_ours and read_is_final(History.of(run))
 
         if world.from_first(may_remove):
             remove_together(world, folder, folder.on_disk)

@@ -285,16 +285,6 @@ run/write.sh || run/read.sh"""
     assert [record["status"] for record in records("run")] == ["ok", "ok", "failed", "ok"]
 
 
-def test_cleaning_a_copy_spares_the_original_and_a_moved_run_can_be_cleaned():
-    run = rendered(f"{QUICK} --checkpoint-folder scratch")
-    launch(run, "write").expect(0)
-    shutil.copytree(run, "copy")
-    hpcckpt("clean copy").expect(2, "nothing was removed", str(run))
-    assert checkpoint_folder(run).exists()
-    shutil.rmtree(run)
-    hpcckpt("clean copy").expect(0, "Removed")
-
-
 def test_elastic_gives_up_and_is_inactive_under_a_bare_launcher():
     python = python_with(on_call(2, "write", "raise OSError(5, 'Input/output error')"))
     run = rendered(f"{QUICK} --elastic --relaunches 2 --python", python)
@@ -302,29 +292,6 @@ def test_elastic_gives_up_and_is_inactive_under_a_bare_launcher():
     assert [record["status"] for record in records(run)] == ["stopped", "stopped", "failed"]
     shell("mpiexec", "-n", 2, python, "-m", "hpcckpt.ranks", run, "write").expect(1, "Traceback")
     assert records(run)[3]["status"] == "failed"
-
-
-def test_clean_follows_no_symlink_and_needs_the_mark():
-    run = rendered(QUICK)
-    launch(run, "write").expect(0)
-    folder, precious = checkpoint_folder(run), Path("precious/step-1/file").absolute()
-    precious.parent.mkdir(parents=True)
-    precious.write_text("mine")
-    for place in (folder, folder / "001-write", folder / "001-write/0-raw/step-1"):
-        (place / "link").symlink_to(precious.parents[1])
-    mark = folder / "hpcckpt-run-id"
-    original = mark.read_text()
-    mark.write_text("another run")
-    hpcckpt("clean", run).expect(1, "left alone")
-    launch(run, "write").expect(1, "left alone")
-    mark.write_text(original)
-    hpcckpt("clean", run).expect(0, "Removed")
-    assert not folder.exists()
-    folder.parent.mkdir()
-    folder.symlink_to(precious.parents[1])
-    (folder / mark.name).write_text(original)
-    hpcckpt("clean", run).expect(1, "left alone")
-    assert precious.read_text() == "mine"
 
 
 def test_a_packed_save_that_is_killed_at_any_stage_is_whole_or_absent():

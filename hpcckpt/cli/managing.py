@@ -3,14 +3,13 @@
 import shlex
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from hpcckpt import text
 from hpcckpt.cli.options import echo_json, json_option, open_run, open_study, run_argument
-from hpcckpt.errors import Failure, InputError
+from hpcckpt.errors import Failure
 from hpcckpt.plan.plan import FORMAT
 
 if TYPE_CHECKING:
@@ -76,12 +75,10 @@ def jobs_as_json(standings: "Standings") -> list[dict[str, str]]:
 
 
 def _left_on_disk(run: "RunDir") -> str | None:
-    from hpcckpt.records.folder import CheckpointFolder
-
-    folder = CheckpointFolder(run.plan)
-    if not folder.is_ours():
+    folder = run.checkpoints
+    count = len(folder.on_disk()) if run.owns_checkpoints and folder.is_ours() else 0
+    if not count:
         return None
-    count = len(folder.on_disk())
     return (
         f"Left on disk: {text.count(count, 'checkpoint')}, up to "
         f"{text.size(count * run.plan.write.padded_bytes)}, in {folder.path}. "
@@ -122,52 +119,28 @@ def _for_each_run(path: str, act: Callable[["RunDir", Callable[[str], None]], No
 @run_argument
 def clean(run_path: str) -> None:
     """Remove the checkpoints of a run, or of a study, and nothing else."""
-    _for_each_run(run_path, _clean)
+    from hpcckpt.jobs.clean import clean as clean_run
 
-
-def _clean(run: "RunDir", tell: Callable[[str], None]) -> None:
-    from hpcckpt.jobs.survey import survey
-    from hpcckpt.records.folder import CheckpointFolder
-    from hpcckpt.storage.locks import exclusively
-
-    folder, original = CheckpointFolder(run.plan), Path(run.plan.settings.run_dir)
-    if run.is_elsewhere and (original / "plan.json").exists():
-        raise InputError(
-            f"nothing was removed: this run was rendered in {original}, and its checkpoints "
-            "belong to that folder. Clean that one."
-        )
-    with exclusively(run.launch_lock) as free:
-        live = [f"the {s.phase} job is {s.progress}" for s in survey(run).standings if s.live]
-        if live or not free:
-            raise Failure(
-                f"nothing was removed, since {' and '.join(live) or 'ranks are at work'}. "
-                f"Wait, or first: hpcckpt cancel {shlex.quote(str(run.path))}"
-            )
-        removed = folder.remove_all()
-    if removed:
-        tell(f"Removed {folder.path}")
-    elif run.plan.site.mount:
-        tell(f"There is no {folder.path}. It is mounted only in jobs; mount it here first.")
-    else:
-        tell(f"There is no {folder.path}.")
+    _for_each_run(run_path, clean_run)
 
 
 @click.command("clean-after-read", hidden=True)
 @run_argument
 def clean_after_read(run_path: str) -> None:
     """Remove the checkpoints unless the read is worth repeating."""
-    from hpcckpt.records.folder import CheckpointFolder
+    from hpcckpt.jobs.clean import check_owns_checkpoints, remove_checkpoints
     from hpcckpt.records.history import History
     from hpcckpt.results.collect import read_is_final
     from hpcckpt.storage.locks import exclusively
 
     run = open_run(run_path)
-    folder = CheckpointFolder(run.plan)
+    check_owns_checkpoints(run)
     with exclusively(run.launch_lock) as free:
         if free and read_is_final(History.of(run)):
-            folder.remove_all()
+            click.echo(remove_checkpoints(run))
         else:
-            click.echo(f"The checkpoints stay in {folder.path}, so that the read can be repeated.")
+            path = run.checkpoints.path
+            click.echo(f"The checkpoints stay in {path}, so that the read can be repeated.")
 
 
 @click.command("avoid-writers", hidden=True)

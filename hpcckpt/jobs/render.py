@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import jinja2
+from msgspec.structs import replace
 
 from hpcckpt import data_folder, text
 from hpcckpt.errors import InputError
@@ -31,7 +32,7 @@ class Code(str):
 def render(plan: Plan) -> RunDir:
     """Everything is rendered before anything is written, so bad input leaves nothing behind."""
     run = RunDir(Path(plan.settings.run_dir), plan)
-    files = {"plan.json": encode(plan)} | {n: s.encode() for n, s in scripts(run).items()}
+    files = {name: script.encode() for name, script in scripts(run).items()}
     check_is_new(run.path)
     try:
         run.path.mkdir(parents=True, exist_ok=True)
@@ -41,7 +42,8 @@ def render(plan: Plan) -> RunDir:
     except OSError as error:
         raise InputError(f"cannot make {run.path}: {error.strerror}. Give a --run-dir.") from None
     try:
-        for name, content in files.items():
+        run = run._replace(plan=replace(plan, run_dir_inode=run.path.stat().st_ino))
+        for name, content in ({"plan.json": encode(run.plan)} | files).items():
             (run.path / name).write_bytes(content)
             if content.startswith(b"#!"):
                 (run.path / name).chmod((run.path / name).stat().st_mode | 0o100)

@@ -27,6 +27,7 @@ _LONGEST_START_UP = 3600.0  # Imports from a busy shared file system can take th
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     run_id: str
+    run_dir_inode: int = 0  # A move keeps it, and a copy does not. Zero if it is not known.
     hpcckpt_version: str
     command: str  # Repeats the run.
     tuning: bool

@@ -26,7 +26,7 @@ from hpcckpt.ranks.guard import Guard
 from hpcckpt.ranks.placement import Familiarity
 from hpcckpt.ranks.recorder import Recorder
 from hpcckpt.ranks.training import TrainingLoop, cpu_of_the_save, no_steps_yet, summarise
-from hpcckpt.ranks.trees import count_together
+from hpcckpt.ranks.trees import list_together
 from hpcckpt.ranks.world import World
 from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.metadata import Checkpoint, Kind, TrainingSteps, now
@@ -99,7 +99,9 @@ class Driver:
         self.world.wait_for_all()  # No rank's next task takes CPU or disk from a slower one.
         figures = Figures.of_rank(timing, moved, None)
         self._doing("counting the files of", checkpoint)
-        files = count_together(self.world, self.path(checkpoint))
+        files, name_patterns = list_together(self.world, self.path(checkpoint))
+        if self.world.rank == 0:
+            self.folder.list_files(self.path(checkpoint), name_patterns)
         self._record("save", checkpoint, start_time, figures, training=training, files=files)
 
     def _begin(self, checkpoint: Checkpoint, held: object) -> PendingSave:

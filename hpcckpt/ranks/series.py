@@ -59,13 +59,12 @@ def open_for_writing(history: History, launch: Launch, folder: CheckpointFolder)
 def leftovers(plan: Plan, folder: CheckpointFolder, opened: Opened) -> list[Path]:
     """Makes the series' folders, and lists what must go before the first save."""
     series = opened.series
-    found = [folder.path / name for name in opened.superseded]
-    kept = {folder.checkpoint(series.name, checkpoint) for checkpoint in series.kept(plan)}
     for variant in range(len(plan.variants)):
         folder.variant(series.name, variant).mkdir(parents=True, exist_ok=True)
-        # A checkpoint that was cut short, or that has no timing on record, is written again.
-        found += set(folder.variant(series.name, variant).iterdir()) - kept
-    return found
+    found = [path for name in (*opened.superseded, series.name) for path in folder.on_disk(name)]
+    # A checkpoint that was cut short, or that has no timing on record, is written again.
+    kept = {folder.checkpoint(series.name, checkpoint) for checkpoint in series.kept(plan)}
+    return [path for path in found if path not in kept]
 
 
 def wait_for_the_write(run: RunDir) -> None:

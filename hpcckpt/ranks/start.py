@@ -134,6 +134,9 @@ def _prepare_folder(
             raise Failure(f"{path} was committed, and is gone. Check the storage.")
     # This deletes, so it comes after every refusal, and after the series is on record.
     remove_together(world, folder, lambda: series.leftovers(plan, folder, opened))
+    if world.rank == 0:
+        for superseded in opened.superseded:
+            folder.remove_empty_folders(superseded)
 
 
 def _start_engines(plan: Plan, phase: Phase, world: World, start_up: Seconds) -> str:

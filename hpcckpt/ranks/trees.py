@@ -3,9 +3,12 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
+
+from mpi4py import MPI
 
 from hpcckpt.ranks.world import World
-from hpcckpt.records.folder import CheckpointFolder
+from hpcckpt.records.folder import CheckpointFolder, name_pattern
 
 _PARTS_PER_RANK = 4  # Parts differ in size, and several each even that out.
 
@@ -25,17 +28,29 @@ def remove_together(
     world.from_first(lambda: folder.remove_many(trees))  # Only the upper folders are left.
 
 
-def count_together(world: World, tree: Path) -> int:
-    """Its files and folders, itself among them. Only rank 0 gets the whole count."""
+class Contents(NamedTuple):
+    entries: int  # Of a checkpoint's files and folders, itself among them.
+    name_patterns: set[str]  # Of its files.
+
+
+def list_together(world: World, checkpoint: Path) -> Contents:
+    """Only rank 0 gets the whole."""
     opened, shares = 0, None
     if world.rank == 0:
-        parts, opened = _split([tree], _PARTS_PER_RANK * world.size)
+        parts, opened = _split([checkpoint], _PARTS_PER_RANK * world.size)
         shares = [parts[rank :: world.size] for rank in range(world.size)]
     world.wait_for_all()
     own: list[Path] = world.comm.scatter(shares)
-    below = sum(len(folders) + len(files) for part in own for _, folders, files in os.walk(part))
+    count, files = len(own), [str(part) for part in own if not part.is_dir()]
+    for part in own:
+        for parent, folders, names in os.walk(part):
+            count += len(folders) + len(names)
+            files += [f"{parent}/{name}" for name in names]
+    patterns = {name_pattern(file, checkpoint) for file in files}
     world.wait_for_all()
-    return opened + (world.comm.reduce(len(own) + below) or 0)
+    return Contents(
+        opened + (world.comm.reduce(count) or 0), world.comm.reduce(patterns, MPI.BOR) or set()
+    )
 
 
 def _split(trees: list[Path], wanted: int) -> tuple[list[Path], int]:

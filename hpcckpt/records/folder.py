@@ -1,10 +1,16 @@
-"""The run's own folder of checkpoints. Nothing is deleted unless the folder bears the run's id."""
+"""The run's own folder of checkpoints, from which only what the run wrote is ever deleted.
+
+The folder bears the run's id. A checkpoint is known by its name, and the files in it by a list that
+lies beside it. One that has no list, since its save was cut short, is the run's as a whole.
+"""
 
 import contextlib
+import errno
+import functools
 import os
-import shutil
-import sys
-from collections.abc import Iterable, Sequence
+import re
+import stat
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,12 +21,26 @@ from hpcckpt.records.metadata import Checkpoint
 from hpcckpt.storage.durable import write_atomically
 
 MARK = "hpcckpt-run-id"
+_SERIES = re.compile(r"\d+-write")
+# The endings are those that the engines give to a checkpoint until they commit it.
+_CHECKPOINT = re.compile(r"step-(\d+)(\.incomplete|\.orbax-checkpoint-tmp[-\d]*)?")
+_NUMBER = re.compile(r"[0-9a-f]{32}|\d+")
+
+
+def name_pattern(path: str | Path, checkpoint: Path) -> str:
+    """A file's path in its checkpoint, with # for each number. So a list is short at any scale."""
+    return _NUMBER.sub("#", str(path)[len(str(checkpoint)) + 1 :])
 
 
 class CheckpointFolder:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, run_dir: Path | None = None) -> None:
+        """`run_dir` is where the run directory is now. Checkpoints inside it have moved along."""
         self._plan = plan
-        self.path = Path(plan.settings.checkpoint_folder) / f"hpcckpt-{plan.run_id}"
+        parent, rendered_in = Path(plan.settings.checkpoint_folder), Path(plan.settings.run_dir)
+        self._has_default_parent = parent == rendered_in / "checkpoints"
+        if run_dir and parent.is_relative_to(rendered_in):
+            parent = run_dir / parent.relative_to(rendered_in)
+        self.path = parent / f"hpcckpt-{plan.run_id}"
         self.mark = self.path / MARK
 
     def variant(self, series: str, variant: int) -> Path:
@@ -50,14 +70,31 @@ class CheckpointFolder:
                 present.update(folder.iterdir())
         return [each for each in checkpoints if self.checkpoint(series, each) not in present]
 
-    def on_disk(self) -> list[Path]:
-        """Every checkpoint of every series, whole or not."""
+    def on_disk(self, series: str | None = None) -> list[Path]:
+        """The run's checkpoints, whole or not: those of one series, or else all."""
         return [
             checkpoint
-            for series in _real_folders(self.path)
-            for variant in _real_folders(series)
+            for variant in self._variant_folders(series)
             for checkpoint in _real_folders(variant)
+            if (named := _CHECKPOINT.fullmatch(checkpoint.name))
+            and int(named[1]) <= self._plan.settings.checkpoints
         ]
+
+    def _series_folders(self, series: str | None) -> list[Path]:
+        found = [path for path in _real_folders(self.path) if _SERIES.fullmatch(path.name)]
+        return [path for path in found if series in (None, path.name)]
+
+    def _variant_folders(self, series: str | None) -> list[Path]:
+        return [
+            path
+            for folder in self._series_folders(series)
+            for path in _real_folders(folder)
+            if any(path == self.variant(folder.name, n) for n in range(len(self._plan.variants)))
+        ]
+
+    def list_files(self, checkpoint: Path, patterns: Iterable[str]) -> None:
+        """Notes what a save has written, so that files which are put there later are spared."""
+        write_atomically(_file_list(checkpoint), "\n".join(sorted(patterns)).encode())
 
     def is_ours(self) -> bool:
         try:
@@ -80,35 +117,54 @@ class CheckpointFolder:
             raise
 
     def remove_many(self, paths: Iterable[Path]) -> None:
-        """Deletes files and folders inside this one, several at once, following no symlink."""
+        """Deletes checkpoints, or parts of them, several at once. It follows no symlink."""
         paths = list(paths)
         if paths:
             self._check_mark()
+            patterns_of = functools.cache(_listed_patterns)
             with ThreadPoolExecutor(8) as pool:
-                list(pool.map(self._remove, paths))
+                list(pool.map(lambda path: self._remove(path, patterns_of), paths))
 
-    def _remove(self, path: Path) -> None:
+    def _remove(self, path: Path, patterns_of: Callable[[Path], set[str] | None]) -> None:
         if not path.parent.resolve().is_relative_to(self.path.resolve()):
             raise Failure(f"{path} leads out of {self.path}, so it is left alone.")
-        if path.is_symlink() or not path.is_dir():
-            path.unlink(missing_ok=True)
-        else:
-            shutil.rmtree(path, onerror=_raise_unless_gone)
+        checkpoint = self.path.joinpath(*path.relative_to(self.path).parts[:3])
+        patterns = patterns_of(checkpoint)
+        _remove_files(
+            str(path), lambda file: patterns is None or name_pattern(file, checkpoint) in patterns
+        )
+        if path == checkpoint and not os.path.lexists(path):
+            _file_list(checkpoint).unlink(missing_ok=True)
 
-    def remove_all(self) -> bool:
-        """False if there was nothing to remove."""
-        if not os.path.lexists(self.path):
-            return False
+    def remove_empty_folders(self, series: str | None = None) -> None:
+        variants = self._variant_folders(series)
+        for file_list in [path for folder in variants for path in folder.glob(".step-*.files")]:
+            if not os.path.lexists(file_list.with_name(file_list.stem[1:])):  # Removed by hand.
+                file_list.unlink()
+        for folder in variants + self._series_folders(series):
+            _remove_if_empty(folder)
+
+    def remove_all(self) -> list[Path]:
+        """Returns what it has left, since the run did not write it."""
         self._check_mark()
         self.remove_many(self.on_disk())
+        self.remove_empty_folders()
+        if left := self._what_is_left():
+            return left
         # The mark goes last, so that an interrupted removal can be repeated.
-        self.remove_many(set(self.path.iterdir()) - {self.mark})
         self.mark.unlink()
-        self.path.rmdir()
-        if self.path.parent == Path(self._plan.settings.run_dir) / "checkpoints":
+        _remove_if_empty(self.path)
+        if self._has_default_parent:
             with contextlib.suppress(OSError):
                 self.path.parent.rmdir()
-        return True
+        return []
+
+    def _what_is_left(self) -> list[Path]:
+        checkpoints = self.on_disk()
+        folders = [self.path, *self._series_folders(None), *self._variant_folders(None)]
+        folders += checkpoints
+        own = {self.mark, *folders, *map(_file_list, checkpoints)}
+        return sorted(path for folder in folders for path in folder.iterdir() if path not in own)
 
     def _check_mark(self) -> None:
         if not self.is_ours():
@@ -122,7 +178,33 @@ def _real_folders(parent: Path) -> list[Path]:
     return [path for path in parent.iterdir() if path.is_dir() and not path.is_symlink()]
 
 
-def _raise_unless_gone(function: object, path: str, raised: object) -> None:
-    """A network file system may still list what another node has just deleted."""
-    if not isinstance(sys.exception(), FileNotFoundError):
-        raise
+def _file_list(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f".{checkpoint.name}.files")
+
+
+def _listed_patterns(checkpoint: Path) -> set[str] | None:
+    try:
+        return set(_file_list(checkpoint).read_text(errors="replace").splitlines())
+    except FileNotFoundError:
+        return None
+
+
+def _remove_files(path: str, is_own: Callable[[str], bool]) -> None:
+    """Removes the run's own files there, and the folders that this leaves empty."""
+    # A network file system may still list what another node has just deleted.
+    with contextlib.suppress(FileNotFoundError):
+        mode = os.lstat(path).st_mode
+        if stat.S_ISDIR(mode):
+            for name in os.listdir(path):
+                _remove_files(f"{path}/{name}", is_own)
+            _remove_if_empty(Path(path))
+        elif stat.S_ISREG(mode) and is_own(path):  # No engine makes a symlink.
+            os.unlink(path)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    try:
+        folder.rmdir()
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
+            raise

@@ -8,6 +8,7 @@ from typing import NamedTuple, get_args
 
 from hpcckpt.errors import InputError
 from hpcckpt.plan.plan import Phase, Plan, Script
+from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.launch import Launch
 from hpcckpt.records.metadata import Metadata, now
 from hpcckpt.records.stored import DamagedRecord, decode
@@ -35,6 +36,15 @@ class RunDir(NamedTuple):
     def is_elsewhere(self) -> bool:
         """It was copied or moved from where its scripts and its plan point."""
         return self.path.resolve() != Path(self.plan.settings.run_dir).resolve()
+
+    @property
+    def owns_checkpoints(self) -> bool:
+        """Whether it is the directory that was rendered, even if moved, and not a copy of that."""
+        return not self.is_elsewhere or self.path.stat().st_ino == self.plan.run_dir_inode
+
+    @property
+    def checkpoints(self) -> CheckpointFolder:
+        return CheckpointFolder(self.plan, self.path if self.is_elsewhere else None)
 
     @property
     def scheduler(self) -> Scheduler:
