@@ -14,6 +14,7 @@ class Reply(NamedTuple):
     code: int | None  # None if the program could not be started, or did not end in time.
     out: str
     err: str
+    was_started: bool = True
 
     @property
     def ok(self) -> bool:
@@ -56,6 +57,6 @@ def call(*argv: str, env: Mapping[str, str] | None = None, timeout: float = 120)
     except subprocess.TimeoutExpired:
         reply = Reply(None, "", f"{argv[0]} timed out after {timeout:g} s")
     except OSError as error:
-        reply = Reply(None, "", f"{argv[0]}: {error.strerror}")
+        reply = Reply(None, "", f"{argv[0]}: {error.strerror}", was_started=False)
     show_reply(reply)
     return reply

@@ -64,6 +64,28 @@ def test_waiting_ends_when_squeue_has_forgotten_the_job(monkeypatch, sacct, word
     hpcckpt("submit --site slurm --skip-checks --wait").expect(1, words)
 
 
+@pytest.mark.parametrize("is_listed", [True, False])
+@pytest.mark.parametrize(
+    "sbatch",
+    [
+        "echo 'Batch job submission failed: Zero Bytes were transmitted or received' >&2; exit 1",
+        "echo 'Your job is on its way!'",
+        "kill -9 $$",
+    ],
+)
+def test_a_job_that_may_have_been_queued_keeps_its_run_directory(monkeypatch, sbatch, is_listed):
+    by_name = (
+        '[[ $* =~ -n\\ (hpcckpt[^ ]*) && -e ${BASH_REMATCH[1]} ]] && echo "7|${BASH_REMATCH[1]}"'
+    )
+    lists = 'for word; do [[ $word != --job-name=* ]] || touch "${word#*=}"; done'
+    stand_ins(
+        monkeypatch, sbatch=f"{lists if is_listed else ':'}; {sbatch}", squeue=f"{by_name}; :"
+    )
+    outcome = hpcckpt("submit --site slurm --skip-checks --run-dir run")
+    outcome.expect(*((0, "the write job: 7") if is_listed else (3, "not known whether")))
+    assert Path("run/plan.json").exists()
+
+
 def test_waiting_ends_when_slurm_never_answers(monkeypatch):
     stand_ins(monkeypatch, sbatch="echo 7", squeue="exit 1", sacct="true")
     hpcckpt("submit --site slurm --skip-checks --wait").expect(3, "does not answer")

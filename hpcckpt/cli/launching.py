@@ -193,7 +193,8 @@ def _launch(rendered: "RunDir", as_json: bool, wait: bool, fresh: bool) -> None:
     except Refused as refusal:
         if refusal.may_have_queued:
             raise jobs.Unfinished(
-                f"{refusal}. See whether it is queued: hpcckpt status {path}"
+                f"it is not known whether the job was queued: {refusal}. The scheduler lists none "
+                f"yet. Look again with hpcckpt status {path}; if it has none, submit that folder."
             ) from None
         if fresh:
             discard(rendered)

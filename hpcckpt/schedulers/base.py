@@ -49,11 +49,12 @@ class Demand(NamedTuple):
 
 
 class Refused(Failure):
-    """The scheduler gave no job id."""
+    """The scheduler gave no job id. Unless it said no in known words, the job may be queued."""
 
-    def __init__(self, complaint: str) -> None:
-        super().__init__(complaint)
-        self.may_have_queued = "timed out" in complaint.lower()
+    def __init__(self, reply: Reply, known_refusals: re.Pattern[str]) -> None:
+        super().__init__(reply.complaint)
+        said_no = bool(reply.code and known_refusals.search(reply.complaint))
+        self.may_have_queued = reply.was_started and not said_no
 
 
 class NoAnswer(Failure):

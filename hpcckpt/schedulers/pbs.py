@@ -15,6 +15,13 @@ _FINISHED, _UNKNOWN_ID = 35, 153
 _DELETED = "91"  # The substate after qdel.
 _OUT_OF_TIME = "-29"
 _CANNOT_START = re.compile("Can Never Run|too many failed attempts to run")
+# What qsub says of a script that it cannot read, and the server of a job that it rejects.
+_REFUSALS = re.compile(
+    r"usage:|directive error|illegal|unknown (queue|resource|or missing)|undefined attribute"
+    r"|would exceed|maximum number of jobs|violates queue|rejected|is required|no active allocation"
+    r"|access to queue is denied|queue is not enabled|unauthorized request|bad uid|no default queue",
+    re.IGNORECASE,
+)
 _ENDINGS = {-29: "walltime exceeded", -27: "out of memory", 271: "deleted", 265: "killed"}
 
 
@@ -61,7 +68,7 @@ class Pbs(Scheduler):
         reply = call("qsub", *options, "-N", name, str(script), env=env)
         ids = _JOB_ID.findall(reply.out)
         if not reply.ok or not ids:
-            raise Refused(reply.complaint)
+            raise Refused(reply, _REFUSALS)
         return str(ids[-1])
 
     def query(self, job_id: str) -> JobState:

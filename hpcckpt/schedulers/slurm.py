@@ -27,6 +27,15 @@ _CANNOT_START = re.compile(
     r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(Account|QOS)|MaxMemPerLimit"
     r"|(Account|QOS)NotAllowed|QOSMin\w+|(QOS|Assoc)Max\w+Per(Job|Node)\w*"
 )
+# What sbatch says of a script that it cannot read, and the controller of a job that it rejects.
+_REFUSALS = re.compile(
+    r"unrecognized option|invalid (option|directive|--|numeric|partition|account|qos|wckey|feature)"
+    r"|invalid (node|generic resource|license|time limit)|mutually exclusive|batch script"
+    r"|requested (node|partition|time|reservation|GRES)|violates accounting|access/permission denied"
+    r"|specification (invalid|can not be satisfied)|more processors requested|dependency problem"
+    r"|no partition specified|not permitted to use|access denied to|required partition not available",
+    re.IGNORECASE,
+)
 _UNUSABLE = re.compile(r"down|drain|drng|fail|maint|inval|futr|\*")
 
 
@@ -85,7 +94,7 @@ class Slurm(Scheduler):
         # Sites wrap sbatch, and their wrappers add text.
         ids = re.findall(r"^(?:Submitted batch job )?(\d+(?:;\S+)?)\s*$", reply.out, re.MULTILINE)
         if not reply.ok or not ids:
-            raise Refused(reply.complaint)
+            raise Refused(reply, _REFUSALS)
         return str(ids[-1])
 
     def query(self, job_id: str) -> JobState:
