@@ -1,4 +1,4 @@
-"""Only what a run wrote is deleted, and only by that run."""
+"""Only what a run wrote is deleted, and only by that run. No file of the user's is replaced."""
 
 import os
 import shutil
@@ -16,7 +16,9 @@ from tests.support import (
     launch,
     records,
     rendered,
+    with_own_mounts,
 )
+from tests.synthetic import make_run
 
 
 def written(line="", at="run"):
@@ -106,3 +108,39 @@ def test_clean_follows_no_symlink_and_needs_the_mark():
     (folder / mark.name).write_text(original)
     hpcckpt("clean", run).expect(1, "left alone")
     assert precious.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "code"),
+    [
+        ("history runs", "runs/history.html", 0),
+        ("compare runs/a runs/b", "hpcckpt-compare.html", 0),
+        ("compare runs/a runs/b", "hpcckpt-scaling.svg", 0),
+        *(("collect runs/a", f"runs/a/report.{kind}", 1) for kind in ("html", "md", "csv", "json")),
+    ],
+)
+def test_a_command_replaces_its_own_file_and_never_the_users(line, name, code):
+    make_run("runs/a")
+    make_run("runs/b", "nodes=4")
+    hpcckpt(line).expect(0)
+    Path(name).write_text(Path(name).read_text() + "outdated")
+    hpcckpt(line).expect(0)
+    assert "outdated" not in Path(name).read_text()
+    Path(name).write_text("my notes on hpcckpt")
+    hpcckpt(line).expect(code, "VALID" if code else "run", name, "did not write")
+    assert Path(name).read_text() == "my notes on hpcckpt"
+
+
+def test_a_file_that_is_named_is_replaced():
+    make_run("runs/a")
+    Path("mine.html").write_text("mine")
+    hpcckpt("history runs --page mine.html").expect(0)
+    assert "History" in Path("mine.html").read_text()
+
+
+def test_a_report_that_finds_no_room_is_an_error():
+    make_run("run")
+    Path("small").mkdir()
+    script = """mount -t tmpfs -o size=1m tmpfs small; cp -a run small; cat /dev/zero >small/filler
+hpcckpt collect small/run"""
+    with_own_mounts("-c", script).expect(1, "VALID", "report.json was not written: No space left")

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import click
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from hpcckpt.results.reports.overviews import Overview
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_USUAL_PAGE = Path("hpcckpt-compare.html")
 _USUAL_PLOT = Path("hpcckpt-scaling.svg")
 
 
@@ -29,12 +30,14 @@ _USUAL_PLOT = Path("hpcckpt-scaling.svg")
     type=_FILE,
     help=f"Draw the rates there, as .svg, .png or .pdf. Else a scaling goes to {_USUAL_PLOT}.",
 )
-@click.option(
-    "--page", type=_FILE, default="hpcckpt-compare.html", show_default=True, help="The page."
-)
+@click.option("--page", type=_FILE, help=f"The page; else {_USUAL_PAGE}.")
 @json_option
 def compare(
-    run_paths: Sequence[str], threshold: str | None, plot: Path | None, page: Path, as_json: bool
+    run_paths: Sequence[str],
+    threshold: str | None,
+    plot: Path | None,
+    page: Path | None,
+    as_json: bool,
 ) -> None:
     """Put runs, or MLPerf's results, side by side against the first."""
     from hpcckpt.results.advice import compare as comparing
@@ -49,12 +52,13 @@ def compare(
     scaling = curves(list(zip(comparing.words_of_curves(reports), reports, strict=True)))
     overview = overviews.of_comparison(comparison, reports, scaling)
     drawings = [section.draw for section in overview.sections if section.draw]
+    _print(comparison, overview, as_json)
     if drawings and (plot or scaling):
-        from hpcckpt.results.reports.drawing import save
+        from hpcckpt.results.reports.drawing import as_file
 
-        save(drawings[0](), plot or _USUAL_PLOT)
-        say(f"Plot: {plot or _USUAL_PLOT}")
-    _show(comparison, overview, page, as_json)
+        _write("plot", as_file(drawings[0](), (plot or _USUAL_PLOT).suffix), plot, _USUAL_PLOT)
+    _write("page", overview.as_html().encode(), page, _USUAL_PAGE)
+    sys.exit(overview.exit_code)
 
 
 @click.command()
@@ -73,7 +77,10 @@ def history(folder: str, threshold: str | None, page: Path | None, as_json: bool
 
     top = Path(os.path.abspath(folder))
     trend, workloads = trend_of(top, _share(threshold))
-    _show(trend, overviews.of_trend(trend, workloads), page or top / "history.html", as_json)
+    overview = overviews.of_trend(trend, workloads)
+    _print(trend, overview, as_json)
+    _write("page", overview.as_html().encode(), page, top / "history.html")
+    sys.exit(overview.exit_code)
 
 
 def _share(threshold: str | None) -> float | None:
@@ -105,16 +112,23 @@ def _reports_in(paths: Sequence[str]) -> list["Report"]:
     return reports
 
 
-def _show(record: object, overview: "Overview", page: Path, as_json: bool) -> NoReturn:
-    from hpcckpt.storage.durable import write_atomically
-
+def _print(record: object, overview: "Overview", as_json: bool) -> None:
     if as_json:
         echo_json(record)
     else:
         click.echo(overview.as_text())
+
+
+def _write(option: str, content: bytes, named: Path | None, usual: Path) -> None:
+    """A failure is told, but the exit code stays that of the verdict: 1 would mean a regression."""
+    from hpcckpt.results.reports.files import write_report
+
+    path = named or usual
     try:
-        write_atomically(page, overview.as_html().encode())
-        say(f"Page: {page}")
-    except OSError as error:  # The exit code stays that of the verdict.
-        say(f"hpcckpt: no page was written to {page}: {error.strerror}. --page names another file.")
-    sys.exit(overview.exit_code)
+        write_report(path, content, is_named=named is not None)
+        say(f"{option.capitalize()}: {path}")
+    except OSError as error:
+        say(
+            f"hpcckpt: no {option} was written to {path}: {error.strerror}. "
+            f"--{option} names another file."
+        )

@@ -1,13 +1,16 @@
 """The OPTIONS that many commands share, made from the settings."""
 
+import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import click
 import msgspec
 
 from hpcckpt.config.settings import HEADINGS, KEYS, flag
 from hpcckpt.config.sources import Request, gather
+from hpcckpt.errors import Failure
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import plain_key
 
@@ -112,3 +115,15 @@ def echo_json(record: object) -> None:
 def say(message: str) -> None:
     """Progress goes to stderr, which leaves stdout to the result."""
     click.echo(message, err=True)
+
+
+def write_and_exit(files: dict[Path, bytes], where: str, as_json: bool, code: int) -> NoReturn:
+    """Writes the reports of a result that has been printed. A missing one is an error."""
+    from hpcckpt.results.reports.files import write_reports
+
+    if problems := write_reports(files):
+        cure = "Make room or move that file, and collect again. A copy of the folder also works."
+        raise Failure("\n".join([*problems[:4], cure]))
+    if not as_json:
+        click.echo(f"\nReport: {where}")
+    sys.exit(code)

@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from hpcckpt.cli.options import echo_json, json_option, open_run, open_study, run_argument, say
+from hpcckpt.cli.options import (
+    echo_json,
+    json_option,
+    open_run,
+    open_study,
+    run_argument,
+    write_and_exit,
+)
 from hpcckpt.cli.studies import collect_study_and_exit
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
@@ -23,7 +30,7 @@ if TYPE_CHECKING:
 def collect(run_path: str, as_json: bool, mtbf: str | None) -> None:
     """Merge the phases, check them, and write the reports."""
     with located("--mtbf"):
-        seconds = parsers.long_duration(mtbf) if mtbf else 0
+        seconds = parsers.long_duration(mtbf) if mtbf is not None else 0
     if study := open_study(run_path):
         collect_study_and_exit(study, as_json, mtbf=seconds)
     collect_and_exit(open_run(run_path), as_json, mtbf=seconds)
@@ -39,23 +46,18 @@ def collect_and_exit(run: "RunDir", as_json: bool, final: bool = False, mtbf: in
     report = collector.collect(history, standings, mtbf)
     mark_overlaps([(report, history)])
     report.finished = report.finished or final
-    try:
-        collector.write_reports(report, run.path)
-        files = f"{run.path}/report.html (also .json, .md, .csv)"
-    except OSError as error:
-        files = f"none could be written to {run.path}: {error.strerror}"
-        say(f"hpcckpt: reports: {files}")
-    _print(report, as_json, f"\n\nReport: {files}")
+    _print(report, as_json)
+    where = f"{run.path}/report.html (also .json, .md, .csv)"
+    write_and_exit(collector.report_files(report), where, as_json, report.exit_code)
 
 
-def _print(report: "Report", as_json: bool, footer: str = "") -> NoReturn:
+def _print(report: "Report", as_json: bool) -> None:
     from hpcckpt.results.reports.exports import as_text
 
     if as_json:
         echo_json(report)
     else:
-        click.echo(as_text(report) + footer)
-    sys.exit(report.exit_code)
+        click.echo(as_text(report))
 
 
 @click.command()
@@ -67,4 +69,6 @@ def validate(folder: str, as_json: bool, require_cold: bool, hpc: bool) -> None:
     """Check every run of mlpstorage below a folder."""
     from hpcckpt.results.mlperf import verdict
 
-    _print(verdict.validate(Path(folder), require_cold, assume_hpc=hpc), as_json)
+    report = verdict.validate(Path(folder), require_cold, assume_hpc=hpc)
+    _print(report, as_json)
+    sys.exit(report.exit_code)

@@ -18,6 +18,7 @@ from hpcckpt.cli.options import (
     settings_options,
     skip_checks_option,
     wait_option,
+    write_and_exit,
 )
 from hpcckpt.errors import InputError
 from hpcckpt.plan.plan import FORMAT, Plan
@@ -174,11 +175,10 @@ def collect_study_and_exit(
     """With `final`, no job is left, so a run that is not finished has failed."""
     from hpcckpt.jobs.survey import survey
     from hpcckpt.records.stored import encode
-    from hpcckpt.results.collect import collect, write_reports
+    from hpcckpt.results.collect import collect, report_files
     from hpcckpt.results.overlap import mark_overlaps
     from hpcckpt.results.reports import exports, overviews
     from hpcckpt.results.study import study_report
-    from hpcckpt.storage.durable import write_atomically
 
     surveys = [survey(run) for _, run in rendered.runs]
     reports = [collect(*each, mtbf) for each in surveys]
@@ -187,19 +187,16 @@ def collect_study_and_exit(
     mark_overlaps([(report, each.history) for report, each in zip(reports, surveys, strict=True)])
     whole = study_report(rendered, reports)
     overview = overviews.of_study(whole, reports)
-    files = f"{rendered.path}/report.html (also .json, .csv), and one in each run's folder"
-    try:
-        write_atomically(rendered.path / "report.json", encode(whole))
-        write_atomically(rendered.path / "report.csv", exports.as_csv(*reports).encode())
-        write_atomically(rendered.path / "report.html", overview.as_html().encode())
-        for (_, run), report in zip(rendered.runs, reports, strict=True):
-            if report.finished:
-                write_reports(report, run.path)
-    except OSError as error:
-        files = f"not all could be written to {rendered.path}: {error.strerror}"
-        say(f"hpcckpt: reports: {files}")
     if as_json:
         echo_json(whole)
     else:
-        click.echo(f"{overview.as_text()}\n\nReport: {files}")
-    sys.exit(whole.exit_code)
+        click.echo(overview.as_text())
+    files = {
+        rendered.path / "report.json": encode(whole),
+        rendered.path / "report.csv": exports.as_csv(*reports).encode(),
+        rendered.path / "report.html": overview.as_html().encode(),
+    }
+    for report in reports:
+        files |= report_files(report) if report.finished else {}
+    where = f"{rendered.path}/report.html (also .json, .csv), and one in each run's folder"
+    write_and_exit(files, where, as_json, whole.exit_code)

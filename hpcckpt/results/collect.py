@@ -17,7 +17,6 @@ from hpcckpt.results.merge import facts_of
 from hpcckpt.results.notes import notes_on
 from hpcckpt.results.report import Report, Result
 from hpcckpt.results.reports import exports
-from hpcckpt.storage.durable import write_atomically
 from hpcckpt.storage.filesystems.kinds import kind_of
 
 
@@ -67,13 +66,16 @@ def read_is_final(history: History) -> bool:
     return not was_warm and all(result.read.verified for result in report.results)
 
 
-def write_reports(report: Report, folder: Path) -> None:
-    write_atomically(folder / "report.json", encode(report))
-    write_atomically(folder / "report.csv", exports.as_csv(report).encode())
-    write_atomically(folder / "report.md", exports.as_markdown(report).encode())
+def report_files(report: Report) -> dict[Path, bytes]:
     from hpcckpt.results.reports.page import as_html  # Matplotlib is slow to import.
 
-    write_atomically(folder / "report.html", as_html(report).encode())
+    folder = Path(report.run_dir)
+    return {
+        folder / "report.json": encode(report),
+        folder / "report.csv": exports.as_csv(report).encode(),
+        folder / "report.md": exports.as_markdown(report).encode(),
+        folder / "report.html": as_html(report).encode(),
+    }
 
 
 def _ior_command(plan: Plan) -> str:

@@ -19,7 +19,8 @@ _CANNOT_START = re.compile("Can Never Run|too many failed attempts to run")
 _REFUSALS = re.compile(
     r"usage:|directive error|illegal|unknown (queue|resource|or missing)|undefined attribute"
     r"|would exceed|maximum number of jobs|violates queue|rejected|is required|no active allocation"
-    r"|access to queue is denied|queue is not enabled|unauthorized request|bad uid|no default queue",
+    r"|access to queue is denied|queue is not enabled|unauthorized request|bad uid"
+    r"|no default queue",
     re.IGNORECASE,
 )
 _ENDINGS = {-29: "walltime exceeded", -27: "out of memory", 271: "deleted", 265: "killed"}

@@ -29,11 +29,11 @@ _CANNOT_START = re.compile(
 )
 # What sbatch says of a script that it cannot read, and the controller of a job that it rejects.
 _REFUSALS = re.compile(
-    r"unrecognized option|invalid (option|directive|--|numeric|partition|account|qos|wckey|feature)"
-    r"|invalid (node|generic resource|license|time limit)|mutually exclusive|batch script"
-    r"|requested (node|partition|time|reservation|GRES)|violates accounting|access/permission denied"
+    r"unrecognized option|invalid (option|directive|--|numeric|partition|account|qos|wckey)"
+    r"|invalid (feature|node|generic resource|license|time limit)|mutually exclusive|batch script"
+    r"|requested (node|partition|time|reservation|GRES)|violates accounting|permission denied"
     r"|specification (invalid|can not be satisfied)|more processors requested|dependency problem"
-    r"|no partition specified|not permitted to use|access denied to|required partition not available",
+    r"|no partition specified|not permitted to use|access denied to|partition not available",
     re.IGNORECASE,
 )
 _UNUSABLE = re.compile(r"down|drain|drng|fail|maint|inval|futr|\*")

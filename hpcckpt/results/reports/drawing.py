@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -29,7 +28,7 @@ _ENGINE_COLOURS = ("#2563a8", "#e0902b", "#22824a", "#8a56ac", "#17a2b8", "#8c56
 _CEILING_COLOUR = "#59636e"
 _MARKERS, _DASHES = "osD^vPX*", ("-", "--", "-.", ":")
 _MOST_IN_A_LEGEND = 16
-_FORMATS = ("svg", "png", "pdf", "jpg", "jpeg", "eps", "webp")
+_OTHER_FORMATS = ("png", "pdf", "jpg", "jpeg", "eps", "webp")
 
 
 def colour_of(engine: str) -> str:
@@ -88,7 +87,11 @@ def as_svg(figure: Figure) -> str:
     return out.getvalue()[out.getvalue().index("<svg") :]
 
 
-def save(figure: Figure, path: Path) -> None:
-    """In the format that its suffix names. With any other suffix it is SVG."""
-    suffix = path.suffix.lower().removeprefix(".")
-    figure.savefig(path, format=suffix if suffix in _FORMATS else "svg", dpi=150)
+def as_file(figure: Figure, suffix: str) -> bytes:
+    """In the format that the suffix names. With any other suffix it is SVG."""
+    out, kind = io.BytesIO(), suffix.lower().removeprefix(".")
+    if kind in _OTHER_FORMATS:
+        figure.savefig(out, format=kind, dpi=150)
+    else:
+        figure.savefig(out, format="svg", metadata={"Title": "hpcckpt"})
+    return out.getvalue()
