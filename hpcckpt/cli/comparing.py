@@ -91,7 +91,7 @@ def _share(threshold: str | None) -> float | None:
 def _reports_in(paths: Sequence[str]) -> list["Report"]:
     """A study, or a folder of MLPerf's, stands for all of its runs."""
     from hpcckpt.records.history import History
-    from hpcckpt.results.collect import collect
+    from hpcckpt.results.collect import collect, tell_interpreters_apart
     from hpcckpt.results.mlperf.verdict import reports_below
     from hpcckpt.results.overlap import mark_overlaps
 
@@ -109,6 +109,7 @@ def _reports_in(paths: Sequence[str]) -> list["Report"]:
             reports.append(collect(history))
             own.append((reports[-1], history))
     mark_overlaps(own)
+    tell_interpreters_apart(own)
     return reports
 
 

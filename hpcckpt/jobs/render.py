@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 from msgspec.structs import replace
 
-from hpcckpt import data_folder, text
+from hpcckpt import data_folder, masking, text
 from hpcckpt.errors import InputError
 from hpcckpt.jobs.launchers import FoundLauncher, find_launcher, launcher_line
 from hpcckpt.plan.plan import FORMAT, Phase, Plan, Script
@@ -85,7 +85,7 @@ def scripts(run: RunDir) -> dict[str, str]:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["code"] = Code
+    environment.filters |= {"code": Code, "quoted": shlex.quote}
     try:
         if own and not own.is_file():
             raise jinja2.TemplateError("there is no such file")
@@ -100,6 +100,14 @@ def scripts(run: RunDir) -> dict[str, str]:
         time_limit=plan.settings.walltime,
         job_id=scheduler.job_id_in_shell,
         python=plan.settings.python,
+        masked_python=masking.mask_command(plan.settings.python),
+        masked_lines={
+            line: masking.mask_command(line) for line in plan.site.setup + plan.site.mount
+        },
+        secrets=plan.mask.secrets,
+        secret_name=masking.SECRET_NAME,
+        shortest_secret=masking.SHORTEST_SECRET,
+        hidden=masking.HIDDEN,
         exit_stopped=EXIT_CODES["stopped"],
         write_args=json.dumps(plan.stamped_args("write")),
         read_args=json.dumps(plan.stamped_args("read")),

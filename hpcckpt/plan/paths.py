@@ -13,6 +13,7 @@ from hpcckpt.config.settings import Settings, flag
 from hpcckpt.config.sites import Site
 from hpcckpt.config.sources import Request
 from hpcckpt.errors import InputError
+from hpcckpt.masking import HIDDEN
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
 
@@ -89,6 +90,10 @@ def _absolute(path: str) -> str:
 
 
 def _python(command: str) -> str:
+    if HIDDEN in command:
+        raise InputError(
+            f"--python {command!r}: a report has hidden a value as {HIDDEN}. Fill it in."
+        )
     try:
         words = shlex.split(command) or [sys.executable]
     except ValueError as error:

@@ -1,14 +1,16 @@
 """The plan: everything that the jobs need, resolved once on the login node."""
 
+import shlex
 from typing import Literal
 
 import msgspec
 
 from hpcckpt import text
-from hpcckpt.config.settings import Settings
+from hpcckpt.config.settings import ENGINE_KEYS, Settings
 from hpcckpt.config.sites import Queue, Site
 from hpcckpt.engines import ENGINES
 from hpcckpt.engines.spec import EngineSpec, Package
+from hpcckpt.masking import OutputMask, mask_command
 from hpcckpt.parsing.keys import keys_of
 from hpcckpt.plan.division import DivisionEntry, JobSize
 from hpcckpt.plan.variants import Variant
@@ -98,12 +100,31 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             for job in (self.write, self.read)
         )
         model = "/".join(settings.model.split("/")[-2:]) + (", scaled" if settings.size else "")
+        if settings.model.startswith("/"):  # Else "verified" would seem to be said of those files.
+            model = f"made-up values in the shapes of {model}"
         training = f"{text.duration(settings.train_step)} steps, " if settings.train_step else ""
         return (
             f"{settings.checkpoints} x {text.size(self.bytes_per_checkpoint)} ({model}), {write}"
             f"{f', read by {read}' if read != write else ''}, {settings.platform.upper()}, "
             f"{training}site {self.site.name}"
         )
+
+    @property
+    def mask(self) -> OutputMask:
+        site, settings = self.site, self.settings
+        lines = [*site.setup, *site.mount, *site.directives, settings.python]
+        return OutputMask(
+            lines=[*lines, shlex.join(site.launcher_args)] if site.launcher_args else lines,
+            variables=site.environment,
+            public=[settings.run_dir, settings.checkpoint_folder],
+            settings=ENGINE_KEYS,
+        )
+
+    @property
+    def shared_settings(self) -> dict[str, object]:
+        return msgspec.structs.asdict(self.settings) | {
+            "python": mask_command(self.settings.python)
+        }
 
     def stamped_args(self, phase: Phase) -> dict[str, bool | int]:
         """MLPerf's names for what a launch was asked to do."""

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from hpcckpt.config.settings import KEYS, flag, typed_form
 from hpcckpt.config.sources import Request
 from hpcckpt.errors import InputError
+from hpcckpt.masking import mask_commands
 from hpcckpt.parsing import hosts
 from hpcckpt.parsing.keys import Table, located, parse_table
 from hpcckpt.plan.build import build_plan
@@ -27,6 +28,7 @@ class Member(msgspec.Struct, frozen=True):
 
     folder: str  # Below the study's.
     varied: dict[str, object]
+    run_id: str = ""  # Empty if it is not known.
 
     @property
     def name(self) -> str:
@@ -55,16 +57,28 @@ def plan_study(
         if base.origins.get(key) in (flag(key), "KEY=VALUE"):
             raise InputError(f"{key} is both varied and set. Leave out {flag(key)}.")
     folder = new_folder(base, secrets.token_hex(2))
+    combinations = [
+        dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())
+    ]
+    parsed = [{key: KEYS[key].parse(value) for key, value in each.items()} for each in combinations]
     members, plans = [], []
-    for number, values in enumerate(itertools.product(*choices.values()), 1):
-        typed = dict(zip(choices, values, strict=True))
-        varied = {key: KEYS[key].parse(value) for key, value in typed.items()}
+    for number, (typed, varied) in enumerate(zip(combinations, masked(parsed), strict=True), 1):
         words = re.sub(r"[^A-Za-z0-9.]+", "-", describe(varied))[:60].strip("-.")
-        members.append(Member(f"{number:02d}-{words}", varied))
+        name = f"{number:02d}-{words}"
         with located(describe(varied)):
-            request = request_with(typed | {"run_dir": f"{folder}/{members[-1].folder}"})
+            request = request_with(typed | {"run_dir": f"{folder}/{name}"})
             plans.append(build_plan(_with_its_nodes(request), attended=attended))
+        members.append(Member(name, varied, plans[-1].run_id))
     return StudyPlan(folder=folder, runs=tuple(members)), plans
+
+
+def masked(varied: Sequence[Table]) -> list[Table]:
+    """What is varied names a run in its folder and in reports, and --python may hold a secret."""
+    pythons = mask_commands([str(each.get("python", "")) for each in varied])
+    return [
+        each | {"python": python} if "python" in each else each
+        for each, python in zip(varied, pythons, strict=True)
+    ]
 
 
 def _parse_axes(axes: Sequence[str]) -> dict[str, list[str]]:

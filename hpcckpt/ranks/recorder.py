@@ -6,7 +6,6 @@ import platform
 import time
 from collections.abc import Sequence
 
-import msgspec
 import psutil
 from mpi4py import MPI
 
@@ -31,7 +30,7 @@ class Recorder:
     def begin(self, opened: Opened, clients: list[Client], mount: Mount) -> None:
         """Comes before the first byte moves, so that even a killed read counts as one."""
         plan, record = self._plan, self._record
-        record.args = msgspec.structs.asdict(plan.settings) | plan.stamped_args(record.phase)
+        record.args = plan.shared_settings | plan.stamped_args(record.phase)
         record.args["fsync"] = opened.fsynced
         record.series, record.striping = opened.series.name, opened.striping
         record.hosts, record.filesystem = [client.node for client in clients], mount

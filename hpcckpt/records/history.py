@@ -72,6 +72,8 @@ class History:
             except DamagedRecord as error:
                 history.damaged.append(str(error))
                 continue
+            # The file `ending` is not masked, nor is the record of an earlier release.
+            record.error = record.error and run.plan.mask(record.error)
             is_ours = record.run_id == run.plan.run_id
             (history.launches if is_ours else history.foreign).append(Recorded(launch, record))
         return history

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from hpcckpt.errors import Failure
+from hpcckpt.masking import OutputMask
+from hpcckpt.plan.plan import Plan
 from hpcckpt.records.metadata import Checkpoint, Metadata, Status, Step, now
 from hpcckpt.records.samples import NodeSample, decode_samples, encode_samples
 from hpcckpt.records.stored import DamagedRecord, decode, encode
@@ -107,6 +110,7 @@ class Launch(NamedTuple):
         record = self._read_record()
         if record.status != "ok" and ending.status != "ok":
             ending.apply_to(record)
+            record.error = record.error and self._mask()(record.error)
             record.invocation_end_time = record.invocation_end_time or now()
             self.save(record)
 
@@ -126,6 +130,12 @@ class Launch(NamedTuple):
         if step.checksum_with(content, record.filesystem) != step.checksum:
             raise DamagedRecord(f"{path} or its step in metadata.json fails its checksum.")
         return decode_samples(content)
+
+    def _mask(self) -> OutputMask:
+        try:
+            return decode(self.path.parents[1] / "plan.json", Plan).mask
+        except Failure:
+            return OutputMask()
 
     def _read_record(self) -> Metadata:
         with contextlib.suppress(OSError):

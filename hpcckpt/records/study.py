@@ -4,9 +4,11 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from hpcckpt.config.settings import KEYS
 from hpcckpt.errors import Failure
-from hpcckpt.plan.study import Member, StudyPlan
+from hpcckpt.plan.study import Member, StudyPlan, masked
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.stored import DamagedRecord, decode
 
@@ -25,12 +27,27 @@ class Study(NamedTuple):
         plan = decode(study.path / STUDY_FILE, StudyPlan)
         if not plan.runs or not all(map(_is_coherent, plan.runs)):
             raise DamagedRecord(f"{study.path / STUDY_FILE} is damaged, or from a newer hpcckpt.")
-        for member in plan.runs:
+        for stored, varied in zip(plan.runs, masked([m.varied for m in plan.runs]), strict=True):
+            member = replace(stored, varied=varied)
             try:
-                study.runs.append((member, RunDir.open(study.path / member.folder)))
+                study.runs.append((member, _open_run(study.path, plan, member)))
             except Failure as error:
                 study.lost.append(f"{member.name}: {error}")
         return study
+
+
+def _open_run(folder: Path, plan: StudyPlan, member: Member) -> RunDir:
+    run = RunDir.open(folder / member.folder)
+    rendered_in = run.plan.settings.run_dir
+    if (
+        member.run_id not in ("", run.plan.run_id)
+        or rendered_in != f"{plan.folder}/{member.folder}"
+    ):
+        raise Failure(
+            f"{run.path} is not this study's run: it holds run {run.plan.run_id}, which was "
+            f"rendered in {rendered_in}. Put the study's own run back."
+        )
+    return run
 
 
 def is_study(path: str | Path) -> bool:

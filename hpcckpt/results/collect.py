@@ -1,10 +1,10 @@
 """Builds a run's report, and writes it in every form."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-
 from hpcckpt.engines import ENGINES
+from hpcckpt.masking import mask_commands
 from hpcckpt.plan.plan import Plan
 from hpcckpt.records.history import History
 from hpcckpt.records.standing import Standings
@@ -32,6 +32,7 @@ def collect(history: History, standings: Standings | None = None, mtbf: int = 0)
     records = [each.record for each in history.launches if each.record.versions]
     latest = records[-1] if records else None
     filesystem = f"{latest.filesystem.type} at {plan.settings.checkpoint_folder}" if latest else ""
+    next_command = "" if standings.read.done else context.next_command(history, standings)
     report = facts.report(
         findings,
         finished,
@@ -41,11 +42,11 @@ def collect(history: History, standings: Standings | None = None, mtbf: int = 0)
         workload=plan.workload,
         machine=context.machine_of(history),
         ior_command=_ior_command(plan),
-        log_tail=context.failed_log_tail(standings),
-        next_command="" if standings.read.done else context.next_command(history, standings),
+        log_tail=context.failed_log_tail(standings, plan.mask),
+        next_command=context.shared_command(next_command),
         filesystem=filesystem + (f" ({latest.striping})" if latest and latest.striping else ""),
-        command=plan.command,
-        settings=msgspec.structs.asdict(plan.settings),
+        command=context.shared_command(plan.command),
+        settings=plan.shared_settings,
         versions=(latest.versions | {"device": latest.platform}) if latest else {},
     )
     _add_shares_of_raw(report.results)
@@ -57,6 +58,13 @@ def collect(history: History, standings: Standings | None = None, mtbf: int = 0)
         report.tuning = tuning.rank(report.results, plan, mtbfs[0]) if plan.tuning else None
     report.notes = [*plan.notes, *notes_on(report, plan, mtbf or plan.settings.mtbf)]
     return report
+
+
+def tell_interpreters_apart(runs: Sequence[tuple[Report, History]]) -> None:
+    """Two runs whose --python differs only in a hidden value must not seem to be alike."""
+    masked = mask_commands([history.run.plan.settings.python for _, history in runs])
+    for (report, _), python in zip(runs, masked, strict=True):
+        report.settings["python"] = python
 
 
 def read_is_final(history: History) -> bool:

@@ -1,11 +1,13 @@
 """What a report tells a reader who was not there: the machine, and what to do after a failure."""
 
 import contextlib
+import itertools
 import re
 import shlex
 from pathlib import Path
 
 from hpcckpt.config.settings import typed_form
+from hpcckpt.masking import OutputMask, mask_command, mask_passwords
 from hpcckpt.plan.plan import Plan
 from hpcckpt.records.history import History
 from hpcckpt.records.standing import Standings
@@ -25,18 +27,18 @@ def machine_of(history: History) -> Machine | None:
         read_hosts=[node.host for node in read.hosts] if read else [],
         cpu=write.cpu,
         memory_bytes=write.node_memory_bytes,
-        mount_source=write.filesystem.source,
+        mount_source=mask_passwords(write.filesystem.source),
         mount_point=write.filesystem.point,
-        mount_options=write.mount_options,
+        mount_options=mask_passwords(write.mount_options),
         striping=write.striping,
     )
 
 
-def failed_log_tail(standings: Standings) -> list[str]:
+def failed_log_tail(standings: Standings, mask: OutputMask) -> list[str]:
     """The last lines of the log of the first phase that failed."""
     for standing in standings:
         if standing.failed and standing.log:
-            return _tail(standing.log)
+            return mask("\n".join(_tail(standing.log))).splitlines()
     return []
 
 
@@ -56,6 +58,12 @@ def next_command(history: History, standings: Standings) -> str:
     return "" if is_busy else f"hpcckpt submit {path}"
 
 
+def shared_command(command: str) -> str:
+    """A command line of hpcckpt's, whose --python may set variables."""
+    pairs = itertools.pairwise(["", *shlex.split(command)])
+    return shlex.join(mask_command(word) if flag == "--python" else word for flag, word in pairs)
+
+
 def _with_twice_the_time(plan: Plan) -> str:
     words = shlex.split(plan.command)
     if "--walltime" in words:
@@ -66,6 +74,7 @@ def _with_twice_the_time(plan: Plan) -> str:
 
 def _tail(log: Path) -> list[str]:
     with contextlib.suppress(OSError), log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _LOG_BYTES))
+        if file.seek(max(0, log.stat().st_size - _LOG_BYTES)):
+            file.readline()  # The rest of a line may be a value whose name was cut off.
         return _COLOUR_CODE.sub("", file.read().decode(errors="replace")).splitlines()[-_LOG_LINES:]
     return []

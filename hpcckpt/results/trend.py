@@ -16,7 +16,7 @@ from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.results import overlap, significance
 from hpcckpt.results.advice.compare import differing_settings
-from hpcckpt.results.collect import collect
+from hpcckpt.results.collect import collect, tell_interpreters_apart
 from hpcckpt.results.report import Rates, Report, Result, Verdict
 
 _FEWEST_EARLIER, _MOST_EARLIER = 3, 30
@@ -61,6 +61,7 @@ def trend_of(folder: Path, threshold: float | None) -> tuple[Trend, list[Workloa
     if not (pairs or unreadable):
         raise InputError(f"{folder} holds no run. Give a folder that has run directories below it.")
     overlap.mark_overlaps(pairs, look_beside=False)
+    tell_interpreters_apart(pairs)
     never = datetime.max.replace(tzinfo=UTC)
     reports = sorted((r for r, _ in pairs), key=lambda r: (r.start_time or never, r.run_dir))
     runs = [(_entry(report), report) for report in reports]

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import msgspec
 
+from hpcckpt.masking import mask_passwords
+
 RAM_DISKS = ("/dev/ram", "/dev/zram")
 LOOP_DEVICES = ("/dev/loop",)
 _BLOCK_DEVICES = Path("/sys/class/block")
@@ -35,7 +37,8 @@ def mount_of(path: Path) -> Mount:
         is_late_root = mounted.mountpoint == "/" and found.point not in ("", "/")
         if target.is_relative_to(mounted.mountpoint) and not is_late_root:
             options = [option.partition("=")[0] for option in mounted.opts.split(",")]
-            found = Mount(mounted.fstype, mounted.device, mounted.mountpoint, "fsc" in options)
+            source = mask_passwords(mounted.device)
+            found = Mount(mounted.fstype, source, mounted.mountpoint, "fsc" in options)
     for device in _devices_in(found.source):
         if device.startswith(RAM_DISKS + LOOP_DEVICES):
             return Mount(found.type, device, found.point)
@@ -46,7 +49,7 @@ def options_of(mount: Mount) -> str:
     import psutil
 
     found = [each for each in psutil.disk_partitions(all=True) if each.mountpoint == mount.point]
-    return found[-1].opts if found else ""
+    return mask_passwords(found[-1].opts) if found else ""
 
 
 def _devices_in(source: str) -> Iterator[str]:
