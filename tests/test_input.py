@@ -171,6 +171,14 @@ def test_later_sources_win_and_are_named(monkeypatch):
     assert {key: (shown["settings"][key], shown["origins"][key]) for key in expected} == expected
 
 
+def test_a_run_here_keeps_the_folder_and_the_target_of_a_clusters_defaults(monkeypatch):
+    defaults = {"SITE": "slurm", "NODES": "64", "MIN_WRITE": "100TiB/s", "CHECKPOINT_FOLDER": "F"}
+    for name, value in defaults.items():
+        monkeypatch.setenv(f"HPCCKPT_{name}", value)
+    outcome = hpcckpt("run --size 1MiB --engine raw --checkpoints 1")
+    outcome.expect(1, "without your site, nodes", "the write must reach", f"{os.getcwd()}/F")
+
+
 def test_hpc_is_off_unless_asked_for_or_declared_by_the_site():
     assert [view(line)["hpc"] for line in ("", "--hpc")] == [False, True]
     assert view("--site alcf-polaris --no-hpc")["hpc"] is False

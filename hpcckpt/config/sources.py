@@ -18,6 +18,13 @@ from hpcckpt.parsing.keys import Table, located, parse_table, plain_key, spellin
 Layer = tuple[str, Table]
 FROM_SITE = "site profile"
 _WORD = "KEY=VALUE"
+# Defaults that place a job on a cluster, or size it for one. Targets and folders hold anywhere.
+_FOR_A_CLUSTER = {
+    *("site", "daos", "account", "queue", "reservation", "nodelist", "exclude", "avoid_writers"),
+    *("nodes", "ranks_per_node", "read_nodes", "read_ranks_per_node", "walltime", "python"),
+    *("platform", "devices_per_rank", "replicas", "tensor_parallel"),
+    *("model", "size", "size_per_node"),
+}
 
 
 class Request(NamedTuple):
@@ -52,9 +59,15 @@ def gather(
 
     wanted, _ = _flatten(ambient + explicit)
     site, site_settings = load_site(wanted.get("site", "local"), wanted)
+    notes: tuple[str, ...] = ()
     if here and not site.is_local and "site" not in _flatten(explicit)[0]:
-        ambient = []  # Their folder and node counts were meant for that cluster.
-        site, site_settings = load_site("local", _flatten(explicit)[0])
+        left_out = [name for name in _flatten(ambient)[0] if name in _FOR_A_CLUSTER]
+        notes = (f"This runs here, not on {site.name}, so without your {', '.join(left_out)}.",)
+        ambient = [
+            (origin, {name: value for name, value in layer.items() if name not in left_out})
+            for origin, layer in ambient
+        ]
+        site, site_settings = load_site("local", _flatten(ambient + explicit)[0])
 
     values, origins = _flatten([(FROM_SITE, site_settings), *ambient, *explicit])
     # A site's size goes with its model, and its expected file system with its folder.
@@ -66,7 +79,7 @@ def gather(
     # The closed division needs the default number of checkpoints, which a site may have lowered.
     if values.get("division") == "closed" and origins.get("checkpoints") == FROM_SITE:
         del values["checkpoints"], origins["checkpoints"]
-    request = Request(Settings(**values), site, origins)
+    request = Request(Settings(**values), site, origins, notes)
     return _with_mesh_and_notes(request, of_maxtext) if of_maxtext else request
 
 
@@ -112,7 +125,8 @@ def _with_mesh_and_notes(request: Request, run: maxtext.MaxTextRun) -> Request:
     mesh = {name: size for name, size in mesh.items() if not request.chosen(name)}
     origins |= dict.fromkeys(mesh, maxtext.ORIGIN)
     replaced = [name for name, origin in origins.items() if origin != maxtext.ORIGIN]
-    return Request(replace(settings, **mesh), request.site, origins, tuple(run.notes(replaced)))
+    notes = (*request.notes, *run.notes(replaced))
+    return Request(replace(settings, **mesh), request.site, origins, notes)
 
 
 def _keep_one_size(values: Table, origins: dict[str, str], order: list[str]) -> None:
