@@ -266,6 +266,13 @@ def test_a_cache_on_the_nodes_disk_is_out_of_evictions_reach(options, verdict, m
     assert deciding_rule(read).verdict == verdict
 
 
+@pytest.mark.parametrize(("fetched", "verdict"), [(None, "unproven"), (0, "warm"), (SIZE, "cold")])
+def test_on_nfs_only_the_counter_sees_past_a_cache_on_disk(fetched, verdict):
+    sample = seen(fetched=fetched, wrote=True)
+    read = NodeRead.of(sample, sample.cache, kind_of(Mount("nfs4", caches_on_disk=True)))
+    assert deciding_rule(read).verdict == verdict
+
+
 @pytest.mark.parametrize(
     ("filesystem", "boot_ids", "devices", "sharing"),
     [

@@ -70,6 +70,7 @@ def _earlier_roles(nodes: list[Client], earlier: Sequence[Metadata]) -> Iterator
     """For each node its own roles, and then those of other containers that used its mount."""
     by_host: dict[str, list[tuple[Node, _Role]]] = {}
     by_mount: dict[tuple[str, int] | None, list[_Role]] = {}
+    survives_a_reboot = any(record.filesystem.caches_on_disk for record in earlier)
     for record in earlier:
         for client, first in zip(record.clients, _first_ranks(record.clients), strict=False):
             role = _Role(record.phase, range(first, first + client.node.ranks))
@@ -78,7 +79,7 @@ def _earlier_roles(nodes: list[Client], earlier: Sequence[Metadata]) -> Iterator
                 by_mount.setdefault(client.mount_id, []).append(role)
     for client in nodes:
         of_host = by_host.get(client.node.host, ())
-        own = [role for node, role in of_host if client.node.is_same(node)]
+        own = [role for node, role in of_host if survives_a_reboot or client.node.is_same(node)]
         yield list(dict.fromkeys(own + by_mount.get(client.mount_id, [])))
 
 

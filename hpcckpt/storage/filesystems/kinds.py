@@ -94,8 +94,9 @@ def kind_of(mount: Mount) -> FileSystem:
     known = (kind for kind in FILE_SYSTEMS if mount.type in kind.mount_types)
     kind = next(known, FileSystem(mount.type))
     # Eviction does not reach a cache on disk, and only a counter of bytes sees past it.
-    if mount.caches_on_disk and not kind.fetch_counter:
-        return replace(kind, page_cache_only=False, own_cache=True, cache_per_mount=False)
+    if mount.caches_on_disk:
+        own_cache = not kind.fetch_counter
+        return replace(kind, page_cache_only=False, own_cache=own_cache, cache_per_mount=False)
     return kind
 
 
