@@ -34,6 +34,7 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith(("HPCCKPT_", "SLURM_", "PBS_"))]:
         del os.environ[name]
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Every rank would compile the package anew.
+    os.umask(0o022)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import string
+import struct
 import sys
 from pathlib import Path
 
@@ -14,15 +15,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcckpt.masking import OutputMask, mask_command, mask_passwords
+from tests.slurm_cluster import skip_without
 from tests.support import (
     QUICK,
+    SMALL,
+    checkpoint_folder,
     edit_json,
     files_below,
     hpcckpt,
     in_second_step,
     launch,
+    on_call,
+    python_with,
     records,
     rendered,
+    shell,
+    with_own_mounts,
 )
 from tests.synthetic import make_run
 
@@ -168,3 +176,64 @@ def test_a_line_that_was_added_by_hand_is_not_quoted_in_the_record():
     )
     launch(script.parent, "write").expect(1)
     assert records("run")[0]["error"].endswith("failed: A ...")
+
+
+def modes_below(*folders):
+    paths = [path for folder in folders for path in (folder, *folder.rglob("*"))]
+    return {path.stat().st_mode & 0o777 for path in paths}
+
+
+@pytest.mark.parametrize(
+    ("plan", "folder", "later_umask", "made"),
+    [
+        (0o600, 0o755, 0o000, 0o700),
+        (0o644, 0o755, 0o077, 0o755),
+        (0o644, 0o750, 0o002, 0o750),
+    ],
+)
+def test_what_is_made_later_is_as_open_as_the_plan(plan, folder, later_umask, made):
+    run = rendered(f"{QUICK} --keep")
+    (run / "plan.json").chmod(plan)
+    run.chmod(folder)
+    (run / "logs/write.out").touch(0o666)
+    for phase in ("write", "read"):
+        launch(run, phase, umask=later_umask).expect(0)
+    assert modes_below(run / "invocations", run / "checkpoints") == {made, made & 0o666}
+    shell("hpcckpt", "collect", run, umask=0).expect(0)
+    files = [*run.glob("logs/*"), *run.glob("report.*")]
+    assert {path.stat().st_mode & 0o777 for path in files} == {made & 0o666}
+
+
+@pytest.mark.parametrize("has_default_acl", [False, True])
+def test_only_the_owner_can_write_among_the_checkpoints(has_default_acl):
+    Path("scratch").mkdir()
+    if has_default_acl:  # As setfacl -d -m u::rwx,g::rwx,o::rx stores it.
+        entries = [(0x01, 7), (0x04, 7), (0x20, 5)]
+        acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each, -1) for each in entries)
+        os.setxattr("scratch", "system.posix_acl_default", acl)
+    line = f"hpcckpt run {QUICK} --keep --run-dir run --checkpoint-folder scratch"
+    shell(*line.split(), umask=0o002).expect(0)
+    assert modes_below(checkpoint_folder("run")) == {0o755, 0o644}
+    assert Path("run/logs/001-write.log").stat().st_mode & 0o777 == 0o664
+
+
+def test_a_private_runs_pbs_log_is_private():
+    shell(*["hpcckpt", "render", "--site", "pbs", "--run-dir", "run"], umask=0o077).expect(0)
+    assert "#PBS -W umask=077" in Path("run/write.sh").read_text()
+
+
+def test_a_local_run_listens_on_loopback_alone():
+    """The machine's name leads to another interface, as on a workstation."""
+    lists = "os.system('ss -Hltun >listening')"
+    python = python_with(on_call(2, "write", lists))
+    script = f"""
+ip link set lo up; ip link add eth0 type veth peer name eth1; ip address add 10.77.0.1/24 dev eth0
+ip link set eth0 up; ip link set eth1 up; ip route add default dev eth0
+printf '127.0.0.1 localhost\\n10.77.0.1 desk\\n' >hosts; mount --bind hosts /etc/hosts
+hostname desk
+until [[ $(ip link show eth0) == *'state UP'* ]]; do sleep 0.1; done
+hpcckpt run {SMALL} --engine orbax,raw --run-dir run --python {python}"""
+    skip_without("ip", "ss")
+    with_own_mounts("-c", 'unshare --net --uts bash -ec "$0"', script).expect(0)
+    addresses = [line.split()[4] for line in Path("run/listening").read_text().splitlines()]
+    assert addresses and [each for each in addresses if "127.0.0.1" not in each] == []

@@ -14,6 +14,7 @@ from hpcckpt.cli.options import (
     SettingsCommand,
     given_flags,
     json_option,
+    open_run,
     open_study,
     render_only_option,
     request_from,
@@ -63,7 +64,6 @@ def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None
     `hpcckpt submit RUN` queues what is still missing of a rendered run, or of a study.
     """
     from hpcckpt.jobs.study import check_may_go_alone
-    from hpcckpt.records.rundir import RunDir
 
     words = options["assignments"]
     if not words or (("=" in words[0] or is_yaml(words[0])) and not Path(words[0]).is_dir()):
@@ -77,7 +77,7 @@ def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None
             studies.check_unstarted(study)
         studies.submit_study(study, as_json, wait)
         return
-    rendered = RunDir.open(words[0])
+    rendered = open_run(words[0])
     check_may_go_alone(rendered)
     if not skip_checks and not rendered.launches():
         _check(rendered)

@@ -13,6 +13,7 @@ from hpcckpt.config.sources import Request, gather
 from hpcckpt.errors import Failure
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import plain_key
+from hpcckpt.storage.permissions import no_more_open_than
 
 if TYPE_CHECKING:
     from hpcckpt.records.rundir import RunDir
@@ -92,14 +93,24 @@ def request_from(options: dict[str, Any], here: bool = False) -> Request:
 def open_run(path: str) -> "RunDir":
     from hpcckpt.records.rundir import RunDir
 
-    return RunDir.open(path)
+    run = RunDir.open(path)
+    _keep_as_private_as(run)
+    return run
 
 
 def open_study(path: str) -> "Study | None":
     """None if the folder is no study's."""
     from hpcckpt.records.study import Study, is_study
 
-    return Study.open(path) if is_study(path) else None
+    study = Study.open(path) if is_study(path) else None
+    for _, run in study.runs if study else ():
+        _keep_as_private_as(run)
+    return study
+
+
+def _keep_as_private_as(run: "RunDir") -> None:
+    """For all that the command goes on to write."""
+    click.get_current_context().with_resource(no_more_open_than(run.umask))
 
 
 def complete_site(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:

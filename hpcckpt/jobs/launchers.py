@@ -47,11 +47,23 @@ def find_launcher(plan: Plan) -> FoundLauncher:
     reply = call(command, "--version")
     for family, launcher in LAUNCHERS.items():
         if any(mark in reply.out + reply.err for mark in launcher.version_marks):
-            return FoundLauncher(family, command)
+            return _without_a_port(plan, FoundLauncher(family, command))
     raise InputError(
         f"cannot tell which launcher {command} is ({reply.complaint[:200]}). "
         f"Name it in a profile, as launcher = one of {', '.join(LAUNCHERS)}."
     )
+
+
+def _without_a_port(plan: Plan, found: FoundLauncher) -> FoundLauncher:
+    """Hydra always listens on every interface. MPICH's launcher for one machine listens on none."""
+    site = plan.site
+    forker = Path(shutil.which(found.command) or found.command).with_name(
+        LAUNCHERS["gforker"].command
+    )
+    needs_hydra = site.launcher_command or site.launcher_args or site.node_cpus
+    if found.family == "hydra" and site.is_local and not needs_hydra and forker.exists():
+        return FoundLauncher("gforker", str(forker))
+    return found
 
 
 def launcher_line(plan: Plan, found: FoundLauncher, layout: Layout) -> str:

@@ -15,6 +15,7 @@ from hpcckpt.plan.plan import FORMAT, Phase, Plan, Script
 from hpcckpt.records.close import EXIT_CODES
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.stored import encode
+from hpcckpt.storage import permissions
 from hpcckpt.workload.layout import Layout
 
 _PHASES: dict[Script, tuple[Phase, ...]] = {
@@ -145,6 +146,7 @@ def _context(run: RunDir, job: Script, launcher: FoundLauncher) -> dict[str, obj
         "account": settings.account,
         "queue": plan.queue,
         "log": str(run.scheduler_log(job)),
+        "umask": f"{permissions.umask():03o}",  # The plan is written under it.
         "directives": [_bare(directive) for directive in directives],
         "setup": [*site.setup, *site.mount],
         "environment": site.environment,

@@ -1,6 +1,7 @@
 """One rank: python -m hpcckpt.ranks RUN write|read [--launch DIR] [--restartable]"""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -8,6 +9,14 @@ from hpcckpt.errors import Failure
 from hpcckpt.ranks.guard import Guard
 from hpcckpt.records.launch import Launch
 from hpcckpt.records.rundir import RunDir
+
+# Else MPI listens on every network that the machine has, though all its ranks are here.
+_ONE_MACHINE_ONLY = {
+    "UCX_TLS": "self,sm",
+    "FI_TCP_IFACE": "lo",
+    "FI_SOCKETS_IFACE": "lo",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+}
 
 
 def main() -> None:
@@ -21,6 +30,12 @@ def main() -> None:
         run = RunDir.open(args.run_dir)
     except Failure as error:
         sys.exit(f"hpcckpt: {error}")
+    # A launcher need not pass the script's umask on. Only the owner may write among the
+    # checkpoints, since reading one of PyTorch's runs the pickle in it.
+    os.umask(run.umask | 0o022)
+    if run.plan.site.is_local:
+        for name, value in _ONE_MACHINE_ONLY.items():
+            os.environ.setdefault(name, value)
     launch = Launch(args.launch) if args.launch else None
     elastic = run.plan.settings.elastic and args.restartable
     with Guard(args.phase, launch, elastic, run.plan.start_up_timeout) as guard:

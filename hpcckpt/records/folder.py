@@ -18,6 +18,7 @@ from hpcckpt import text
 from hpcckpt.errors import Failure
 from hpcckpt.plan.plan import Plan
 from hpcckpt.records.metadata import Checkpoint
+from hpcckpt.storage import permissions
 from hpcckpt.storage.durable import write_atomically
 
 MARK = "hpcckpt-run-id"
@@ -106,10 +107,13 @@ class CheckpointFolder:
     def claim(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            self.path.mkdir()
+            self.path.mkdir(0o755)
         except FileExistsError:
             self._check_mark()
             return
+        with contextlib.suppress(OSError):  # An inherited default ACL would override the umask.
+            os.removexattr(self.path, "system.posix_acl_default")
+            self.path.chmod(self.path.stat().st_mode & ~permissions.umask())
         try:
             write_atomically(self.mark, f"{self._plan.run_id}\n".encode())
         except OSError:

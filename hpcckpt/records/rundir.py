@@ -43,6 +43,17 @@ class RunDir(NamedTuple):
         return not self.is_elsewhere or self.path.stat().st_ino == self.plan.run_dir_inode
 
     @property
+    def umask(self) -> int:
+        """Under it, a new file is as open as the plan is. record.sh works out the same."""
+        plan_mode, folder_mode = (self.path / "plan.json").stat().st_mode, self.path.stat().st_mode
+        umask = 0
+        for shift in (3, 0):  # The group, and all others.
+            may_read = (plan_mode >> shift) & 0o4 and (folder_mode >> shift) & 0o5 == 0o5
+            may_write = may_read and (plan_mode >> shift) & 0o2
+            umask |= (0 if may_write else 0o2 if may_read else 0o7) << shift
+        return umask
+
+    @property
     def checkpoints(self) -> CheckpointFolder:
         return CheckpointFolder(self.plan, self.path if self.is_elsewhere else None)
 

@@ -89,6 +89,7 @@ LAUNCHERS = {
         refusal=r"srun: error: (?:Invalid MPI type|Unable to create step).*",
     ),
     "hydra": Launcher("mpiexec", _hydra, ("HYDRA",)),
+    "gforker": Launcher("mpiexec.gforker", lambda start: [f"-n {start.ranks}"]),
     "openmpi": Launcher("mpiexec", _open_mpi, ("Open MPI", "OpenRTE"), needs_its_own_mpi=True),
     "pals": Launcher(
         "mpiexec",
