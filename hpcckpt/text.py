@@ -45,6 +45,10 @@ def figure(value: float | None) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
 
+def rate(value: float | None, is_upper_bound: bool) -> str:
+    return f"at most {figure(value)}" if value and is_upper_bound else figure(value)
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

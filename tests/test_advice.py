@@ -191,7 +191,7 @@ def test_a_gate_fails_a_run_that_lacks_one_of_the_baselines_engines():
 def test_a_fall_inside_its_own_error_is_no_regression():
     make_run("base", "checkpoints=3", seconds=lambda _, __, number: (0.2, 0.3, 0.25)[number - 1])
     make_run("new", "checkpoints=3", seconds=lambda _, __, number: (0.2, 0.55, 0.25)[number - 1])
-    hpcckpt("compare base new --threshold 10%").expect(0, "0.75", "checkpoints would")
+    hpcckpt("compare base new --threshold 10%").expect(3, "0.75", "checkpoints would")
 
 
 def test_only_a_node_that_is_really_slow_is_a_finding_and_it_has_a_cost():
@@ -258,10 +258,10 @@ def test_a_gate_fails_a_fall_that_is_real_though_its_size_is_in_doubt():
     assert row["regression"] and row["high"] > 0.8
 
 
-def test_a_gate_on_single_checkpoints_can_fail_and_says_that_it_may_be_chance():
+def test_a_gate_on_single_checkpoints_passes_no_fall():
     make_run("base", "checkpoints=1")
     make_run("new", "checkpoints=1", seconds=lambda *_: 20.0)
-    hpcckpt("compare base new --threshold 10%").expect(1, "or chance: it takes more checkpoints")
+    hpcckpt("compare base new --threshold 10%").expect(3, "from one checkpoint; about 10 would")
     hpcckpt("compare new base --threshold 10%").expect(0, "cannot tell")
 
 
@@ -273,8 +273,8 @@ def stalling(usual):
 def test_stalls_that_lower_the_rate_are_never_called_no_difference():
     make_run("base", seconds=lambda _, __, number: 2 * (1 + number / 1000))
     make_run("new", seconds=lambda _, __, number: stalling(2)(number))
-    for line in ("compare base new", "compare base new --threshold 10%"):
-        words = hpcckpt(line).expect(0, "0.21", "stalled checkpoints").text
+    for line, code in (("compare base new", 0), ("compare base new --threshold 10%", 3)):
+        words = hpcckpt(line).expect(code, "0.21", "stalled checkpoints").text
         assert "no real difference" not in words and "no regression" not in words
 
 

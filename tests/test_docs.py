@@ -16,7 +16,7 @@ from hpcckpt.storage.filesystems.kinds import FILE_SYSTEMS
 from tests.support import ROOT, hpcckpt, shell
 from tests.synthetic import make_run
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):

@@ -211,6 +211,7 @@ def test_an_orbax_checkpoint_is_taken_as_the_whole_state(ocdbt):
     with context:
         v1.save(Path("step").absolute(), {"w": [np.zeros((6, 7), "f2")], "step": np.array(3, "i4")})
     assert datasize("--model step")["bytes_per_checkpoint"] == 6 * 7 * 2 + 4
+    assert "made-up values in the shapes of" in hpcckpt("datasize --model step").out
 
 
 def test_every_engine_takes_every_dtype_and_odd_shapes_onto_other_ranks():

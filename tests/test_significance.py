@@ -1,6 +1,5 @@
 """How often the advice is wrong, in seeded simulations of the commands' own code."""
 
-import msgspec
 import numpy as np
 import pytest
 
@@ -9,9 +8,10 @@ from hpcckpt.records.samples import NodeSample
 from hpcckpt.results import significance
 from hpcckpt.results.advice.compare import compare
 from hpcckpt.results.advice.tuning import rank
+from hpcckpt.results.nightly import Gate
 from hpcckpt.results.nodes import TimedStep, add_nodes
 from hpcckpt.results.rates import with_rates
-from hpcckpt.results.report import Rates, ReadRates, Report, Result, WriteRates
+from hpcckpt.results.report import Answer, Rates, ReadRates, Report, Result, WriteRates
 from tests.support import plan_of
 
 
@@ -35,24 +35,31 @@ def result(name, saves, restores, losses=()):
         name=name,
         bytes_per_checkpoint=2**30,
         write=with_rates(write, 2**30, saves),
-        read=with_rates(ReadRates(seconds=restores), 2**30, restores),
+        read=with_rates(ReadRates(seconds=restores, cache="cold"), 2**30, restores),
     )
 
 
-def gate_fails(base, new):
+def report_of(result):
     blank = dict.fromkeys(["gap_seconds", "total_seconds"]) | {"findings": [], "launches": []}
     folders = {"checkpoint_folder": "c", "run_dir": "r"}
-    report = Report(
+    return Report(
         valid=True,
         finished=True,
         hpc=False,
-        results=[base],
+        results=[result],
         run_dir="",
         workload="",
         settings=folders,
         **blank,
     )
-    return bool(compare([report, msgspec.structs.replace(report, results=[new])], 0.1).problems)
+
+
+def gate_fails(base, new):
+    """It also holds that no measured fall over the threshold passes."""
+    comparison = compare([report_of(base), report_of(new)], 0.1)
+    has_fallen = any(row.ratio and row.ratio < 0.9 for row in comparison.rows)
+    assert not (has_fallen and comparison.exit_code == 0)
+    return comparison.exit_code == 1
 
 
 @pytest.mark.parametrize("spread", [0.1, 0.2])
@@ -62,6 +69,32 @@ def test_a_gate_passes_like_runs(times, count, spread):
         return result("orbax", times(count, spread), times(count, spread))
 
     assert sum(gate_fails(run(), run()) for _ in range(200)) <= 0.05 * 200
+
+
+def nights(random, between, within, slowdowns):
+    """The gate's answer each morning, for runs of five checkpoints with these two spreads."""
+
+    def times(slowdown):
+        return (slowdown * random.lognormal(0, between) * random.lognormal(0, within, 5)).tolist()
+
+    gate = Gate(0.1)
+    runs = (report_of(result("orbax", times(each), times(each))) for each in slowdowns)
+    return [Answer.worst(each.answer for each in gate.judge(run)) for run in runs]
+
+
+@pytest.mark.parametrize(("between", "within"), [(0, 0.2), (0.05, 0.1), (0.1, 0.2), (0.15, 0.1)])
+def test_like_nights_seldom_fail_and_seldom_cannot_tell(between, within):
+    random = np.random.default_rng(21)
+    sixth = [nights(random, between, within, [1] * 6)[-1] for _ in range(200)]
+    later = [code for _ in range(10) for code in nights(random, between, within, [1] * 46)[6:]]
+    for codes in (sixth, later):
+        assert codes.count(1) < 0.05 * len(codes) and codes.count(3) < 0.1 * len(codes)
+
+
+def test_a_fall_to_half_stays_red_for_thirty_nights():
+    random = np.random.default_rng(21)
+    for _ in range(10):
+        assert nights(random, 0.05, 0.1, [1] * 10 + [2] * 30)[10:] == [1] * 30
 
 
 def test_a_gate_catches_a_fall_of_30_percent_in_one_phase(times):

@@ -3,10 +3,8 @@
 import csv
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from hpcckpt.results import significance
 from tests.support import collected, edit_json, hpcckpt, rendered, severities
 from tests.synthetic import make_run
 
@@ -36,39 +34,8 @@ def test_it_lists_in_time_order_and_marks_what_changed():
     )
 
 
-@pytest.mark.parametrize(
-    ("earlier", "newest", "code", "words"),
-    [
-        (DAYS, 3.0, 1, "REGRESSION"),
-        (DAYS, 2.15, 0, "no regression"),
-        ([2, 3, 1.5, 2.6, 1.7, 2.2], 3.0, 0, "cannot tell it from a bad day"),
-        (DAYS[:2], 9.0, 0, "cannot tell from 2 earlier runs"),
-    ],
-)
-def test_the_newest_is_judged_against_the_day_to_day_spread(earlier, newest, code, words):
-    nightly([0.1] * 3, "nodes=4")  # Another workload, which has no bearing.
-    nightly([*earlier, newest])
-    hpcckpt("history runs --threshold 10%").expect(code, words)
-    flags = [
-        run["regression"] for run in hpcckpt("history runs --threshold 10% --json").json["runs"]
-    ]
-    assert flags == [False] * (3 + len(earlier)) + [bool(code)]
-
-
-def test_an_invalid_newest_run_fails_the_gate():
-    nightly(DAYS)
-    make_run("runs/warm", filesystem="tmpfs")
-    hpcckpt("history runs").expect(0)
-    hpcckpt("history runs --threshold 10%").expect(1, "is invalid")
-    Path("empty").mkdir()
-    hpcckpt("history empty").expect(2, "holds no run")
-
-
-@pytest.mark.parametrize("earlier", [3, 5, 30])
-def test_an_ordinary_day_is_seldom_a_regression(earlier):
-    days = np.random.default_rng(15).lognormal(0, 0.2, (300, earlier + 1)).tolist()
-    alarms = sum(significance.against_earlier(last, rest, 2).is_longer for last, *rest in days)
-    assert 2 * alarms <= 0.05 * 300  # For the write and the read.
+def test_a_folder_without_runs_is_refused():
+    hpcckpt("history .").expect(2, "holds no run")
 
 
 def test_a_contracts_figure_is_a_check_that_keeps_the_diagnosis():
@@ -103,18 +70,3 @@ def test_compare_draws_the_format_that_is_named(name, start):
     hpcckpt("compare --plot", name, make_run("one"), make_run("other")).expect(0)
     assert Path(name).read_bytes().startswith(start)
     assert "Side by side" in Path("hpcckpt-compare.html").read_text()
-
-
-def test_a_newest_run_that_has_not_started_is_not_passed_over():
-    rendered("--site slurm", at="runs/abandoned")
-    run = nightly(DAYS)
-    hpcckpt("history runs --threshold 10%").expect(0, f"The newest run is {run}")
-    rendered("--site slurm", at="runs/tonight")
-    hpcckpt("history runs --threshold 10%").expect(3, "tonight, is not finished")
-
-
-def test_stalls_that_lower_the_newest_rate_are_named():
-    nightly(DAYS)
-    make_run("runs/stalled", seconds=lambda _, __, number: 40.0 if number < 3 else 2.0)
-    outcome = hpcckpt("history runs --threshold 10%").expect(0, "stalled checkpoints it is 0.21")
-    assert "no regression" not in outcome.text

@@ -63,7 +63,7 @@ def cli() -> None:
     On a cluster:  hpcckpt submit --site alcf-polaris --account PROJECT
                    hpcckpt collect RUN
 
-    Exit codes: 0 valid, 1 failed or invalid, 2 bad input, 3 not finished.
+    Exit codes: 0 valid, 1 failed or invalid, 2 bad input, 3 not finished or cannot tell.
     """
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from hpcckpt.cli.options import echo_json, json_option, open_run, open_study, say
-from hpcckpt.errors import InputError
+from hpcckpt.errors import Failure, InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
 
@@ -24,7 +24,11 @@ _USUAL_PLOT = Path("hpcckpt-scaling.svg")
 
 @click.command()
 @click.argument("run_paths", metavar="RUN...", nargs=-1, required=True, type=click.Path())
-@click.option("--threshold", metavar="10%", help="Exit 1 if a rate really falls by more than this.")
+@click.option(
+    "--threshold",
+    metavar="10%",
+    help="Exit 1 if a rate really falls by more than this, and 3 if that cannot be told.",
+)
 @click.option(
     "--plot",
     type=_FILE,
@@ -45,10 +49,12 @@ def compare(
     from hpcckpt.results.reports import overviews
 
     share = _share(threshold)
-    reports = _reports_in(run_paths)
+    reports, missing = _reports_in(run_paths)
+    if missing and len(reports) < 2:
+        raise Failure("\n".join(missing))
     if len(reports) < 2:
         raise InputError("compare needs two or more runs; the first is the baseline.")
-    comparison = comparing.compare(reports, share)
+    comparison = comparing.compare(reports, share, missing)
     scaling = curves(list(zip(comparing.words_of_curves(reports), reports, strict=True)))
     overview = overviews.of_comparison(comparison, reports, scaling)
     drawings = [section.draw for section in overview.sections if section.draw]
@@ -66,7 +72,7 @@ def compare(
 @click.option(
     "--threshold",
     metavar="10%",
-    help="Exit 1 if the newest run fell by more than this, and than its like vary from day to day.",
+    help="Exit 1 if the newest run really fell by more than this, and 3 if that cannot be told.",
 )
 @click.option("--page", type=_FILE, help="The page; else history.html in FOLDER.")
 @json_option
@@ -85,19 +91,20 @@ def history(folder: str, threshold: str | None, page: Path | None, as_json: bool
 
 def _share(threshold: str | None) -> float | None:
     with located("--threshold"):
-        return parsers.share(threshold) if threshold else None
+        return parsers.share(threshold) if threshold is not None else None
 
 
-def _reports_in(paths: Sequence[str]) -> list["Report"]:
-    """A study, or a folder of MLPerf's, stands for all of its runs."""
+def _reports_in(paths: Sequence[str]) -> tuple[list["Report"], list[str]]:
+    """A study, or a folder of MLPerf's, stands for all of its runs. It also names lost ones."""
     from hpcckpt.records.history import History
     from hpcckpt.results.collect import collect, tell_interpreters_apart
     from hpcckpt.results.mlperf.verdict import reports_below
     from hpcckpt.results.overlap import mark_overlaps
 
-    reports, own = [], []
+    reports, own, missing = [], [], []
     for path in paths:
         study = open_study(path)
+        missing += study.lost if study else []
         if not study and os.path.isdir(path) and not Path(path, "plan.json").exists():
             try:
                 reports += reports_below(Path(path))
@@ -110,7 +117,7 @@ def _reports_in(paths: Sequence[str]) -> list["Report"]:
             own.append((reports[-1], history))
     mark_overlaps(own)
     tell_interpreters_apart(own)
-    return reports
+    return reports, missing
 
 
 def _print(record: object, overview: "Overview", as_json: bool) -> None:

@@ -16,6 +16,8 @@ def notes_on(report: Report, plan: Plan, given_mtbf: int) -> list[str]:
     notes = [cold.SCOPE] if any(r.read.cache == "cold" for r in report.results) else []
     if not report.is_sound:
         return notes
+    if any(result.read.is_upper_bound for result in report.results):
+        notes.append("The advice rests on unproven reads. A cold restore may take longer.")
     notes += _on_the_ceiling(report.results) + _on_doubtful_nodes(report.results)
     if min(statistics.median(r.write.seconds) for r in report.results) < _OVERHEAD_SECONDS:
         notes.append(

@@ -1,11 +1,14 @@
 """The one result record. JSON, text, Markdown, CSV and HTML are all made from it."""
 
+import enum
 import statistics
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 
+from hpcckpt import text
 from hpcckpt.engines import ENGINES
 from hpcckpt.engines.spec import Limit
 from hpcckpt.plan.plan import FORMAT
@@ -13,6 +16,19 @@ from hpcckpt.records.metadata import TracedStep
 
 Cache = Literal["cold", "warm", "unproven"]
 OVERLAPPING_RUN = "overlapping_run"
+UNPROVEN_TARGET = "unproven_target"
+
+
+class Answer(enum.IntEnum):
+    """Of a gate or a target. Its value is the exit code."""
+
+    PASS = 0
+    FAIL = 1
+    CANNOT_TELL = 3
+
+    @classmethod
+    def worst(cls, answers: Iterable["Answer"]) -> "Answer":
+        return max(answers, key=[cls.PASS, cls.CANNOT_TELL, cls.FAIL].index, default=cls.PASS)
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -60,6 +76,15 @@ class Rates(msgspec.Struct, kw_only=True):
     slowness: Slowness | None = None
 
     @property
+    def is_upper_bound(self) -> bool:
+        """Whether the storage itself may be slower than these rates."""
+        return False
+
+    def in_words(self, rate: float | None) -> str:
+        """One of its rates, as it is shown."""
+        return text.rate(rate, self.is_upper_bound)
+
+    @property
     def seconds_per_gib(self) -> list[float]:
         """Of each checkpoint. These can be compared between runs of different sizes."""
         gib = (self.bytes_over_time_gib_per_s or 1) * statistics.fmean(self.seconds)
@@ -87,6 +112,10 @@ class ReadRates(Rates, kw_only=True):
     verified: bool | None = False
     amplification: float | None = None
     reread_bytes: int = 0
+
+    @property
+    def is_upper_bound(self) -> bool:
+        return self.cache != "cold"
 
 
 class Interval(msgspec.Struct, frozen=True):
@@ -174,7 +203,8 @@ class Verdict(msgspec.Struct, kw_only=True):
     @property
     def is_sound(self) -> bool:
         """Whether its figures hold. A run that only misses its target is invalid, but sound."""
-        return self.finished and all(finding.check == "below_target" for finding in self.errors)
+        on_targets = ("below_target", UNPROVEN_TARGET)
+        return self.finished and all(finding.check in on_targets for finding in self.errors)
 
     @property
     def was_alone(self) -> bool:
@@ -182,12 +212,16 @@ class Verdict(msgspec.Struct, kw_only=True):
         return all(finding.check != OVERLAPPING_RUN for finding in self.findings)
 
     @property
-    def exit_code(self) -> int:
-        return 0 if self.valid else 1 if self.finished else 3
+    def exit_code(self) -> Answer:
+        if self.valid:
+            return Answer.PASS
+        has_failed = self.finished and {each.check for each in self.errors} != {UNPROVEN_TARGET}
+        return Answer.FAIL if has_failed else Answer.CANNOT_TELL
 
     @property
     def verdict(self) -> str:
-        word = "VALID" if self.valid else "INVALID" if self.finished else "NOT FINISHED"
+        undecided = "CANNOT TELL" if self.finished else "NOT FINISHED"
+        word = {Answer.PASS: "VALID", Answer.FAIL: "INVALID"}.get(self.exit_code, undecided)
         is_assumed = any(finding.check == "hpc_assumed" for finding in self.findings)
         return f"{word} (HPC exemption assumed)" if is_assumed else word
 
@@ -214,6 +248,13 @@ class Report(Verdict, kw_only=True):
     launches: list[LaunchSummary]
     settings: dict[str, Any] = {}
     versions: dict[str, str] = {}
+
+    @property
+    def headline(self) -> str:
+        """The verdict, with what a reader must know before any figure."""
+        is_unproven = any(each.read.cache == "unproven" for each in self.results)
+        caveat = " (the read is unproven, so its rate is an upper bound)"
+        return self.verdict + (caveat if self.is_sound and is_unproven else "")
 
     @property
     def featured(self) -> Result | None:

@@ -29,7 +29,7 @@ class Difference(NamedTuple):
     high: float
     checkpoints: int  # On the side that has fewer.
     error: float  # The standard error of the ratio's logarithm.
-    comparisons: int
+    comparisons: float
     mean_ratio: float  # Of all the times, stalled ones too. The rates have this ratio.
 
     @property
@@ -95,7 +95,7 @@ def difference(times: Sequence[float], base: Sequence[float], comparisons: int =
     return differences([times], base, comparisons)[0]
 
 
-def against_earlier(time: float, earlier: Sequence[float], comparisons: int) -> Difference:
+def against_earlier(time: float, earlier: Sequence[float], comparisons: float) -> Difference:
     """Of one time, which is taken to vary as much as the earlier ones do."""
     [found] = differences([[time]], earlier, comparisons, vary_alike=True)
     factor = (found.high / found.ratio) ** (1 / _TRIMMED_SPREAD)
@@ -105,7 +105,7 @@ def against_earlier(time: float, earlier: Sequence[float], comparisons: int) -> 
 def differences(
     rows: Sequence[Sequence[float]],
     base: Sequence[float],
-    comparisons: int,
+    comparisons: float,
     vary_alike: bool = False,
 ) -> list[Difference]:
     """Of several rows of one length, each against the same base."""

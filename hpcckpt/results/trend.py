@@ -1,7 +1,7 @@
-"""Every run below a folder in time order, and whether the newest has fallen behind its like."""
+"""Every run below a folder in time order, and whether the newest have fallen behind their like."""
 
+import contextlib
 import os
-import statistics
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import msgspec
 
-from hpcckpt import text
 from hpcckpt.errors import Failure, InputError
-from hpcckpt.plan.plan import FORMAT, PHASES
+from hpcckpt.plan.plan import FORMAT
 from hpcckpt.records.history import History
+from hpcckpt.records.launch import Launch
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.results import overlap, significance
+from hpcckpt.records.study import STUDY_FILE, Study
+from hpcckpt.results import nightly, overlap
 from hpcckpt.results.advice.compare import differing_settings
 from hpcckpt.results.collect import collect, tell_interpreters_apart
-from hpcckpt.results.report import Rates, Report, Result, Verdict
-
-_FEWEST_EARLIER, _MOST_EARLIER = 3, 30
+from hpcckpt.results.report import Answer, Report, Result, Verdict
+from hpcckpt.results.storage import place_of, storage_change, storage_of
 
 
 class Entry(Verdict, kw_only=True):
@@ -30,7 +30,7 @@ class Entry(Verdict, kw_only=True):
     results: list[Result]
     # From the like run before it: the old and the new value.
     changes: dict[str, list[object]] = msgspec.field(default_factory=dict)
-    regression: bool = False  # Only the newest run is judged.
+    regression: bool = False  # Only the newest runs are judged.
 
 
 class Trend(msgspec.Struct, kw_only=True):
@@ -38,61 +38,107 @@ class Trend(msgspec.Struct, kw_only=True):
     folder: str
     runs: list[Entry]  # Those that have not started come last.
     unreadable: list[str]
-    judgement: list[str] = []  # Sentences on the newest run, under a threshold.
+    judgement: list[str] = []  # Sentences on the newest runs, under a threshold.
     exit_code: int = 0
+
+
+class Run(NamedTuple):
+    entry: Entry
+    report: Report
 
 
 class Workload(NamedTuple):
     """Runs that are alike: in the model, its size, the jobs' shapes and the file system."""
 
     name: str
-    runs: list[tuple[Entry, Report]]
+    runs: list[Run]
 
 
 def trend_of(folder: Path, threshold: float | None) -> tuple[Trend, list[Workload]]:
     """The workloads come in the order of their newest runs, the newest first."""
-    pairs, unreadable = [], []
-    for path in _run_dirs(folder):
+    pairs: list[tuple[Report, History]] = []
+    unreadable: dict[Path, str] = {}
+    for path in _run_dirs(folder, unreadable):
         try:
             history = History.of(RunDir.open(path))
             pairs.append((collect(history), history))
         except Failure as error:
-            unreadable.append(str(error))
+            unreadable[path] = str(error)
     if not (pairs or unreadable):
         raise InputError(f"{folder} holds no run. Give a folder that has run directories below it.")
     overlap.mark_overlaps(pairs, look_beside=False)
     tell_interpreters_apart(pairs)
     never = datetime.max.replace(tzinfo=UTC)
     reports = sorted((r for r, _ in pairs), key=lambda r: (r.start_time or never, r.run_dir))
-    runs = [(_entry(report), report) for report in reports]
+    runs = [Run(_entry(report), report) for report in reports]
 
     workloads = _workloads(runs)
-    trend = Trend(folder=str(folder), runs=[entry for entry, _ in runs], unreadable=unreadable)
+    trend = Trend(
+        folder=str(folder), runs=[run.entry for run in runs], unreadable=list(unreadable.values())
+    )
     if threshold is not None:
-        trend.judgement, trend.exit_code = ["There is no run to judge."], 1
-        if runs:
-            entry, report = _newest(runs)
-            trend.judgement = _judge(entry, report, workloads, threshold)
-            trend.exit_code = 1 if entry.regression else report.exit_code
+        judged = _latest_round(runs)
+        answers = [_judge(run, runs, workloads, threshold) for run in judged]
+        answers += [
+            (Answer.FAIL, [f"{path} may be the newest run, and cannot be judged: {problem}"])
+            for path, problem in unreadable.items()
+            if not (judged and _is_older(path, judged[0].report))
+        ]
+        trend.judgement = [sentence for _, sentences in answers for sentence in sentences]
+        trend.exit_code = Answer.worst(answer for answer, _ in answers)
     return trend, workloads
 
 
-def _run_dirs(top: Path) -> Iterator[Path]:
-    for name, below, files in os.walk(top):
-        if "plan.json" in files and {"logs", "invocations"} & set(below):
+def _run_dirs(top: Path, unreadable: dict[Path, str]) -> Iterator[Path]:
+    """Also one that has lost its plan. What cannot be looked at goes into `unreadable`."""
+
+    def note(error: OSError) -> None:
+        if os.path.basename(error.filename) != "lost+found":
+            unreadable[Path(error.filename)] = f"{error.filename}: {error.strerror}."
+
+    for name, below, files in os.walk(top, onerror=note):
+        if len({"plan.json", "record.sh", "logs", "invocations"} & {*files, *below}) > 1:
             below.clear()
             yield Path(name)
         elif "hpcckpt-run-id" in files:  # Checkpoints, which may be millions of files.
             below.clear()
+        elif STUDY_FILE in files:
+            with contextlib.suppress(Failure):
+                if lost := Study.open(name).lost:
+                    unreadable[Path(name)] = " ".join(lost)
 
 
-def _newest(runs: Sequence[tuple[Entry, Report]]) -> tuple[Entry, Report]:
-    """The last to start, unless one that was rendered after it has not started."""
-    last_started = [run for run in runs if run[0].start_time][-1:]
-    unstarted = [run for run in runs if not run[0].start_time]
-    return max(
-        last_started + unstarted, key=lambda run: Path(run[0].run_dir, "plan.json").stat().st_mtime
-    )
+def _is_older(unreadable: Path, report: Report) -> bool:
+    """By what is left of its records; failing that, by when its folder last changed."""
+    starts = []
+    with contextlib.suppress(OSError, Failure):
+        launches = [*unreadable.glob("invocations/*"), *unreadable.glob("*/invocations/*")]
+        starts = [Launch(path).load().invocation_start_time for path in launches]
+    if starts and report.start_time:
+        return max(starts) < report.start_time
+    return unreadable.stat().st_mtime < _rendered_at(report)
+
+
+def _rendered_at(report: Report) -> float:
+    return Path(report.run_dir, "plan.json").stat().st_mtime
+
+
+def _latest_round(runs: Sequence[Run]) -> list[Run]:
+    """The newest run, after that of each other workload that has come round again since its last.
+
+    The newest is the last to start, unless one that was rendered after it has not started.
+    """
+    started = [run for run in runs if run.report.start_time]
+    candidates = started[-1:] + [run for run in runs if not run.report.start_time]
+    if not candidates:
+        return []
+    newest = max(candidates, key=lambda run: _rendered_at(run.report))
+    before = [run for run in started if run.report.run_id != newest.report.run_id]
+    keys = [(_shape_of(run.report), place_of(run.report)) for run in before]
+    own_key = (_shape_of(newest.report), place_of(newest.report))
+    last_own = max((n for n, key in enumerate(keys) if key == own_key), default=len(keys))
+    others = dict(zip(keys[last_own + 1 :], before[last_own + 1 :], strict=True))
+    return [*(run for key, run in others.items() if key in keys[:last_own]), newest]
 
 
 def _entry(report: Report) -> Entry:
@@ -100,64 +146,59 @@ def _entry(report: Report) -> Entry:
     return Entry(**{name: getattr(report, name) for name in shared})
 
 
-def _workloads(runs: Sequence[tuple[Entry, Report]]) -> list[Workload]:
+def _shape_of(report: Report) -> str:
+    """The number of checkpoints, which comes first, does not make another workload."""
+    return report.workload.partition(" x ")[2]
+
+
+def _name_of_workload(report: Report) -> str:
+    return f"{_shape_of(report)}, on {storage_of(report)}"
+
+
+def _workloads(runs: Sequence[Run]) -> list[Workload]:
     found: dict[str, Workload] = {}
     for entry, report in runs:
         if not (report.is_sound and report.machine):
             continue
-        # The number of checkpoints, which comes first, does not make another workload.
-        name = report.workload.partition(" x ")[2]
-        name += f", on {report.filesystem.partition(' ')[0]} {report.machine.mount_point}".rstrip()
+        name = _name_of_workload(report)
         workload = found[name] = found.pop(name, Workload(name, []))
         if workload.runs:
-            entry.changes = differing_settings([workload.runs[-1][1], report])
+            entry.changes = differing_settings([workload.runs[-1].report, report])
             entry.changes.pop("label", None)
-        workload.runs.append((entry, report))
+        workload.runs.append(Run(entry, report))
     return list(reversed(found.values()))
 
 
-def _judge(entry: Entry, report: Report, workloads: list[Workload], threshold: float) -> list[str]:
-    if not (report.is_sound and workloads and workloads[0].runs[-1][0] is entry):
+def _judge(
+    run: Run, runs: Sequence[Run], workloads: list[Workload], threshold: float
+) -> tuple[Answer, list[str]]:
+    entry, report = run
+    names = [workload.name for workload in workloads]
+    if not report.is_sound or _name_of_workload(report) not in names:
         cause = f": {report.errors[0].message}" if report.errors else "."
-        return [f"The newest run, {report.run_dir}, is {report.verdict.lower()}{cause}"]
-    # A run that shared the file system is no measure of the usual spread.
-    earlier = [each for _, each in workloads[0].runs[:-1] if each.was_alone]
-    sentences = [f"The newest run is {report.run_dir}, of workload 1."]
+        answer = Answer.FAIL if report.finished else Answer.CANNOT_TELL
+        return answer, [f"The newest run, {report.run_dir}, is {report.verdict.lower()}{cause}"]
+    index = names.index(_name_of_workload(report))
+    sentences = [f"The newest run is {report.run_dir}, of workload {index + 1}."]
     sentences += [f"{finding.check}: {finding.message}" for finding in report.errors]
-    for result in report.results:
-        like = [each for run in earlier for each in run.results if each.name == result.name]
-        if len(like) < _FEWEST_EARLIER:
-            sentences.append(
-                f"{result.name}: cannot tell from {text.count(len(like), 'earlier run')} of this "
-                f"workload; {_FEWEST_EARLIER} would."
-            )
-            continue
-        for phase in PHASES:
-            usual = [getattr(each, phase) for each in like[-_MOST_EARLIER:]]
-            is_regression, words = _judge_rate(
-                getattr(result, phase), usual, threshold, len(PHASES) * len(report.results)
-            )
-            entry.regression |= is_regression
-            sentences.append(f"{result.name}, {phase}: {words}.")
-    return sentences
+    if moved := _change_of_storage(report, runs):
+        cure = "If that is meant, move the runs on the old one out of this folder."
+        return Answer.FAIL, [*sentences, f"{moved} {cure}"]
+
+    gate = nightly.Gate(threshold)
+    distinct = {each.report.run_id: each.report for each in workloads[index].runs}  # Copies go.
+    for earlier in distinct.values():
+        if earlier.run_id == report.run_id:
+            break
+        gate.judge(earlier)
+    judgements = gate.judge(report)
+    entry.regression = any(each.kind is nightly.Kind.REGRESSION for each in judgements)
+    answer = Answer.worst([report.exit_code, *(each.answer for each in judgements)])
+    return answer, [*sentences, *map(nightly.sentence, judgements)]
 
 
-def _judge_rate(
-    own: Rates, usual: Sequence[Rates], threshold: float, comparisons: int
-) -> tuple[bool, str]:
-    """Whether it is a regression, and what to say."""
-    typical = [significance.typical(each.seconds_per_gib) for each in (own, *usual)]
-    time = significance.against_earlier(typical[0], typical[1:], comparisons)
-    overall = (own.gib_per_s or 0) / statistics.median(each.gib_per_s or 1 for each in usual)
-    remark = "no regression"
-    if time.is_a_fall_by(threshold):
-        remark = "REGRESSION"
-    elif 1 / time.ratio < 1 - threshold:
-        remark = "cannot tell it from a bad day"
-    elif overall < 1 - threshold:
-        remark = f"with its stalled checkpoints it is {overall:.2f}; cannot tell if they recur"
-    spread = time.high / time.ratio
-    return time.is_a_fall_by(threshold), (
-        f"{1 / time.ratio:.2f} times the usual rate, where {len(usual)} earlier runs make "
-        f"{1 / spread:.2f} to {spread:.2f} ordinary: {remark}"
-    )
+def _change_of_storage(report: Report, runs: Sequence[Run]) -> str:
+    """Against the first run in the same folder, so that a second night without it fails too."""
+    sound = (run.report for run in runs if run.report.is_sound and run.report.machine)
+    first = next(each for each in sound if place_of(each) == place_of(report))
+    return storage_change(first, report)

@@ -21,6 +21,7 @@ class Point(msgspec.Struct, frozen=True):
     max_gib_per_s: float
     gib_per_s_per_node: float
     efficiency: float  # That, against the smallest run's.
+    is_upper_bound: bool = False  # Of a read that is not proven cold.
 
 
 class Curve(msgspec.Struct, frozen=True):
@@ -30,6 +31,10 @@ class Curve(msgspec.Struct, frozen=True):
     points: list[Point]
     saturation_nodes: int | None  # More nodes than this were shown to add little.
     conclusion: str
+
+    @property
+    def has_upper_bounds(self) -> bool:
+        return any(point.is_upper_bound for point in self.points)
 
 
 def curves(reports: Sequence[tuple[str, Report]]) -> list[Curve]:
@@ -65,7 +70,9 @@ def _points(by_nodes: dict[int, Rates]) -> list[Point]:
         rate = rates.bytes_over_time_gib_per_s or 0
         efficiency = rate / nodes / points[0].gib_per_s_per_node if points else 1.0
         least, most = rates.min_gib_per_s or rate, rates.max_gib_per_s or rate
-        points.append(Point(nodes, rate, least, most, rate / nodes, efficiency))
+        points.append(
+            Point(nodes, rate, least, most, rate / nodes, efficiency, rates.is_upper_bound)
+        )
     return points
 
 
@@ -73,6 +80,8 @@ def _saturation(by_nodes: dict[int, Rates]) -> tuple[int | None, str]:
     counts = list(by_nodes)
     if not all(rates.seconds for rates in by_nodes.values()):
         return None, "cannot tell, without the times of the single checkpoints"
+    if any(rates.is_upper_bound for rates in by_nodes.values()):
+        return None, "cannot tell, since reads that are not proven cold give only upper bounds"
     comparisons = len(counts) * (len(counts) - 1) // 2
 
     def gain(fewer: int, more: int) -> tuple[Difference, float]:

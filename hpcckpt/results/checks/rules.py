@@ -286,6 +286,20 @@ def below_target(facts: Facts) -> Complaints:
 
 
 @check
+def unproven_target(facts: Facts) -> Complaints:
+    """A cache may have served an unproven read. So it can miss a target, and never meets one."""
+    least = facts.least_bytes_per_second.get("read")
+    unproven = _reads(facts, "unproven")
+    names = [r.name for r in unproven if least and (r.read.gib_per_s or 0) * text.GIB >= least]
+    if least and names:
+        yield (
+            "error",
+            f"the read of {text.some(names)} is unproven, so it cannot show that the storage "
+            f"reaches {text.figure(least / text.GIB)} GiB/s (--min-read). A cold read would.",
+        )
+
+
+@check
 def slow_node(facts: Facts) -> Complaints:
     """Once for each phase, of the variant that it cost the most."""
     for phase, noun in (("write", "save"), ("read", "restore")):

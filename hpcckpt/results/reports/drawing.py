@@ -8,6 +8,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from hpcckpt import text
 from hpcckpt.engines import ENGINES
 
 _STYLE = {
@@ -65,6 +66,12 @@ def panels(height: float, share_y: bool = False) -> tuple[Figure, dict[str, Axes
     for phase, axes in by_phase.items():
         axes.set_title(phase.capitalize())
     return figure, by_phase
+
+
+def mark_upper_bounds(axes: Axes, names: Sequence[str]) -> None:
+    """Retitles the read's panel, if these lines in it have reads that were not cold."""
+    if names:
+        axes.set_title(f"Read (upper bounds, not proven cold: {text.some(names, 2)})")
 
 
 def with_legend(figure: Figure) -> Figure:

@@ -33,7 +33,7 @@ def as_text(report: Report) -> str:
     labelled += [(f.severity, f"{f.check}: {f.message}") for f in report.findings]
     labelled += [] if report.findings else [("findings", "none")]
     labelled += [("note", note) for note in report.notes]
-    parts = [f"{report.verdict}: {report.workload}", text.table(headline_rows(report))]
+    parts = [f"{report.headline}: {report.workload}", text.table(headline_rows(report))]
     parts.append(_labelled_lines(labelled))
     if report.next_command:
         parts.append(f"Next: {report.next_command}")
@@ -52,7 +52,7 @@ def _several_as_text(report: SeveralRuns) -> str:
         parts.append(f"== {run.run_id}\n{as_text(msgspec.structs.replace(run, notes=own_notes))}")
         figures = ["-", "-", "-"]
         if result := run.featured:
-            rates = (text.figure(each.gib_per_s) for each in (result.write, result.read))
+            rates = (each.in_words(each.gib_per_s) for each in (result.write, result.read))
             figures = [text.size(result.bytes_per_checkpoint), *rates]
         rows.append([run.run_id, *figures, run.verdict])
     valid = sum(run.valid for run in report.runs)
@@ -69,7 +69,7 @@ def as_markdown(report: Report) -> str:
     items += facts.of_results(report) + facts.of_machine(report)
     items += [(f"{f.severity} {f.check}", f.message) for f in report.findings]
     parts = [
-        f"# hpcckpt: {report.verdict}",
+        f"# hpcckpt: {report.headline}",
         _escaped(report.workload),
         _escaped(facts.when(report)),
         _markdown_table(headline_rows(report)),

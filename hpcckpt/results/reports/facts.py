@@ -92,7 +92,7 @@ def _result_facts(result: Result) -> Labelled:
         label, basis, field = "MLPerf", "mean of rates", "mean_of_rates_gib_per_s"
         if write.gib_per_s != write.bytes_over_time_gib_per_s:  # MLPerf's own headline.
             label, basis, field = "overall", "bytes over time", "bytes_over_time_gib_per_s"
-        other = [text.figure(getattr(rates, field)) for rates in (write, read)]
+        other = [rates.in_words(getattr(rates, field)) for rates in (write, read)]
         found.append((label, f"{basis}: write {other[0]}, read {other[1]} GiB/s"))
     if read.amplification and (read.amplification > 1.05 or read.reread_bytes):
         twice = f", {text.size(read.reread_bytes)} of it twice by one node"

@@ -9,7 +9,7 @@ from matplotlib.ticker import NullLocator
 
 from hpcckpt.results.advice.scaling import Curve
 from hpcckpt.results.report import Report
-from hpcckpt.results.reports.drawing import RED, line_styles, panels, with_legend
+from hpcckpt.results.reports.drawing import RED, line_styles, mark_upper_bounds, panels, with_legend
 from hpcckpt.results.reports.plots import side_by_side
 from hpcckpt.results.trend import Entry
 
@@ -20,6 +20,7 @@ _MOST_WITH_MARKERS = 60
 def scaling(curves: Sequence[Curve], figure_name: str = "gib_per_s") -> Figure:
     """Of the whole rate, or of `gib_per_s_per_node`. The error bars span the checkpoints."""
     figure, by_phase = panels(3.4)
+    mark_upper_bounds(by_phase["read"], [c.name for c in curves if c.has_upper_bounds])
     is_whole = figure_name == "gib_per_s"
     engines = {curve.name: curve.engine for curve in curves}
     styles = dict(zip(engines, line_styles(list(engines.values())), strict=True))
@@ -78,6 +79,8 @@ def runs_side_by_side(names: Sequence[str], reports: Sequence[Report]) -> Figure
 def trend(entries: Sequence[Entry], changed: Sequence[Entry]) -> Figure:
     figure, by_phase = panels(3.0)
     engines = {result.name: result.engine for entry in entries for result in entry.results}
+    unproven = {r.name for entry in entries for r in entry.results if r.read.is_upper_bound}
+    mark_upper_bounds(by_phase["read"], sorted(unproven))
     for phase, axes in by_phase.items():
         for name, style in zip(engines, line_styles(list(engines.values())), strict=True):
             points = [

@@ -85,7 +85,7 @@ def of_comparison(
     for row in sorted(comparison.rows, key=lambda row: row.phase != "write"):
         ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
         typical = f"{row.typical_ratio:.2f} ({row.low:.2f}-{row.high:.2f})" if row.high else ""
-        rate = text.figure(row.gib_per_s)
+        rate = text.rate(row.gib_per_s, row.is_upper_bound)
         rates.append([row.phase, row.name, str(row.run), rate, ratio, typical, row.remark])
     names = [f"run {row[0]}" for row in runs[1:]]
     differing = [
@@ -98,9 +98,12 @@ def of_comparison(
     else:
         sections.append(Section("What differs", lines=["Settings and versions are the same."]))
     findings = _findings(comparison.findings) if comparison.findings else []
-    sections.append(Section("Findings", lines=[*findings, *comparison.problems]))
+    sections.append(Section("Findings", lines=findings))
+    answers = [f"FAIL: {each}" for each in comparison.problems]
+    answers += [f"NO PASS: {each}" for each in comparison.doubts]
+    sections.append(Section("Verdict", lines=answers))
     lead = f"{text.count(len(reports), 'run')}, against the first"
-    return Overview("Comparison", lead, 1 if comparison.problems else 0, sections)
+    return Overview("Comparison", lead, comparison.exit_code, sections)
 
 
 def of_trend(trend: Trend, workloads: Sequence[Workload]) -> Overview:
@@ -120,8 +123,10 @@ def of_trend(trend: Trend, workloads: Sequence[Workload]) -> Overview:
         remarks += [] if entry.was_alone else ["overlapped"]
         remarks += [f"changed: {text.some(list(entry.changes), 3)}"] if entry.changes else []
         for result in entry.results:
-            rates = (each.gib_per_s if number else None for each in (result.write, result.read))
-            rows.append([*about, result.name, *map(text.figure, rates), "; ".join(remarks)])
+            rates = [
+                r.in_words(r.gib_per_s if number else None) for r in (result.write, result.read)
+            ]
+            rows.append([*about, result.name, *rates, "; ".join(remarks)])
             about, remarks = [""] * len(about), []
     names = [f"Workload {number}: {each.name}" for number, each in enumerate(workloads, 1)]
     sections = [Section("The newest run", lines=trend.judgement, on_page_only=True)]
@@ -165,8 +170,8 @@ def _scaling(curves: Sequence[Curve]) -> list[Section]:
             c.name,
             c.phase,
             f"{p.nodes:,}",
-            text.figure(p.gib_per_s),
-            text.figure(p.gib_per_s_per_node),
+            text.rate(p.gib_per_s, p.is_upper_bound),
+            text.rate(p.gib_per_s_per_node, p.is_upper_bound),
             f"{p.efficiency:.0%}",
         ]
         for c in curves

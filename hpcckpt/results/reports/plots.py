@@ -15,6 +15,7 @@ from hpcckpt.results.reports.drawing import (
     blank,
     colour_of,
     line_styles,
+    mark_upper_bounds,
     panels,
     with_legend,
 )
@@ -52,6 +53,7 @@ def figures(report: Report) -> dict[str, Figure]:
 
 def _each_checkpoint(results: list[Result]) -> Figure:
     figure, by_phase = panels(2.8 + 0.03 * len(results))
+    mark_upper_bounds(by_phase["read"], [r.name for r in results if r.read.is_upper_bound])
     for phase, axes in by_phase.items():
         for result, style in zip(results, line_styles([r.engine for r in results]), strict=True):
             rates: Rates = getattr(result, phase)
@@ -77,7 +79,7 @@ def side_by_side(named: Sequence[tuple[str, Result]]) -> Figure:
             axes.barh(row, rate, color=colour_of(result.engine))
             axes.plot([least or most, most], [row, row], color="black")
             share = f", {rates.share_of_raw:.0%}" if rates.share_of_raw else ""
-            label = f"{text.figure(rate)}{share}"
+            label = f"{rates.in_words(rate)}{share}"
             axes.annotate(
                 label, (most, row), (5, 0), textcoords="offset points", va="center", bbox=CLEAR
             )

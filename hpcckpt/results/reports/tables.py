@@ -42,7 +42,7 @@ def _read_cells(read: ReadRates) -> list[str]:
 
 
 def rate_cell(rates: Rates) -> str:
-    cell = text.figure(rates.gib_per_s)
+    cell = rates.in_words(rates.gib_per_s)
     if rates.min_gib_per_s and len(rates.seconds) > 1:
         cell += f" ({text.figure(rates.min_gib_per_s)}-{text.figure(rates.max_gib_per_s)})"
     if rates.share_of_raw and rates.share_of_raw != 1:
@@ -64,14 +64,14 @@ def detail_rows(report: Report) -> Rows:
                 rates.bytes_over_time_gib_per_s,
                 rates.median_gib_per_s,
                 rates.mean_of_rates_gib_per_s,
-                rates.cpu_seconds_per_gib,
             ]
+            cells = [*map(rates.in_words, figures), text.figure(rates.cpu_seconds_per_gib)]
             stored = text.size(result.stored_bytes) if result.stored_bytes else "-"
             moved = [stored, f"{result.write.files:,}" if result.write.files else "-", "", ""]
             if isinstance(rates, ReadRates):
                 moved = ["", "", text.figure(rates.amplification), text.size(rates.reread_bytes)]
             direct = "yes" if rates.o_direct else "no"
-            rows.append([result.name, phase, *map(text.figure, figures), direct, *moved])
+            rows.append([result.name, phase, *cells, direct, *moved])
     return rows
 
 

@@ -1,0 +1,196 @@
+"""The gate of `history`: each run of a workload is held against the earlier ones that it passed."""
+
+import enum
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hpcckpt import text
+from hpcckpt.plan.plan import PHASES, Phase
+from hpcckpt.results import significance
+from hpcckpt.results.report import Answer, Rates, Report
+
+FEWEST_EARLIER = 3
+_MOST_EARLIER = 30
+_ENOUGH_FOR_A_SPREAD = 5  # With fewer earlier runs, only what they have shown is ordinary.
+# The ordinary range is the test's own, with this many times its chance of a false alarm.
+_ORDINARY_ALARMS = 2
+# However much the runs vary, less than this share of the usual rate is never ordinary.
+_LEAST_TYPICAL, _LEAST_WITH_STALLS = 0.6, 0.5
+
+
+class Kind(enum.Enum):
+    WITHIN_THRESHOLD = enum.auto()
+    ORDINARY = enum.auto()
+    REGRESSION = enum.auto()
+    MAY_BE_CHANCE = enum.auto()
+    STALLED = enum.auto()
+    TOO_FEW = enum.auto()
+    UNPROVEN = enum.auto()
+
+
+class _Measured(NamedTuple):
+    rate: float
+    typical_time: float  # For a GiB, without stalled checkpoints.
+    is_upper_bound: bool
+
+
+_Key = tuple[str, Phase]  # A variant's name, and a phase.
+_Run = dict[_Key, _Measured]
+
+
+class Judgement(NamedTuple):
+    """Of one rate of one run."""
+
+    name: str
+    phase: Phase
+    kind: Kind
+    rate: float
+    earlier_rates: list[float]
+
+    @property
+    def answer(self) -> Answer:
+        if self.kind in (Kind.WITHIN_THRESHOLD, Kind.ORDINARY):
+            return Answer.PASS
+        return Answer.FAIL if self.kind is Kind.REGRESSION else Answer.CANNOT_TELL
+
+    @property
+    def share_of_usual(self) -> float:
+        return self.rate / statistics.median(self.earlier_rates or [self.rate])
+
+
+class Gate:
+    """Give it a workload's sound runs, oldest first.
+
+    It never learns from a run that it failed, or a fall would become the usual. A run that it
+    doubted counts once a later one has shown that the fall did not last.
+    """
+
+    def __init__(self, threshold: float) -> None:
+        self._threshold = threshold
+        self._good: dict[_Key, list[_Measured]] = defaultdict(list)
+        self._bad_in_a_row: list[_Run] = []
+        self._doubted: list[_Run] = []
+        self._runs_seen = 0
+
+    def judge(self, report: Report) -> list[Judgement]:
+        run = dict(_rates_of(report))
+        judgements = [
+            Judgement(*key, self._kind(key, run), own.rate, [e.rate for e in self._earlier(key)])
+            for key, own in run.items()
+        ]
+        if report.was_alone:  # One that shared the file system is no measure of the usual.
+            answer = Answer.worst([report.exit_code, *(each.answer for each in judgements)])
+            self._learn(run, judgements, has_failed=answer is Answer.FAIL)
+        self._runs_seen += 1
+        return judgements
+
+    def _earlier(self, key: _Key) -> list[_Measured]:
+        return self._good[key][-_MOST_EARLIER:]
+
+    def _learn(self, run: _Run, judgements: list[Judgement], has_failed: bool) -> None:
+        fallen = [j for j in judgements if j.share_of_usual < 1 - self._threshold]
+        keys = [(each.name, each.phase) for each in fallen if each.kind is not Kind.ORDINARY]
+        if has_failed or not all(_could_be_usual(run[k], self._earlier(k), len(run)) for k in keys):
+            self._bad_in_a_row = [*self._bad_in_a_row[-_MOST_EARLIER:], run]
+            if not has_failed and all(_is_moderate(run[k], self._earlier(k)) for k in keys):
+                self._doubted.append(run)
+            return
+        for good in [run] if fallen else [*self._doubted, run]:
+            for key, measured in good.items():
+                self._good[key] += [] if measured.is_upper_bound else [measured]
+        self._bad_in_a_row, self._doubted = [], self._doubted if fallen else []
+
+    def _kind(self, key: _Key, run: _Run) -> Kind:
+        own, earlier = run[key], self._earlier(key)
+        has_enough = len(earlier) >= FEWEST_EARLIER
+        rates = [each.rate for each in earlier]
+        is_lower = has_enough and own.rate < statistics.median(rates) * (1 - self._threshold)
+        if is_lower and self._is_real_fall(key, run):
+            return Kind.REGRESSION  # Also if unproven: a cache can only have helped.
+        if own.is_upper_bound:
+            return Kind.UNPROVEN
+        if not has_enough:
+            return Kind.TOO_FEW
+        if not is_lower:
+            return Kind.WITHIN_THRESHOLD
+        is_known = own.rate >= min(rates) or self._runs_seen >= _ENOUGH_FOR_A_SPREAD
+        if is_known and _could_be_usual(own, earlier, len(run)):
+            return Kind.ORDINARY
+        is_typical = _typical_share(own, earlier) < 1 - self._threshold
+        return Kind.MAY_BE_CHANCE if is_typical else Kind.STALLED
+
+    def _is_real_fall(self, key: _Key, run: _Run) -> bool:
+        """There are two ways to show it, which share the chance of a false alarm.
+
+        A run by itself is judged without its stalled checkpoints. Bad runs in a row are judged
+        together, with them.
+        """
+        own, earlier, comparisons = run[key], self._earlier(key), 2 * len(run)
+        times = [each.typical_time for each in earlier]
+        fall = significance.against_earlier(own.typical_time, times, comparisons)
+        row = [1 / each[key].rate for each in (*self._bad_in_a_row, run) if key in each]
+        if fall.is_a_fall_by(self._threshold) or not row[1:]:
+            return fall.is_a_fall_by(self._threshold)
+        times = [1 / each.rate for each in earlier]
+        [fall] = significance.differences([row], times, comparisons, vary_alike=True)
+        return fall.is_a_fall_by(self._threshold) and not _could_be_usual(own, earlier, len(run))
+
+
+def _typical_share(own: _Measured, earlier: list[_Measured]) -> float:
+    """Of the usual rate, with stalled checkpoints left out on both sides."""
+    return significance.typical([each.typical_time for each in earlier]) / own.typical_time
+
+
+def _is_moderate(own: _Measured, earlier: list[_Measured]) -> bool:
+    share = own.rate / statistics.median(each.rate for each in earlier)
+    return share >= _LEAST_WITH_STALLS and _typical_share(own, earlier) >= _LEAST_TYPICAL
+
+
+def _could_be_usual(own: _Measured, earlier: list[_Measured], comparisons: int) -> bool:
+    """Whether a rate that has fallen lies within the earlier ones' spread, if they show one."""
+    if not _is_moderate(own, earlier):
+        return False
+    if len(earlier) < FEWEST_EARLIER or own.rate >= min(each.rate for each in earlier):
+        return True
+    times = [1 / each.rate for each in earlier]
+    fall = significance.against_earlier(1 / own.rate, times, comparisons / _ORDINARY_ALARMS)
+    return fall.low <= 1
+
+
+def _rates_of(report: Report) -> Iterator[tuple[tuple[str, Phase], _Measured]]:
+    for result in report.results:
+        for phase in PHASES:
+            rates: Rates = getattr(result, phase)
+            typical = significance.typical(rates.seconds_per_gib)
+            yield (
+                (result.name, phase),
+                _Measured(rates.gib_per_s or 0, typical, rates.is_upper_bound),
+            )
+
+
+_REMARKS = {
+    Kind.WITHIN_THRESHOLD: "No regression.",
+    Kind.ORDINARY: "No regression: the earlier runs vary as much.",
+    Kind.REGRESSION: "REGRESSION.",
+    Kind.MAY_BE_CHANCE: "Cannot tell it from a bad day. Another run or two would settle it.",
+    Kind.STALLED: "Stalled checkpoints lower it. Cannot tell if they recur; another run would.",
+    Kind.UNPROVEN: "Cannot tell, since the read is unproven. A cold read would settle it.",
+}
+
+
+def sentence(judgement: Judgement) -> str:
+    name, phase, kind, rate, earlier = judgement
+    words = f"{name}, {phase}: {text.rate(rate, kind is Kind.UNPROVEN)} GiB/s"
+    if earlier:
+        change = judgement.share_of_usual - 1
+        usual, least, most = map(
+            text.figure, (statistics.median(earlier), min(earlier), max(earlier))
+        )
+        words += (
+            f", {abs(change):.0%} {'below' if change < 0 else 'above'} the usual {usual} "
+            f"({text.count(len(earlier), 'earlier run')}: {least} to {most})"
+        )
+    too_few = f"Needs {FEWEST_EARLIER} good earlier runs of this workload, and has {len(earlier)}."
+    return f"{words}. {_REMARKS.get(kind, too_few)}"

@@ -1,0 +1,190 @@
+"""A gate or a target passes, fails, or says that it cannot tell."""
+
+import itertools
+import shutil
+from pathlib import Path
+
+import pytest
+
+from hpcckpt.records.study import Study
+from tests.support import QUICK, collected, edit_json, hpcckpt, rendered, with_own_mounts
+from tests.synthetic import make_run
+from tests.test_study import run_dirs, synthetic
+from tests.test_trend import DAYS, nightly
+
+UNPROVEN = {"resident_bytes": None, "wrote": True}
+_numbers = itertools.count()
+
+
+def night(seconds=2.0, settings="", **records):
+    name = f"runs/run-{next(_numbers)}"
+    return make_run(name, settings, seconds=lambda _, __, n: seconds * (1 + n / 1000), **records)
+
+
+def gate():
+    return hpcckpt("history runs --threshold 10%")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "newest", "code", "words"),
+    [
+        (DAYS, 3.0, 1, "REGRESSION"),
+        (DAYS, 2.15, 0, "No regression"),
+        ([2, 2.4, 1.7, 2.3, 1.8, 2.2], 2.5, 0, "the earlier runs vary as much"),
+        ([2, 2.4, 1.7, 2.3, 1.8, 2.2], 3.7, 3, "Another run or two would settle it"),
+        (DAYS[:2], 20.0, 3, "Needs 3 good earlier runs of this workload, and has 2"),
+    ],
+)
+def test_the_newest_is_judged_against_the_day_to_day_spread(earlier, newest, code, words):
+    nightly([0.1] * 3, "nodes=4")  # Another workload, which has no bearing.
+    nightly([*earlier, newest])
+    gate().expect(code, words)
+    runs = hpcckpt("history runs --threshold 10% --json").json["runs"]
+    assert [run["regression"] for run in runs] == [False] * (3 + len(earlier)) + [code == 1]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "bad", "codes"),
+    [
+        (DAYS + DAYS[:4], 4.0, [1] * 6),
+        (DAYS[:2], 20.0, [3] * 4),
+        ([2, 2.4, 1.7, 2.3, 1.8, 2.2], 3.7, [3, 1, 1, 1]),
+    ],
+)
+def test_a_fall_that_lasts_never_becomes_the_usual(earlier, bad, codes):
+    nightly(earlier)
+    assert [nightly([bad]) and gate().code for _ in codes] == codes
+    nightly([2.0] * 2)
+    gate().expect(0)
+
+
+def test_stalls_are_a_doubt_once_and_a_regression_when_they_recur():
+    nightly(DAYS)
+    for code, words in ((3, "Stalled checkpoints lower it"), (1, "REGRESSION")):
+        make_run(f"runs/stalled-{code}", seconds=lambda _, __, number: 40.0 if number < 3 else 2.0)
+        gate().expect(code, "79% below", words)
+
+
+def test_copies_of_a_run_are_one_run():
+    run = nightly(DAYS[:1])
+    for name in "abc":
+        shutil.copytree(run, f"runs/{name}")
+    nightly(DAYS[:1])
+    gate().expect(3, "and has 1")
+
+
+def test_each_workload_of_a_night_is_judged():
+    for seconds in [*DAYS, 4.0]:
+        night(seconds, "nodes=4")
+        night()
+    gate().expect(1, "REGRESSION", "No regression")
+    night()  # The other is no longer run.
+    gate().expect(0)
+
+
+def test_an_invalid_newest_run_fails_the_gate():
+    nightly(DAYS)
+    make_run("runs/warm", filesystem="tmpfs")
+    hpcckpt("history runs").expect(0)
+    gate().expect(1, "is invalid")
+
+
+def test_a_newest_run_that_has_not_started_is_not_passed_over():
+    rendered("--site slurm", at="runs/abandoned")
+    run = nightly(DAYS)
+    gate().expect(0, f"The newest run is {run}")
+    rendered("--site slurm", at="runs/tonight")
+    gate().expect(3, "tonight, is not finished")
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.write_text(""), Path.unlink])
+def test_a_run_that_cannot_be_read_fails_the_gate_unless_it_is_older(damage):
+    old, newest = nightly(DAYS[:1]), nightly(DAYS)
+    damage(old / "plan.json")
+    gate().expect(0, old.name)
+    damage(newest / "plan.json")
+    gate().expect(1, f"{newest} may be the newest run")
+
+
+def test_the_same_folder_on_another_file_system_fails_until_it_is_back():
+    settings = "checkpoint_folder=/scratch/me"
+    first, *_ = [night(seconds, settings) for seconds in DAYS]
+    for _ in range(4):
+        unmounted = night(1.0, settings, filesystem="ext4", fetched_bytes=None)
+        gate().expect(1, "/scratch/me is on another file system: ext4")
+    hpcckpt("compare --threshold 10%", first, unmounted).expect(1, "another file system")
+    night(2.0, settings)
+    gate().expect(0)
+
+
+def test_an_unproven_read_is_marked_and_passes_no_gate():
+    base = nightly(DAYS)
+    fast = night(0.2, **UNPROVEN)
+    gate().expect(3, "read: at most 521 GiB/s", "A cold read would settle it")
+    hpcckpt("compare", base, fast).expect(0, "at most 521")
+    hpcckpt("compare --threshold 10%", base, fast).expect(3, "its read is unproven")
+    slow = night(8.0, **UNPROVEN)
+    gate().expect(1)
+    rows = hpcckpt("compare --threshold 10% --json", base, slow).expect(1).json["rows"]
+    assert [row["regression"] for row in rows] == [False, False, True, True]
+    rows = hpcckpt("compare --threshold 10% --json", fast, base).expect(1).json["rows"]
+    assert [row["regression"] for row in rows] == [False, False, True, False]
+
+
+@pytest.mark.reads_report_html
+@pytest.mark.parametrize(
+    ("target", "code", "word"),
+    [("", 0, "VALID"), ("min_read=50GiB/s", 3, "CANNOT TELL"), ("min_read=60GiB/s", 1, "INVALID")],
+)
+def test_an_unproven_read_can_miss_a_target_and_never_meets_one(target, code, word):
+    run = make_run("run", target, **UNPROVEN)
+    headline = f"{word} (the read is unproven, so its rate is an upper bound)"
+    assert hpcckpt("collect run").expect(code, "at most 52.4").out.startswith(headline)
+    hpcckpt("status run").expect(code)
+    for page in ("report.html", "report.md"):
+        assert headline in (run / page).read_text() and "at most 52.4" in (run / page).read_text()
+    assert (collected(run)["valid"], collected(run)["finished"]) == (code == 0, True)
+
+
+def test_an_overlay_on_memory_meets_no_target():
+    Path("small").mkdir()
+    script = f"""mount -t tmpfs tmpfs small; cd small; mkdir lower upper work merged
+mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay merged
+hpcckpt run {QUICK} --checkpoint-folder merged --min-read 1MiB/s"""
+    with_own_mounts("-ec", script).expect(3, "CANNOT TELL", "unproven_target")
+
+
+def test_unproven_reads_show_no_saturation():
+    [write, read] = synthetic(lambda nodes: 2.0, "--vary nodes=1,2,4", **UNPROVEN)["scaling"]
+    assert (write["saturation_nodes"], read["saturation_nodes"]) == (1, None)
+    assert all(point["is_upper_bound"] for point in read["points"])
+
+
+@pytest.mark.parametrize("command", ["history runs", "compare runs/a runs/a"])
+def test_an_empty_threshold_is_refused(command):
+    make_run("runs/a")
+    hpcckpt(command, "--threshold", "").expect(2, "--threshold", "is not a share")
+
+
+@pytest.mark.parametrize("lost", [1, 2])
+def test_a_study_that_has_lost_a_run_fails_a_comparison(lost):
+    synthetic(lambda nodes: 2.0, "--vary nodes=1,2,4")
+    for run in run_dirs()[1 : 1 + lost]:
+        shutil.rmtree(run)
+    hpcckpt("compare study --threshold 10%").expect(1, "nodes=2: ", "no plan.json")
+    hpcckpt("history study --threshold 10%").expect(1, "nodes=2: ")
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_a_study_takes_no_other_run_for_its_own(has_ids):
+    synthetic(lambda nodes: nodes, "--vary nodes=1,2")
+    first, second = run_dirs()
+    shutil.rmtree(second)
+    if has_ids:
+        make_run(second)
+    else:
+        shutil.copytree(first, second)
+        edit_json(Path("study/study.json"), lambda s: [run.pop("run_id") for run in s["runs"]])
+    hpcckpt("collect study").expect(1, "nodes=2: ", "is not this study's run")
+    Path("study").rename("moved")
+    assert len(Study.open("moved").runs) == 1
