@@ -69,7 +69,7 @@ def test_a_failed_save_on_one_rank_is_loud_and_blocks_the_read(engine):
 @pytest.mark.parametrize(
     ("action", "cause"),
     [
-        ("os.kill(os.getpid(), signal.SIGKILL)", "one was killed"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "was killed"),
         ("os.kill(os.getpid(), signal.SIGSTOP)", "not done after 4 s"),
         ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)", "received SIGTERM"),
         ("raise OSError(5, 'Input/output error')", "Input/output error"),

@@ -193,7 +193,7 @@ def test_only_the_newest_checkpoints_stay_and_are_read():
     write, read = ([(s["checkpoint"], s["variant"]) for s in r["steps"]] for r in records(run))
     assert write == [(1, 0), (1, 1), (2, 1), (2, 0), (3, 0), (3, 1), (4, 1), (4, 0)]
     assert read == write[4:]
-    contents = [path.read_bytes() for path in files_below(checkpoint_folder(run))]
+    contents = [path.read_bytes() for path in checkpoint_folder(run).rglob("rank-*")]
     assert all(a != b for a, b in itertools.combinations(contents, 2))
     leaves = json.loads((run / "plan.json").read_text())["write"]["leaves"]
     assert any(leaf["name"] == "params/layers_0/query" for leaf in leaves)

@@ -84,7 +84,11 @@ def test_the_closed_division_gets_its_ten_checkpoints_unless_told_otherwise():
 def test_debug_is_picked_when_one_job_at_a_time_will_do(name, line, monkeypatch):
     line += f" --site {name} --account X"
     assert "#PBS -q debug\n" in write_script(f"{line} --one-job")
-    stand_ins(monkeypatch, qsub='grep "PBS -q" "${@: -1}" >&2; exit 1', qselect="true")
+    stand_ins(
+        monkeypatch,
+        qsub='grep "PBS -q" "${@: -1}" >&2; echo Job rejected >&2; exit 1',
+        qselect="true",
+    )
     waited = hpcckpt(f"submit {line} --skip-checks --wait").expect(2, "#PBS -q debug")
     assert "Note" not in waited.text
     hpcckpt(f"render {line}").expect(0, "with --wait it would go to queue debug")
