@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 LOCK := .ci/constraints.txt
+OTHER_MPI := openmpi $(if $(filter x86_64,$(shell uname -m)),impi-rt)
 
 .PHONY: run test lint bench golden lock
 
 run: $(VENV)/.installed-local
 	"$(BIN)/hpcckpt" run $(ARGS)
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev $(OTHER_MPI:%=$(VENV)/other-mpi/%/.installed)
 	tests/own-network "$(BIN)/pytest" --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.installed-dev
@@ -29,8 +30,8 @@ golden: $(VENV)/.installed-dev
 # Moves the lock to the newest versions that pyproject.toml allows. Run .ci/run before committing it.
 lock: | $(VENV)/bin/pip
 	"$(BIN)/pip" install --quiet --constraint $(LOCK) uv
-	"$(BIN)/uv" pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
-		--upgrade --no-annotate --custom-compile-command "make lock" --quiet --output-file $(LOCK)
+	"$(BIN)/uv" pip compile pyproject.toml --all-extras --group other-mpi --universal \
+		--python-version 3.11 --upgrade --no-annotate --custom-compile-command "make lock" --quiet --output-file $(LOCK)
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -39,4 +40,9 @@ $(VENV)/bin/pip:
 $(VENV)/.installed-%: pyproject.toml $(LOCK) | $(VENV)/bin/pip
 	"$(BIN)/pip" install --quiet --constraint $(LOCK) hatchling editables
 	"$(BIN)/pip" install --quiet --constraint $(LOCK) --no-build-isolation --editable ".[local,$*]"
+	touch $@
+
+$(VENV)/other-mpi/%/.installed: $(LOCK) | $(VENV)/bin/pip
+	rm -rf "$(@D)"
+	"$(BIN)/pip" install --quiet --constraint $(LOCK) --ignore-installed --prefix "$(@D)" $*
 	touch $@

@@ -22,6 +22,7 @@ def main(run: RunDir) -> None:
     limit, folder = run.plan.slow_task_timeout, run.checkpoints
     with Guard("read", None, False, limit) as guard, contextlib.ExitStack() as held:
         guard.abort_job, guard.rank = MPI.COMM_WORLD.Abort, MPI.COMM_WORLD.rank
+        guard.take_signals()
         guard.doing("removing the checkpoints", limit)
         world = World(MPI.COMM_WORLD)
 

@@ -1,6 +1,7 @@
 """Finds the run's launcher, and builds its command line."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -66,6 +67,16 @@ def _without_a_port(plan: Plan, found: FoundLauncher) -> FoundLauncher:
     return found
 
 
+def check_fits(found: FoundLauncher, library: str) -> None:
+    """`library` is how the MPI that mpi4py loads describes itself."""
+    if not re.search(LAUNCHERS[found.family].libraries, library):
+        raise InputError(
+            f"the launcher {found.command} ({found.family}) cannot start the MPI that mpi4py "
+            f"loads ({library[:60]}). Name that MPI's own mpiexec as launcher_command in a "
+            "profile, or build mpi4py on the launcher's MPI."
+        )
+
+
 def launcher_line(plan: Plan, found: FoundLauncher, layout: Layout) -> str:
     site, bundled = plan.site, bundled_mpiexec(plan)
     is_stock_mpich = bundled is not None and bundled.with_suffix(".hydra").exists()
@@ -75,8 +86,9 @@ def launcher_line(plan: Plan, found: FoundLauncher, layout: Layout) -> str:
         nodes=layout.nodes,
         ranks_per_node=layout.ranks_per_node,
         cpus_per_rank=site.node_cpus // layout.ranks_per_node,
-        variables=list(site.environment),
         needs_pmi2=is_stock_mpich and not names_plugin,
     )
-    flags = LAUNCHERS[found.family].flags(start)
-    return " ".join([shlex.quote(found.command), *flags, *map(shlex.quote, site.launcher_args)])
+    launcher = LAUNCHERS[found.family]
+    words = ["env", launcher.variables] if launcher.variables else []
+    words += [shlex.quote(found.command), *launcher.flags(start)]
+    return " ".join([*words, *map(shlex.quote, site.launcher_args)])

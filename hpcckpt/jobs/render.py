@@ -149,7 +149,7 @@ def _context(run: RunDir, job: Script, launcher: FoundLauncher) -> dict[str, obj
         "umask": f"{permissions.umask():03o}",  # The plan is written under it.
         "directives": [_bare(directive) for directive in directives],
         "setup": [*site.setup, *site.mount],
-        "environment": site.environment,
+        "environment": {name: Code(expanding(value)) for name, value in site.environment.items()},
         "python": settings.python,
         "relaunches": settings.relaunches,
         "launches": [
@@ -175,6 +175,17 @@ def _gpu_request(plan: Plan, layouts: list[Layout]) -> tuple[str, str]:
     # A job numbers its GPUs from 0, so it must hold all of them up to the highest that it uses.
     gpus = str(max(site.gpu_order[:used]) + 1 if site.gpu_order else used)
     return site.gpu_directive.replace("{gpus}", gpus), site.gpu_resource.replace("{gpus}", gpus)
+
+
+def expanding(value: str) -> str:
+    """A shell word in which $NAME and ${NAME} are expanded, \\$ is a $, and all else is text."""
+    pieces = re.split(r"(?<!\\)\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", value)
+    words = []
+    for index, piece in enumerate(pieces):
+        if piece:
+            is_text = index % 3 == 0
+            words.append(shlex.quote(piece.replace("\\$", "$")) if is_text else f'"${{{piece}-}}"')
+    return "".join(words) or "''"
 
 
 def _bare(directive: str) -> str:

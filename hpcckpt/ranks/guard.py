@@ -59,12 +59,13 @@ class Guard:
         self._signalled, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake)
-        self.take_signals()
+        # MPI's start holds the GIL, so until it has ended only the default action can end a rank.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         threading.Thread(target=self._watch, daemon=True).start()
         return self
 
     def take_signals(self) -> None:
-        """Called again after MPI and a runtime start, since they install handlers of their own."""
+        """Called after MPI and each runtime start, since they install handlers of their own."""
         for number in _SIGNALS:
             signal.signal(number, lambda *_: None)
 

@@ -1,4 +1,4 @@
-"""The table of MPI launchers. Three families share the name mpiexec and take different flags.
+"""The table of MPI launchers. Several families share the name mpiexec and take different flags.
 
 Binding is always stated: a rank that is pinned to one thread would throttle its I/O threads.
 """
@@ -18,7 +18,6 @@ class Start(NamedTuple):
     nodes: int
     ranks_per_node: int
     cpus_per_rank: int  # Zero if the site does not say.
-    variables: Sequence[str]  # Those that the job script exports.
     needs_pmi2: bool  # The ranks load a stock MPICH, and the profile names no plugin.
 
     @property
@@ -31,6 +30,9 @@ class Launcher(NamedTuple):
     flags: Callable[[Start], list[str]]
     version_marks: tuple[str, ...] = ()  # One of these is in what `mpiexec --version` prints.
     needs_its_own_mpi: bool = False  # It may not start an MPI that pip has installed.
+    # A regular expression for the MPI libraries that it can start, by their own description.
+    libraries: str = ""
+    variables: str = ""  # NAME=VALUE words that the launcher itself needs.
     killed_rank: str = ""  # Its line about a rank that died of SIGKILL, as a regular expression.
     refusal: str = ""  # Likewise, its line about why it has started no rank.
 
@@ -66,6 +68,15 @@ def _hydra(start: Start) -> list[str]:
     return flags
 
 
+def _intel(start: Start) -> list[str]:
+    cpus = start.cpus_per_rank
+    binding = f"-genv I_MPI_PIN_DOMAIN {cpus}" if cpus else "-genv I_MPI_PIN off"
+    flags = [f"-n {start.ranks}", f"-ppn {start.ranks_per_node}", binding]
+    if start.scheduler.is_local:
+        flags += ["-bootstrap fork", "-hosts 127.0.0.1"]
+    return flags
+
+
 def _open_mpi(start: Start) -> list[str]:
     cpus = start.cpus_per_rank
     binding = f":pe={cpus} --bind-to core" if cpus else " --bind-to none"
@@ -75,12 +86,13 @@ def _open_mpi(start: Start) -> list[str]:
         if os.geteuid() == 0:
             flags.append("--allow-run-as-root")
     else:
-        flags += [f"-x {name}" for name in ("PATH", "LD_LIBRARY_PATH", *start.variables)]
+        flags.append('"${export_flags[@]}"')  # record.sh fills it.
     if start.scheduler.host_file_in_shell:
         flags.append(f"--hostfile {start.scheduler.host_file_in_shell}")
     return flags
 
 
+_NOT_OPEN_MPI = "^(?!.*Open MPI)"  # All others descend from MPICH.
 LAUNCHERS = {
     "srun": Launcher(
         "srun",
@@ -88,9 +100,21 @@ LAUNCHERS = {
         killed_rank=r"\S+: tasks? [\d,-]+: (?:Killed|Out Of Memory)",
         refusal=r"srun: error: (?:Invalid MPI type|Unable to create step).*",
     ),
-    "hydra": Launcher("mpiexec", _hydra, ("HYDRA",)),
-    "gforker": Launcher("mpiexec.gforker", lambda start: [f"-n {start.ranks}"]),
-    "openmpi": Launcher("mpiexec", _open_mpi, ("Open MPI", "OpenRTE"), needs_its_own_mpi=True),
+    "hydra": Launcher("mpiexec", _hydra, ("HYDRA",), libraries=_NOT_OPEN_MPI),
+    "gforker": Launcher(
+        "mpiexec.gforker", lambda start: [f"-n {start.ranks}"], libraries=_NOT_OPEN_MPI
+    ),
+    "intel": Launcher(
+        "mpiexec",
+        _intel,
+        ("Intel(R) MPI",),
+        libraries=_NOT_OPEN_MPI,
+        # Else it takes the ranks of each node from the scheduler, whatever -ppn says.
+        variables="I_MPI_JOB_RESPECT_PROCESS_PLACEMENT=off",
+    ),
+    "openmpi": Launcher(
+        "mpiexec", _open_mpi, ("Open MPI", "OpenRTE"), needs_its_own_mpi=True, libraries="Open MPI"
+    ),
     "pals": Launcher(
         "mpiexec",
         _pals,

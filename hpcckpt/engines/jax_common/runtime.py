@@ -19,8 +19,8 @@ NAME = "jax"
 
 def start(ranks: Ranks, setup: RuntimeSetup) -> str:
     """Returns the kind of device that holds the state."""
-    # gRPC would send node-to-node traffic to the proxy, and hang.
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+    # gRPC would send node-to-node traffic to the proxy, and hang. JAX warns of any such name.
+    for name in [name for name in os.environ if "_proxy" in name.lower()]:
         del os.environ[name]
     on_gpus, devices = setup.on_gpus, setup.devices_per_rank
     # A named platform makes JAX fail where it would otherwise fall back to the CPU.

@@ -13,7 +13,7 @@
 #PBS -k doe
 
 # hpcckpt run 0123abcd: read.sh. The settings are in plan.json, beside this script.
-# shellcheck disable=SC2016,SC2034 source=/dev/null
+# shellcheck disable=SC2016,SC2034,SC2154 source=/dev/null
 run_dir=/home/user/run run_id=0123abcd
 source "$run_dir/record.sh" || exit 1
 open_record read
@@ -22,8 +22,8 @@ set_up 'module use /soft/modulefiles'
 set_up 'module load compilers/openmpi'
 require /env/bin/python -c 'import hpcckpt, mpi4py'
 
-launch mpiexec -n 16 --map-by ppr:8:node:pe=16 --bind-to core -x PATH -x LD_LIBRARY_PATH --hostfile "$PBS_NODEFILE" \
+launch mpiexec -n 16 --map-by ppr:8:node:pe=16 --bind-to core "${export_flags[@]}" --hostfile "$PBS_NODEFILE" \
     /env/bin/python -m hpcckpt.ranks "$run_dir" read
-mpiexec -n 16 --map-by ppr:8:node:pe=16 --bind-to core -x PATH -x LD_LIBRARY_PATH --hostfile "$PBS_NODEFILE" \
+mpiexec -n 16 --map-by ppr:8:node:pe=16 --bind-to core "${export_flags[@]}" --hostfile "$PBS_NODEFILE" \
     /env/bin/python -m hpcckpt.clean_up "$run_dir" || true
 /env/bin/python -m hpcckpt clean-after-read "$run_dir" || true

@@ -13,7 +13,7 @@
 #SBATCH --gpus-per-node=8
 
 # hpcckpt run 0123abcd: read.sh. The settings are in plan.json, beside this script.
-# shellcheck disable=SC2016,SC2034 source=/dev/null
+# shellcheck disable=SC2016,SC2034,SC2154 source=/dev/null
 run_dir=/home/user/run run_id=0123abcd
 source "$run_dir/record.sh" || exit 1
 open_record read
