@@ -46,7 +46,7 @@ def add_records(
     plan, clock = run.plan, start or START + timedelta(days=next(_days))
     for phase in ("write", "read"):
         layout, launch = plan.layout(phase), run.new_launch(phase)
-        record = _record_of(launch, layout, clock, filesystem)
+        record = record_of(launch, layout, clock, filesystem)
         share = plan.write.padded_bytes // layout.nodes
         cache = None
         if phase == "read":
@@ -84,7 +84,7 @@ def add_records(
         clock += timedelta(seconds=gap)
 
 
-def _record_of(launch, layout, clock, filesystem):
+def record_of(launch, layout, clock, filesystem):
     record = launch.load()
     record.invocation_start_time, record.series = clock, "001-write"
     record.hosts = [Node(f"x{n}", f"boot{n}", layout.ranks_per_node) for n in range(layout.nodes)]

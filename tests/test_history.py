@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from hpcckpt.records.rundir import RunDir
 from tests.support import (
     QUICK,
     checkpoint_folder,
@@ -21,7 +20,6 @@ from tests.support import (
     records,
     rendered,
     severities,
-    stand_ins,
     start,
     steps_done,
     until,
@@ -132,19 +130,6 @@ pathlib.Path.read_bytes = read_bytes
     launch(run, "write").expect(1, "rank 0 on", "checking the checkpoint folder", "not done after")
 
 
-def test_a_cause_that_lands_while_the_scheduler_is_asked_is_kept(monkeypatch):
-    run = rendered(f"{QUICK} --site slurm")
-    opened = RunDir.open(run).new_launch("write")
-    record = opened.load()
-    record.job_id = "7"
-    opened.save(record)
-    path = opened.path / "metadata.json"
-    ends = f"""sed -i 's/"running"/"failed"/; s/"error": null/"error": "no module"/' {path}"""
-    gone = "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1"
-    stand_ins(monkeypatch, squeue=f"{ends}; {gone}", sacct="true")
-    hpcckpt("status", run).expect(1, "no module")
-
-
 def local_site_with(line):
     Path("site.toml").write_text(f'extends = "local"\nsetup = ["{line}"]')
     return f"{QUICK} --site site.toml"
@@ -170,3 +155,12 @@ def test_a_hang_in_a_library_that_holds_the_gil_ends_the_job():
     python = python_with(on_call(2, "write", hang, rank=0))
     run = rendered(f"{QUICK} --ranks-per-node 1 --timeout 2 --python", python)
     launch(run, "write").expect(1, "a rank hung inside a library", "in faulty")
+
+
+@pytest.mark.parametrize("phase", ["write", "read"])
+def test_without_hpc_the_advice_after_a_failure_ends_in_a_valid_run(phase):
+    python = in_second_step(phase, "os.kill(os.getpid(), signal.SIGKILL)")
+    report = hpcckpt(f"run {QUICK} --run-dir run --json --python", python).expect(1).json
+    Path("run/mended").touch()
+    hpcckpt(report["next_command"].removeprefix("hpcckpt ")).expect(0, "VALID")
+    assert severities(collected("run")) == {"failed_phase": "warning"}

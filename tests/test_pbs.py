@@ -1,12 +1,16 @@
 """PBS: against recorded replies, and the Polaris scripts under strict stand-ins."""
 
+import json
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
 from hpcckpt.records.rundir import RunDir
+from hpcckpt.schedulers.pbs_states import read_qstat
+from hpcckpt.schedulers.states import JobId, Reason, State
 from tests.support import (
     QUICK,
     ROOT,
@@ -29,65 +33,117 @@ def replay(name, code):
     return "".join(f"cat {f} >&{1 + (f.suffix == '.stderr')}; " for f in files) + f"exit {code}"
 
 
-def pbs():
-    return RunDir.open(rendered(POLARIS)).scheduler
+def listed(monkeypatch, qstat, *numbers):
+    """What PBS says of these jobs: the state of each that it lists, and that of any other."""
+    stand_ins(monkeypatch, qstat=qstat, qselect="true")
+    run = RunDir.open(rendered(POLARIS))
+    listing = run.scheduler.list_jobs({JobId(each, "name"): run.path for each in numbers}, [])
+    return [job.state for job in listing.jobs], listing.gap
 
 
 @pytest.mark.parametrize(
-    ("name", "code", "state", "detail"),
+    ("name", "state", "reason", "detail"),
     [
-        ("queued", 0, "queued", ""),
-        ("queued-can-never-run", 0, "queued", "Can Never Run"),
-        ("held-dependency", 0, "held", "waits for an earlier job"),
-        ("running", 0, "running", ""),
-        ("finished-ok", 0, "ended", "exit status 0"),
-        ("finished-exit3", 0, "ended", "exit status 3"),
-        ("finished-walltime", 0, "ended", "walltime exceeded"),
-        ("deleted-while-running", 0, "ended", "deleted"),
-        ("deleted-while-queued", 0, "ended", "removed before it ran"),
-        ("dependent-of-failed", 0, "ended", "removed before it ran"),
-        ("unknown-id", 153, "ended", "no longer knows"),
-        ("server-down", 255, "unknown", "cannot connect"),
-        ("invalid-json-nan", 0, "held", ""),
-        ("invalid-json-utf8", 0, "held", ""),
+        ("queued", "QUEUED", "ORDINARY", ""),
+        ("queued-can-never-run", "QUEUED", "CANNOT_START", "Can Never Run"),
+        ("held-dependency", "QUEUED", "DEPENDENCY", "waits for an earlier job"),
+        ("running", "RUNNING", "ORDINARY", ""),
+        ("finished-ok", "ENDED", "ORDINARY", "exit status 0"),
+        ("finished-exit3", "ENDED", "ORDINARY", "exit status 3"),
+        ("finished-walltime", "ENDED", "OUT_OF_TIME", "walltime exceeded"),
+        ("deleted-while-running", "ENDED", "CANCELLED", "deleted"),
+        ("deleted-while-queued", "ENDED", "CANCELLED", "removed before it ran"),
+        ("dependent-of-failed", "ENDED", "ORDINARY", "removed before it ran"),
+        ("invalid-json-nan", "QUEUED", "HELD", ""),
+        ("invalid-json-utf8", "QUEUED", "HELD", ""),
     ],
 )
-def test_recorded_replies(monkeypatch, name, code, state, detail):
-    stand_ins(monkeypatch, qstat=replay(name, code))
-    found = pbs().query("1.pbs1")
-    assert found.state == state and detail in found.detail
+def test_recorded_replies(name, state, reason, detail):
+    [job] = read_qstat((REPLIES / f"{name}.json").read_text(errors="replace"))
+    assert job.state[:2] == (State[state], Reason[reason]) and detail in job.state.detail
+    assert job.id.number.endswith(".pbs1") and job.id.name
 
 
 @pytest.mark.parametrize(
-    ("job", "code", "state"), [("running", 0, "running"), ("finished", 153, "ended")]
+    ("fields", "state"),
+    [
+        ({"job_state": "M", "substate": 94}, State.QUEUED),
+        ({"job_state": "M", "substate": 92}, State.ENDED),
+        ({"job_state": "S"}, State.RUNNING),
+        ({"job_state": "Z"}, State.UNKNOWN),
+        ({}, State.UNKNOWN),
+    ],
 )
-def test_a_server_without_history(monkeypatch, job, code, state):
+def test_rarer_states(fields, state):
+    [job] = read_qstat(json.dumps({"Jobs": {"1.pbs1": fields}}))
+    assert job.state.state is state
+
+
+@pytest.mark.parametrize(
+    ("qstat", "numbers", "count", "is_whole"),
+    [
+        (replay("two-jobs", 0), "6.pbs1 11.pbs1", 2, True),
+        (replay("known-and-unknown", 153), "6.pbs1 9999.pbs1", 1, True),
+        (replay("two-jobs", 0), "6.pbs1 11.pbs1 12.pbs1", 2, False),
+        (replay("server-down", 255), "6.pbs1", 0, False),
+        ("echo 'qstat: licence expired' >&2; exit 153", "6.pbs1", 0, False),
+    ],
+)
+def test_a_job_is_absent_only_if_pbs_says_so(monkeypatch, qstat, numbers, count, is_whole):
+    found, gap = listed(monkeypatch, qstat, *numbers.split())
+    assert (len(found), gap is None) == (count, is_whole)
+
+
+@pytest.mark.parametrize(("job", "number", "code"), [("running", 1, 0), ("finished", 2, 153)])
+def test_a_server_without_history(monkeypatch, job, number, code):
     with_x, without = replay(f"nohistory-{job}", 0), replay(f"nohistory-{job}-without-x", code)
-    stand_ins(monkeypatch, qstat=f"if [[ $1 == -x ]]; then {with_x}; else {without}; fi")
-    assert pbs().query("1.pbs1").state == state
+    qstat = f"if [[ $1 == -x ]]; then {with_x}; else {without}; fi"
+    found, gap = listed(monkeypatch, qstat, f"{number}.pbs1")
+    assert ([each.state for each in found], gap) == ([] if code else [State.RUNNING], None)
 
 
-@pytest.mark.parametrize(
-    "qstat",
-    [
-        replay("unknown-id", 153),
-        replay("dependent-of-failed", 0),
-        replay("finished-ok", 0),
-        """echo '{"Jobs": {"6.pbs1": {"foo":005, "job_state": "F"}}}'""",
-    ],
-)
-def test_no_state_counts_as_success(monkeypatch, qstat):
-    stand_ins(monkeypatch, qsub=replay("qsub-reply", 0), qstat=qstat)
+@pytest.mark.parametrize("name", ["dependent-of-failed", "finished-ok"])
+def test_no_state_counts_as_success(monkeypatch, name):
+    as_ours = r"""s/"[0-9]+\.pbs1":/"6.pbs1":/; /Job_Name/s/\w+\.sh/'"$(<name)"'/"""
+    qsub = f'[[ -e name ]] || echo "$2" >name; {replay("qsub-reply", 0)}'
+    qstat = f"sed -E '{as_ours}' {REPLIES}/{name}.json"
+    stand_ins(monkeypatch, qsub=qsub, qstat=qstat, qselect="true")
     hpcckpt(f"submit {POLARIS} --run-dir run --skip-checks --wait").expect(1, "without starting")
     hpcckpt("status run").expect(1, "failed")
 
 
 def test_a_silent_server_causes_no_second_submission(monkeypatch):
     qsub = f"echo >>submitted; {replay('qsub-reply', 0)}"
-    stand_ins(monkeypatch, qsub=qsub, qstat=replay("server-down", 255))
+    stand_ins(monkeypatch, qsub=qsub, qstat=replay("server-down", 255), qselect="exit 255")
     hpcckpt(f"submit {POLARIS} --nodes 10 --run-dir run --skip-checks").expect(0)
     hpcckpt("submit run --skip-checks").expect(3, "nothing was submitted")
     assert Path("submitted").read_text() == "\n\n"
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_qstat_that_answers_from_an_old_cache_loses_no_job(home, by_hand):
+    for state in ("busy", "old-cache"):
+        (home / state).touch()
+    run = rendered(f"{POLARIS} {QUICK} --queue capacity")
+    if by_hand:
+        shell("qsub", run / "write.sh").expect(0)
+    for _ in range(2):
+        hpcckpt("submit run --skip-checks").expect(0)
+    hpcckpt("status run").expect(3, "queued")
+    assert len(os.listdir(home / "jobs")) == 2
+    hpcckpt("cancel run").expect(0, "Cancelled job 2.", "Cancelled job 1.")
+    hpcckpt("status run").expect(1, "cancelled")
+
+
+def test_the_users_value_of_a_resource_wins():
+    own = '["-l filesystems=home:grand,walltime=02:00:00", "-m ae"]'
+    Path("mine.toml").write_text(f'extends = "alcf-polaris"\nextra_directives = {own}')
+    script = (rendered("--site mine.toml --account X") / "write.sh").read_text()
+    assert re.findall(r"(?:filesystems|walltime|place)=[\w:]+", script) == [
+        "place=scatter",
+        "filesystems=home:grand",
+        "walltime=02:00:00",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +161,7 @@ def home(monkeypatch):
     home = Path("home").absolute()
     (home / "jobs").mkdir(parents=True)
     call = f"exec {sys.executable} {ROOT}/tests/pbs/stand_in.py {home}"
-    names = ("qsub", "qstat", "qselect", "mpiexec")
+    names = ("qsub", "qstat", "qselect", "qdel", "mpiexec")
     stand_ins(monkeypatch, **{name: f'{call} {name} "$@"' for name in names})
     (home / ".bash_profile").write_text(
         f"PATH={Path('bin').absolute()}:$PATH\n"

@@ -1,94 +1,285 @@
-"""What the odd answers of a scheduler come to. Shell scripts stand in for its commands."""
+"""What the odd answers of a scheduler come to. Slurm is made up here."""
 
+import json
 from pathlib import Path
 
 import pytest
 
+from hpcckpt.commands import Reply
 from hpcckpt.jobs.ledger import Ledger, Queued
-from hpcckpt.records.launch import Ending
+from hpcckpt.records.metadata import Cause
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.schedulers.launchers import killed_task
-from tests.support import QUICK, ROOT, hpcckpt, launch, records, rendered, stand_ins
+from hpcckpt.schedulers.slurm_states import job_state, read_squeue
+from hpcckpt.schedulers.states import Reason, State
+from tests.made_up_slurm import FAULTS, HEADER, MadeUpSlurm
+from tests.support import QUICK, hpcckpt, launch, records, rendered, stand_ins
 
-TIMED_OUT = "echo 'slurm_load_jobs error: Socket timed out on send/recv operation' >&2; exit 1"
-FORGOTTEN = "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1"
-SIGNALLED = "rank 0 on n1, saving in the write phase: received SIGTERM"
-
-
-@pytest.fixture(autouse=True)
-def _quick(monkeypatch):
-    monkeypatch.setattr("hpcckpt.jobs.submit.sleep_until_records_change", lambda *_: None)
-    monkeypatch.setattr("hpcckpt.jobs.submit._PAUSES_WHILE_ENDING", (0, 0))
+SMALLEST = "--site slurm --size 1MiB --checkpoints 1 --walltime 1h --skip-checks"
 
 
-def with_write_job_7(monkeypatch, site, error=None, started=False):
-    """A run whose write was queued as job 7. Commands that change anything add to ./changes."""
-    note = 'echo "${0##*/} $*" >>changes; echo 8'
-    changing = dict.fromkeys(("sbatch", "scancel", "qsub", "qdel"), note)
-    stand_ins(monkeypatch, qselect="true", sacct="true", **changing)
-    run = RunDir.open(rendered(f"--site {site} --walltime 1h"))
-    Ledger(jobs=[Queued("write", "7")]).save(run)
-    if started or error:
-        write = run.new_launch("write")
-        record = write.load()
-        record.job_id = "7"
-        write.save(record)
-        if error:
-            write.close(Ending("failed", error))
-    return run
+@pytest.fixture
+def slurm(monkeypatch):
+    return MadeUpSlurm(monkeypatch)
 
 
-def changes():
-    return Path("changes").read_text().splitlines() if Path("changes").exists() else []
+def submitted(slurm, options="", started=False):
+    hpcckpt(f"submit {SMALLEST} --run-dir run {options}").expect(0)
+    write, read = slurm.live
+    if started:
+        slurm.start(write)
+    return write, read
 
 
-def squeue_says(monkeypatch, state, name):
-    stand_ins(monkeypatch, squeue=f"[[ $* != *'-j 7'* ]] || echo '{state}|main|{name}'")
-
-
-def qstat_of(reply, name):
-    """A command that prints a recorded reply, as if the job had this name."""
-    return f"sed -E '/Job_Name/s/\\w+\\.sh/{name}/' {ROOT}/tests/pbs/replies/{reply}.json"
+def states(code):
+    return [job["state"] for job in hpcckpt("status run --json").expect(code).json["jobs"]]
 
 
 @pytest.mark.parametrize(
-    ("sacct", "words"),
+    ("word", "why", "state", "reason"),
     [
-        ("echo 'CANCELLED by 1234'", "cancelled"),
-        ("true", "no longer knows"),
-        ("exit 1", "no longer knows"),
+        ("PENDING", "Resources", State.QUEUED, Reason.ORDINARY),
+        ("PENDING", "QOSMaxJobsPerUserLimit", State.QUEUED, Reason.ORDINARY),
+        ("PENDING", "ReqNodeNotAvail, Reserved for maintenance", State.QUEUED, Reason.ORDINARY),
+        ("PENDING", "A reason of the future", State.QUEUED, Reason.ORDINARY),
+        ("PENDING", "Dependency", State.QUEUED, Reason.DEPENDENCY),
+        ("PENDING", "JobHeldAdmin", State.QUEUED, Reason.HELD),
+        ("PENDING", "launch failed requeued held", State.QUEUED, Reason.HELD),
+        ("SPECIAL_EXIT", "None", State.QUEUED, Reason.HELD),
+        ("PENDING", "QOSMaxWallDurationPerJobLimit", State.QUEUED, Reason.CANNOT_START),
+        ("PENDING", "Reservation r is invalid", State.QUEUED, Reason.CANNOT_START),
+        ("PENDING", "DependencyNeverSatisfied", State.QUEUED, Reason.CANNOT_START),
+        ("REQUEUED", "None", State.QUEUED, Reason.ORDINARY),
+        ("SUSPENDED", "None", State.RUNNING, Reason.ORDINARY),
+        ("COMPLETING", "None", State.ENDING, Reason.ORDINARY),
+        ("TIMEOUT", "TimeLimit", State.ENDED, Reason.OUT_OF_TIME),
+        ("CANCELLED", "by 1234", State.ENDED, Reason.CANCELLED),
+        ("CANCELLED", "DependencyNeverSatisfied", State.ENDED, Reason.ORDINARY),
+        ("REVOKED", "None", State.UNKNOWN, Reason.NO_ANSWER),
+        ("HIBERNATING", "None", State.UNKNOWN, Reason.NO_ANSWER),
     ],
 )
-def test_waiting_ends_when_squeue_has_forgotten_the_job(monkeypatch, sacct, words):
-    stand_ins(monkeypatch, sbatch="echo 'Welcome!'; echo 7", squeue=FORGOTTEN, sacct=sacct)
-    hpcckpt("submit --site slurm --skip-checks --wait").expect(1, words)
+def test_slurms_states_and_reasons(word, why, state, reason):
+    assert job_state(word, why)[:2] == (state, reason)
 
 
-@pytest.mark.parametrize("is_listed", [True, False])
+def test_one_of_several_partitions_may_still_start_a_job():
+    assert not job_state("PENDING", "PartitionTimeLimit", "short,long").is_stuck
+
+
 @pytest.mark.parametrize(
-    "sbatch",
+    ("reply", "is_whole"),
     [
-        "echo 'Batch job submission failed: Zero Bytes were transmitted or received' >&2; exit 1",
-        "echo 'Your job is on its way!'",
-        "kill -9 $$",
+        (Reply(0, f"Welcome!\n{HEADER}\n", "warning: your quota is nearly full"), True),
+        (Reply(0, f"{HEADER}\n7 R main\n", ""), False),
+        (Reply(0, f"{HEADER}\n", "squeue: error: cluster b does not answer"), False),
+        *((reply, False) for reply in FAULTS.values()),
     ],
 )
-def test_a_job_that_may_have_been_queued_keeps_its_run_directory(monkeypatch, sbatch, is_listed):
-    by_name = (
-        '[[ $* =~ -n\\ (hpcckpt[^ ]*) && -e ${BASH_REMATCH[1]} ]] && echo "7|${BASH_REMATCH[1]}"'
-    )
-    lists = 'for word; do [[ $word != --job-name=* ]] || touch "${word#*=}"; done'
-    stand_ins(
-        monkeypatch, sbatch=f"{lists if is_listed else ':'}; {sbatch}", squeue=f"{by_name}; :"
-    )
-    outcome = hpcckpt("submit --site slurm --skip-checks --run-dir run")
-    outcome.expect(*((0, "the write job: 7") if is_listed else (3, "not known whether")))
-    assert Path("run/plan.json").exists()
+def test_only_a_reply_that_is_understood_shows_that_there_is_no_job(reply, is_whole):
+    assert (read_squeue(reply)[1] is None) == is_whole
 
 
-def test_waiting_ends_when_slurm_never_answers(monkeypatch):
-    stand_ins(monkeypatch, sbatch="echo 7", squeue="exit 1", sacct="true")
-    hpcckpt("submit --site slurm --skip-checks --wait").expect(3, "does not answer")
+@pytest.mark.parametrize("fault", FAULTS)
+def test_while_slurm_does_not_answer_nothing_is_done(slurm, fault):
+    jobs = submitted(slurm, started=True)
+    slurm.fault = FAULTS[fault]
+    slurm.seconds_ahead += 10**4
+    assert states(3) == ["unknown", "unknown"]
+    hpcckpt("submit run").expect(3, "nothing was submitted")
+    hpcckpt("cancel run").expect(3, "job 7 was not cancelled")
+    hpcckpt("clean run").expect(1, "nothing was removed")
+    assert slurm.live == list(jobs)
+
+
+def test_waiting_ends_when_slurm_never_answers(slurm):
+    submitted(slurm)
+    slurm.fault = FAULTS["times out"]
+    hpcckpt("submit run --skip-checks --wait").expect(3, "does not answer")
+
+
+@pytest.mark.parametrize("fault", ["new words", "a banner"])
+def test_a_job_that_may_have_been_queued_keeps_its_run_and_is_not_queued_again(slurm, fault):
+    slurm.fault = FAULTS[fault]
+    hpcckpt(f"submit {SMALLEST} --run-dir run").expect(3, "not known whether")
+    slurm.fault, slurm.cache = None, ([], 0)
+    hpcckpt("submit run --skip-checks").expect(3, "may have been queued")
+    slurm.cache = None
+    hpcckpt("submit run --skip-checks").expect(0, "the read job: 8, after 7")
+
+
+def test_a_job_whose_id_was_lost_is_found_by_its_name(slurm, monkeypatch):
+    queue, lost = slurm._sbatch, Reply(1, "", "error: Zero Bytes were transmitted or received")
+    monkeypatch.setattr(slurm, "_sbatch", lambda *words: queue(*words) and lost)
+    hpcckpt(f"submit {SMALLEST} --run-dir run").expect(0, "write job: 7", "read job: 8, after 7")
+
+
+def test_a_job_on_another_cluster_is_asked_about_there(slurm):
+    Path("far.toml").write_text('extends = "slurm"\nextra_directives = ["--clusters=other"]')
+    write, _ = submitted(slurm, "--site far.toml", started=True)
+    slurm.let_pass(10**4)
+    assert states(3) == ["running", "held"]
+    assert "FAIL limits" not in hpcckpt("doctor --site far.toml --queue far --engine raw").text
+    hpcckpt("cancel run").expect(0)
+    assert write.state == "CANCELLED"
+
+
+def test_a_job_that_was_sent_to_another_cluster_by_hand_is_found_by_its_record(slurm):
+    run = RunDir.open(rendered(SMALLEST.removesuffix("--skip-checks")))
+    job = slurm.add(run.job_name("write"), run.script("write"))
+    job.cluster = "other"
+    slurm.start(job)
+    slurm.seconds_ahead += 10**4
+    assert states(3)[0] == "running"
+
+
+def test_a_job_that_is_not_listed_is_dead_only_after_a_silence_and_is_never_harmed(slurm):
+    write, _ = submitted(slurm, "--timeout 10m", started=True)
+    slurm.cache = ([], 0)
+    for seconds, code, state in ((60, 3, "unknown"), (300, 3, "unknown"), (600, 1, "failed")):
+        slurm.seconds_ahead += seconds
+        assert states(code)[0] == state
+    assert records("run")[0]["status"] == "running" and not write.launch.is_ending()
+    slurm.cache = None
+    assert states(3)[0] == "running"
+    slurm.run_all()
+    assert states(0) == ["ok", "ok"]
+
+
+def test_the_accounts_tell_at_once_how_a_forgotten_job_ended(slurm):
+    write, _ = submitted(slurm, started=True)
+    write.state, slurm.accounts, slurm.jobs = "NODE_FAIL", [write], []
+    hpcckpt("status run").expect(1, "NODE_FAIL")
+
+
+def test_a_forgotten_job_that_the_accounts_call_running_comes_to_an_end(slurm):
+    write, _ = submitted(slurm, started=True)
+    slurm.accounts, slurm.jobs = [write], []
+    hpcckpt("submit run --wait").expect(1, "no longer knows")
+    slurm.let_pass(300)
+    hpcckpt("clean run").expect(0, "Removed")
+    hpcckpt("submit run").expect(0, "Queued the write job")
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_another_job_with_our_id_is_left_alone(slurm, started):
+    submitted(slurm, started=started)
+    slurm.jobs, slurm.next_id = [], 7
+    thesis = slurm.add("thesis")
+    hpcckpt("cancel run").expect(3, "job 7 was not cancelled")
+    slurm.let_pass(300)
+    hpcckpt("status run").expect(1, "another job has its id")
+    hpcckpt("submit run --skip-checks").expect(0, "Queued the write job: 8", "after 8")
+    assert thesis.state == "PENDING"
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_a_job_under_another_name_is_neither_queued_again_nor_cancelled(slurm, started):
+    run = rendered(SMALLEST.removesuffix("--skip-checks"))
+    job = slurm.add("mine", run / "write.sh")
+    if started:
+        slurm.start(job)
+        job.script = "bash"  # As in an interactive job.
+    hpcckpt("submit run --skip-checks").expect(0, "the read job: 8, after 7")
+    hpcckpt("cancel run").expect(3, "'mine'", "by hand")
+    assert slurm.live == [job]
+
+
+def test_a_limit_that_was_raised_by_hand_counts(slurm):
+    write, _ = submitted(slurm, started=True)
+    path, write.limit = write.launch.path / "metadata.json", "3:00:00"
+    path.write_text(
+        json.dumps(records("run")[0] | {"invocation_start_time": "2020-01-01T00:00:00Z"})
+    )
+    assert states(3)[0] == "running"
+    slurm.end(write, "TIMEOUT", Cause.SIGNAL)
+    hpcckpt("status run").expect(1, "walltime exceeded (03:00:00)", "--walltime 6h")
+
+
+@pytest.mark.parametrize("source", ["squeue", "sacct", "log"])
+def test_a_job_that_ran_out_of_time_says_so_for_good(slurm, source):
+    write, _ = submitted(slurm, started=True)
+    slurm.end(write, "TIMEOUT", Cause.SIGNAL)
+    line = "*** JOB 7 ON n1 CANCELLED AT 2026-01-01T10:00:00 DUE TO TIME LIMIT ***"
+    Path("run/logs/write.out").write_text(line if source == "log" else "")
+    slurm.accounts = [write] if source == "sacct" else []
+    if source != "squeue":
+        slurm.forget()
+    for _ in range(2):
+        told = hpcckpt("status run").expect(1, "walltime exceeded (01:00:00)").text
+        assert told.endswith("--walltime 2h") and "signal" not in told
+        slurm.jobs, slurm.accounts = [], []
+        Path("run/logs/write.out").write_text("")
+
+
+def test_how_an_older_job_of_our_id_ended_is_not_told_of_ours(slurm):
+    write, _ = submitted(slurm, started=True)
+    slurm.end(write, "TIMEOUT", Cause.SIGNAL)
+    write.name, slurm.accounts, slurm.jobs = "older", [write], []
+    slurm.let_pass(300)
+    assert "walltime" not in hpcckpt("status run").expect(1, "it got signal").text
+
+
+def test_a_cause_that_lands_while_the_scheduler_is_asked_is_kept(slurm, monkeypatch):
+    write, _ = submitted(slurm, started=True)
+
+    def forget_it(*_):
+        slurm.end(write, "FAILED", Cause.ERROR)
+        return Reply(0, HEADER, "")
+
+    monkeypatch.setattr(slurm, "_squeue", forget_it)
+    hpcckpt("status run").expect(1, "it got error")
+
+
+def test_a_local_job_that_runs_out_of_time_says_so():
+    Path("slow.toml").write_text('extends = "local"\nextra_setup = ["sleep 60 & wait"]')
+    outcome = hpcckpt(f"run {QUICK} --site slow.toml --walltime 2s --skip-checks")
+    outcome.expect(1, "walltime exceeded (00:00:02)", "longer --walltime")
+
+
+@pytest.mark.parametrize(("state", "cause"), [("COMPLETING", None), ("RUNNING", Cause.ERROR)])
+def test_no_read_is_queued_behind_a_write_that_is_on_its_way_out(slurm, state, cause):
+    write, _ = submitted(slurm, started=True)
+    slurm.end(write, state, cause)
+    slurm.calls.clear()
+    hpcckpt("submit run").expect(3, "write job 7 is still ending")
+    assert "sbatch" not in slurm.calls
+
+
+@pytest.mark.parametrize(
+    ("reason", "words"), [("JobHeldAdmin", "is held"), ("PartitionTimeLimit", "cannot start")]
+)
+def test_waiting_ends_for_a_job_that_will_not_start_and_leaves_it_queued(slurm, reason, words):
+    write, read = submitted(slurm)
+    write.reason = reason
+    for line in ("submit run --wait --skip-checks", "status run"):
+        hpcckpt(line).expect(3, words, reason, "stays queued", "hpcckpt cancel")
+    assert slurm.live == [write, read]
+
+
+def test_one_call_serves_all_the_jobs_of_a_study(slurm):
+    hpcckpt(f"study {SMALLEST} --vary nodes=1,2,3,4 --run-dir study").expect(0)
+    assert slurm.calls == ["squeue", *["sbatch"] * 8]
+    for command in ("status", "collect", "submit --skip-checks", "clean", "cancel"):
+        slurm.calls.clear()
+        hpcckpt(command, "study")
+        assert [call for call in slurm.calls if call != "scancel"] == ["squeue"]
+    assert not slurm.live
+
+
+def test_a_ledger_of_an_earlier_release_is_read(slurm):
+    write, _ = submitted(slurm)
+    Path("run/jobs.json").write_text('{"format": 1, "jobs": [["write", "7"], ["read", "8;home"]]}')
+    assert Ledger.load(RunDir.open("run")).jobs[0] == Queued("write", "7")
+    write.state = "FAILED"
+    assert states(1) == ["failed", "held"]
+
+
+def test_on_a_machine_without_the_scheduler_the_records_decide(slurm):
+    write, _ = submitted(slurm, started=True)
+    slurm.end(write, "FAILED", Cause.ERROR)
+    slurm.fault = Reply(None, "", "squeue: No such file or directory", was_started=False)
+    hpcckpt("collect run").expect(1, "it got error")
 
 
 @pytest.mark.parametrize("line", ["--verbose submit", "submit --verbose"])
@@ -98,127 +289,6 @@ def test_verbose_shows_each_outside_command_and_its_reply(monkeypatch, line):
     assert "+ sbatch --parsable --dependency=afterok:7 " in outcome.err
     assert "  7\n  Welcome!\n  [exit status 0]\n" in outcome.err
     assert "+ sbatch" not in hpcckpt("submit --site slurm --skip-checks").text
-
-
-def test_while_squeue_times_out_an_older_job_in_sacct_decides_nothing(monkeypatch):
-    with_write_job_7(monkeypatch, "slurm")
-    stand_ins(monkeypatch, squeue=TIMED_OUT, sacct="echo 'FAILED|older'")
-    assert hpcckpt("status run --json").expect(3).json["jobs"][0]["state"] == "unknown"
-    hpcckpt("submit run --skip-checks").expect(3, "nothing was submitted")
-    hpcckpt("cancel run").expect(3, "job 7 was not cancelled", "Socket timed out")
-    assert changes() == []
-
-
-def test_no_read_is_queued_while_squeue_cannot_say_whether_one_was_by_hand(monkeypatch):
-    name = with_write_job_7(monkeypatch, "slurm").job_name("write")
-    only_by_id = f"if [[ $* == *'-j 7'* ]]; then echo 'RUNNING|None|main|{name}'; exit; fi"
-    stand_ins(monkeypatch, squeue=f"{only_by_id}; {TIMED_OUT}")
-    hpcckpt("submit run --skip-checks").expect(3, "nothing was submitted", "timed out")
-    hpcckpt("cancel run").expect(3, "Cancelled job 7", "whether there is a read job")
-    assert changes() == ["scancel 7"]
-
-
-@pytest.mark.parametrize("started", [False, True])
-@pytest.mark.parametrize("site", ["slurm", "pbs"])
-def test_another_job_with_our_id_is_left_alone(monkeypatch, site, started):
-    with_write_job_7(monkeypatch, site, started=started)
-    squeue_says(monkeypatch, "RUNNING|None", "thesis")
-    stand_ins(monkeypatch, qstat=qstat_of("running", "thesis"))
-    hpcckpt("cancel run").expect(0, "No job of this run")
-    hpcckpt("status run").expect(1, "another job has its id")
-    assert changes() == []
-    hpcckpt("submit run --skip-checks").expect(0, "Queued the write job: 8", "after 8")
-
-
-def test_how_an_older_job_of_our_id_ended_is_not_told_of_ours(monkeypatch):
-    with_write_job_7(monkeypatch, "slurm", SIGNALLED)
-    stand_ins(monkeypatch, squeue=FORGOTTEN, sacct="echo 'TIMEOUT|older'")
-    assert "walltime" not in hpcckpt("status run").expect(1, "SIGTERM").text
-
-
-def test_a_job_that_was_renamed_by_hand_is_neither_declared_dead_nor_cancelled(monkeypatch):
-    run = with_write_job_7(monkeypatch, "slurm", started=True)
-    (run.launches()[0].path / "job-name").write_text("interactive\n")
-    squeue_says(monkeypatch, "RUNNING|None", "interactive")
-    hpcckpt("status run").expect(3, "running")
-    hpcckpt("cancel run").expect(3, "'interactive'", "by hand")
-    assert changes() == [] and records("run")[0]["status"] == "running"
-
-
-@pytest.mark.parametrize("source", ["qstat", "pbs log", "squeue", "sacct", "slurm log"])
-def test_a_job_that_ran_out_of_time_says_so_for_good(monkeypatch, source):
-    run = with_write_job_7(
-        monkeypatch, "pbs" if source in ("qstat", "pbs log") else "slurm", SIGNALLED
-    )
-    name, forgetting = (
-        run.job_name("write"),
-        {"qstat": "exit 153", "squeue": FORGOTTEN, "sacct": "true"},
-    )
-    replies = {
-        "qstat": qstat_of("finished-walltime", name),
-        "squeue": f"echo 'TIMEOUT|TimeLimit|main|{name}'",
-        "sacct": f"echo 'TIMEOUT|{name}'",
-    }
-    logs = {
-        "pbs log": "=>> PBS: job killed: walltime 37 exceeded limit 5",
-        "slurm log": "*** JOB 7 ON n1 CANCELLED AT 2026-01-01T10:00:00 DUE TO TIME LIMIT ***",
-    }
-    stand_ins(monkeypatch, **forgetting | {k: v for k, v in replies.items() if k == source})
-    run.scheduler_log("write").write_text(logs.get(source, ""))
-    words = ("walltime exceeded (01:00:00)", "longer --walltime")
-    told = hpcckpt("status run").expect(1, *words).text
-    assert "SIGTERM" not in told
-    assert told.endswith(f"Next: hpcckpt submit --site {run.plan.site.name} --walltime 2h")
-    stand_ins(monkeypatch, **forgetting)
-    run.scheduler_log("write").unlink()
-    hpcckpt("status run").expect(1, *words)
-
-
-def test_a_local_job_that_runs_out_of_time_says_so():
-    Path("slow.toml").write_text('extends = "local"\nextra_setup = ["sleep 60 & wait"]')
-    outcome = hpcckpt(f"run {QUICK} --site slow.toml --walltime 2s --skip-checks")
-    outcome.expect(1, "walltime exceeded (00:00:02)", "longer --walltime")
-
-
-def test_submit_after_cancel_waits_for_the_job_to_end_and_queues_both(monkeypatch):
-    name = with_write_job_7(monkeypatch, "pbs", started=True).job_name("write")
-    running, deleted = qstat_of("running", name), qstat_of("deleted-while-running", name)
-    stand_ins(monkeypatch, qstat=running)
-    hpcckpt("cancel run").expect(0, "Cancelled job 7")
-    hpcckpt("status run").expect(3, "cancelled, and still ending")
-    hpcckpt("submit run --wait").expect(3, "nothing was submitted", "still ending")
-    assert changes() == ["qdel 7"]
-    stand_ins(monkeypatch, qstat=f"if [[ -e asked ]]; then {deleted}; else {running}; fi; >asked")
-    hpcckpt("submit run").expect(0, "Waiting for it", "the write job: 8", "after 8")
-
-
-@pytest.mark.parametrize(("state", "error"), [("COMPLETING", None), ("RUNNING", "disk full")])
-def test_no_read_is_queued_behind_a_write_that_is_on_its_way_out(monkeypatch, state, error):
-    run = with_write_job_7(monkeypatch, "slurm", error, started=True)
-    squeue_says(monkeypatch, f"{state}|None", run.job_name("write"))
-    hpcckpt("submit run").expect(3, "write job 7 is still ending")
-    assert changes() == []
-
-
-@pytest.mark.parametrize(
-    ("site", "reason"),
-    [("pbs", "Can Never Run: Insufficient"), ("slurm", "QOSMaxWallDurationPerJobLimit")],
-)
-def test_waiting_ends_for_a_job_that_cannot_start_and_leaves_it_queued(monkeypatch, site, reason):
-    name = with_write_job_7(monkeypatch, site).job_name("write")
-    squeue_says(monkeypatch, f"PENDING|{reason}", name)
-    stand_ins(monkeypatch, qstat=qstat_of("queued-can-never-run", name))
-    hpcckpt("submit run --wait --skip-checks").expect(3, "cannot start", reason, "stays queued")
-    assert [line.split()[0] for line in changes()] in (["qsub"], ["sbatch"])  # The read job.
-
-
-@pytest.mark.parametrize(
-    "row", ["Resources|main", "QOSMaxJobsPerUserLimit|main", "PartitionTimeLimit|short,long"]
-)
-def test_a_job_that_only_has_to_wait_is_waited_for(monkeypatch, row):
-    stand_ins(monkeypatch, squeue=f"echo 'PENDING|{row}|name'")
-    state = RunDir.open(rendered("--site slurm")).scheduler.query("7")
-    assert state.state == "queued" and not state.cannot_start
 
 
 def test_a_launch_notes_the_name_of_its_job(monkeypatch):

@@ -71,7 +71,7 @@ def test_a_failed_run_does_not_stop_the_rest_and_submit_goes_on():
 
 
 def test_a_study_that_is_killed_goes_on_from_where_it_stands():
-    line = f"study {QUICK} --hpc --vary ranks_per_node=1,2 --run-dir study"
+    line = f"study {QUICK} --vary ranks_per_node=1,2 --run-dir study"
     command = start("hpcckpt", *line.split())
     until(lambda: list(Path("study").glob("02-*/invocations/*/metadata.json")))
     command.kill()

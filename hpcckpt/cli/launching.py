@@ -63,10 +63,10 @@ def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None
 
     `hpcckpt submit RUN` queues what is still missing of a rendered run, or of a study.
     """
-    from hpcckpt.jobs.study import check_may_go_alone
+    from hpcckpt.jobs.study_queue import check_may_go_alone
 
-    words = options["assignments"]
-    if not words or (("=" in words[0] or is_yaml(words[0])) and not Path(words[0]).is_dir()):
+    path = rendered_run_in(options)
+    if path is None:
         rendered = _render(request_from(options), None, check=not skip_checks, wait=wait)
         _launch(rendered, as_json, wait, fresh=True)
         return
@@ -182,6 +182,7 @@ def _print_lines_to_type(rendered: "RunDir") -> None:
 def _launch(rendered: "RunDir", as_json: bool, wait: bool, fresh: bool) -> None:
     from hpcckpt.cli.managing import show_status
     from hpcckpt.jobs import submit as jobs
+    from hpcckpt.jobs import waiting
     from hpcckpt.jobs.render import discard
     from hpcckpt.schedulers.base import Refused
 
@@ -189,7 +190,8 @@ def _launch(rendered: "RunDir", as_json: bool, wait: bool, fresh: bool) -> None:
     tell = say if as_json or wait or local else click.echo
     unfinished, was_missing = None, True
     try:
-        was_missing = jobs.submit_missing(rendered, tell)
+        seen = jobs.before_any_job(rendered) if fresh else None
+        was_missing = jobs.Submission(rendered, tell).queue_missing(seen)
     except Refused as refusal:
         if refusal.may_have_queued:
             raise jobs.Unfinished(
@@ -211,7 +213,7 @@ def _launch(rendered: "RunDir", as_json: bool, wait: bool, fresh: bool) -> None:
         sys.exit(code)
     if wait and not local:
         say(f"Waiting. Ctrl-C leaves the jobs queued; hpcckpt submit --wait {path} goes on.")
-        jobs.wait(rendered, say, read_is_queued=unfinished is None)
+        waiting.wait(rendered, say, read_is_queued=unfinished is None)
         collect_and_exit(rendered, as_json, final=True)
     if as_json and not local:
         show_status(rendered, as_json=True)

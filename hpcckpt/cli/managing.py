@@ -13,6 +13,7 @@ from hpcckpt.errors import Failure
 from hpcckpt.plan.plan import FORMAT
 
 if TYPE_CHECKING:
+    from hpcckpt.jobs.survey import Survey
     from hpcckpt.records.rundir import RunDir
     from hpcckpt.records.standing import Standings
 
@@ -33,9 +34,9 @@ def status(context: click.Context, run_path: str, as_json: bool) -> None:
 def show_status(run: "RunDir", as_json: bool) -> int:
     """Returns the exit code, which is the one that `collect` would give."""
     from hpcckpt.jobs.survey import survey
-    from hpcckpt.results.context import next_command
+    from hpcckpt.records.next_step import next_step, stuck_phase, what_holds_it
 
-    history, standings = survey(run)
+    history, standings, *_ = survey(run)
     verdict, errors, code = "NOT FINISHED", [], 3
     if history.launches or history.damaged or history.foreign or standings.finished:
         from hpcckpt.results.collect import collect
@@ -56,7 +57,9 @@ def show_status(run: "RunDir", as_json: bool) -> int:
         click.echo(f"The run is {verdict}" + (f": {errors[0].message}" if errors else "."))
     if standings.finished and (left := _left_on_disk(run)):
         click.echo(left)
-    if command := next_command(history, standings):
+    if stuck := stuck_phase(standings):
+        click.echo(f"The {what_holds_it(stuck, run.path)}")
+    elif command := next_step(history, standings).command:
         click.echo(f"Next: {command}")
     return code
 
@@ -95,17 +98,19 @@ def cancel(run_path: str) -> None:
     _for_each_run(run_path, cancel_jobs)
 
 
-def _for_each_run(path: str, act: Callable[["RunDir", Callable[[str], None]], None]) -> None:
+def _for_each_run(path: str, act: Callable[["Survey", Callable[[str], None]], None]) -> None:
     """Of a study, the last goes first, so that none starts when the one before it is cancelled."""
+    from hpcckpt.jobs.survey import survey, survey_all
+
     study = open_study(path)
     if not study:
-        act(open_run(path), click.echo)
+        act(survey(open_run(path), even_if_complete=True), click.echo)
         return
-    codes = []
-    for member, run in reversed(study.runs):
+    codes, surveys = [], survey_all([run for _, run in study.runs], even_if_complete=True)
+    for (member, _), seen in reversed(list(zip(study.runs, surveys, strict=True))):
         lines: list[str] = []
         try:
-            act(run, lines.append)
+            act(seen, lines.append)
         except Failure as error:
             lines.append(str(error))
             codes.append(error.exit_code)

@@ -42,7 +42,7 @@ def collect_and_exit(run: "RunDir", as_json: bool, final: bool = False, mtbf: in
     from hpcckpt.results import collect as collector
     from hpcckpt.results.overlap import mark_overlaps
 
-    history, standings = survey(run)
+    history, standings, *_ = survey(run)
     report = collector.collect(history, standings, mtbf)
     mark_overlaps([(report, history)])
     report.finished = report.finished or final

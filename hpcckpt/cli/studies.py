@@ -101,14 +101,14 @@ def _check(members: Sequence["Member"], plans: Sequence[Plan]) -> None:
 
 
 def submit_study(rendered: "Study", as_json: bool, wait: bool) -> None:
-    from hpcckpt.jobs.study import Submitter, how_to_go_on
+    from hpcckpt.jobs.study_queue import StudyQueue, how_to_go_on
     from hpcckpt.jobs.submit import Unfinished
 
     for problem in rendered.lost:
         say(f"Warning: {problem}")
     is_local = all(run.plan.site.is_local for _, run in rendered.runs)
     tell = say if as_json or wait or is_local else click.echo
-    submitter, path = Submitter(rendered, tell), shlex.quote(str(rendered.path))
+    submitter, path = StudyQueue(rendered, tell), shlex.quote(str(rendered.path))
     if wait and not is_local:
         say(f"Waiting. Ctrl-C leaves the jobs queued; hpcckpt submit --wait {path} goes on.")
         submitter.wait()
@@ -133,12 +133,13 @@ def submit_study(rendered: "Study", as_json: bool, wait: bool) -> None:
 def show_study_status(rendered: "Study", as_json: bool) -> int:
     """Returns the exit code, which is the one that `collect` would give."""
     from hpcckpt.cli.managing import jobs_as_json
-    from hpcckpt.jobs.survey import survey
+    from hpcckpt.jobs.survey import survey_all
+    from hpcckpt.records.next_step import Action, next_step, next_step_of_study
     from hpcckpt.results.collect import collect
     from hpcckpt.results.study import study_report
 
-    surveys = [survey(run) for _, run in rendered.runs]
-    reports = [collect(*each) for each in surveys]
+    surveys = survey_all([run for _, run in rendered.runs])
+    reports = [collect(each.history, each.standings) for each in surveys]
     whole = study_report(rendered, reports)
     runs = list(zip(rendered.runs, surveys, reports, strict=True))
     if as_json:
@@ -149,7 +150,7 @@ def show_study_status(rendered: "Study", as_json: bool) -> int:
                 "jobs": jobs_as_json(standings),
                 "verdict": report.verdict,
             }
-            for (member, _), (_, standings), report in runs
+            for (member, _), (_, standings, *_), report in runs
         ]
         echo_json(
             {"format": FORMAT, "run_dir": whole.run_dir, "runs": entries, "verdict": whole.verdict}
@@ -157,15 +158,16 @@ def show_study_status(rendered: "Study", as_json: bool) -> int:
         return whole.exit_code
 
     rows = [["run", "write", "read", "verdict", ""]]
-    for (member, _), (_, standings), report in runs:
+    for (member, _), (_, standings, *_), report in runs:
         detail = next((each.detail for each in standings if each.detail), "")
         rows.append([member.name, *(each.progress for each in standings), report.verdict, detail])
     click.echo("\n".join([text.table(rows), *rendered.lost]))
-    lacks_jobs = any(s.write.failed or not (s.read.live or s.read.done) for _, s in surveys)
-    if lacks_jobs or whole.finished:
-        click.echo(
-            f"Next: hpcckpt {'submit' if lacks_jobs else 'collect'} {shlex.quote(whole.run_dir)}"
-        )
+    steps = [next_step(each.history, each.standings) for each in surveys]
+    for (member, _), step in zip(rendered.runs, steps, strict=True):
+        if step.action is Action.NEW_RUN:
+            click.echo(f"{member.name} cannot become valid. In its place: {step.command}")
+    if command := next_step_of_study(rendered.path, steps).command:
+        click.echo(f"Next: {command}")
     return whole.exit_code
 
 
@@ -173,15 +175,15 @@ def collect_study_and_exit(
     rendered: "Study", as_json: bool, final: bool = False, mtbf: int = 0
 ) -> NoReturn:
     """With `final`, no job is left, so a run that is not finished has failed."""
-    from hpcckpt.jobs.survey import survey
+    from hpcckpt.jobs.survey import survey_all
     from hpcckpt.records.stored import encode
     from hpcckpt.results.collect import collect, report_files
     from hpcckpt.results.overlap import mark_overlaps
     from hpcckpt.results.reports import exports, overviews
     from hpcckpt.results.study import study_report
 
-    surveys = [survey(run) for _, run in rendered.runs]
-    reports = [collect(*each, mtbf) for each in surveys]
+    surveys = survey_all([run for _, run in rendered.runs])
+    reports = [collect(each.history, each.standings, mtbf) for each in surveys]
     for report in reports:
         report.finished = report.finished or final
     mark_overlaps([(report, each.history) for report, each in zip(reports, surveys, strict=True)])

@@ -1,8 +1,10 @@
 """--avoid-writers: keeps the read job off the nodes that wrote, if enough others remain."""
 
 from hpcckpt.errors import Failure
+from hpcckpt.jobs.survey import survey
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
+from hpcckpt.schedulers.states import State
 
 
 def avoidable_writers(run: RunDir) -> list[str]:
@@ -20,7 +22,10 @@ def move_queued_read(run: RunDir) -> str:
     """For the end of the write job. Says what it did."""
     if run.plan.settings.nodelist:
         return "the read job has nodes of its own in --nodelist."
-    jobs = run.scheduler.find(run.job_name("read"))
+    live_jobs = survey(run).live_jobs
+    jobs = [job.id for job in live_jobs if job.script == "read" and job.state.state is State.QUEUED]
+    if not jobs and any(job.state.state is State.UNKNOWN for job in live_jobs):
+        return "the scheduler does not list a read job, so one may use the writers' nodes."
     if not jobs:
         return "no read job is queued yet; hpcckpt submit RUN will keep it off these nodes."
     hosts = avoidable_writers(run)
@@ -30,4 +35,4 @@ def move_queued_read(run: RunDir) -> str:
         run.scheduler.exclude(jobs[-1], hosts)
     except Failure as error:
         return f"the read job may use the writers' nodes: {error}"
-    return f"read job {jobs[-1]} will stay off the writers' nodes."
+    return f"read job {jobs[-1].number} will stay off the writers' nodes."

@@ -1,41 +1,41 @@
 """Cancels a run's jobs, and no job that might be another's."""
 
-from hpcckpt.jobs.ledger import Ledger
-from hpcckpt.jobs.submit import Say, Unfinished
-from hpcckpt.jobs.survey import survey
-from hpcckpt.records.rundir import RunDir
+from hpcckpt.jobs.submit import Say, Unfinished, cancel_job
+from hpcckpt.jobs.survey import Survey
+from hpcckpt.records.standing import Job
+from hpcckpt.schedulers.states import Reason, State
 
 
-def cancel(run: RunDir, say: Say) -> None:
-    # The read goes first, so that it cannot start in between.
-    standings = survey(run).standings[::-1]
-    live = dict.fromkeys(each.job_id for each in standings if each.live and each.job_id)
-    left_alone = [
-        f"the scheduler does not say whether there is a {each.phase} job. Try again later."
-        for each in standings
-        if each.in_doubt and not each.job_id
-    ]
-    if not live and not left_alone:
+def cancel(seen: Survey, say: Say) -> None:
+    if not seen.live_jobs:
         say("No job of this run is queued or running.")
-    for job_id in live:
-        state = run.scheduler.query(job_id)
-        if state.state == "unknown":
-            left_alone.append(
-                f"job {job_id} was not cancelled, since the scheduler does not say whose it is "
-                f"({state.detail}). Try again later."
-            )
-        elif state.name is not None and state.name not in run.job_names:
-            left_alone.append(
-                f"job {job_id} was not cancelled: this run is at work in it, but its name is "
-                f"{state.name!r}, so it may do more. Cancel it by hand."
-            )
-        elif state.state == "ended":
-            say(f"Job {job_id} has just ended.")
+    left_alone = []
+    # The read goes first, so that it cannot start in between.
+    for job in sorted(seen.live_jobs, key=lambda job: job.script != "read"):
+        if obstacle := _obstacle(seen, job):
+            left_alone.append(obstacle)
         else:
-            run.scheduler.cancel(job_id)
-            say(f"Cancelled job {job_id}.")
-            ledger = Ledger.load(run)
-            ledger.cancelled.append(job_id)
-            ledger.save(run)
+            cancel_job(seen.history.run, job)
+            say(f"Cancelled job {job.id.number}.")
     if left_alone:
         raise Unfinished("\n".join(left_alone))
+
+
+def _obstacle(seen: Survey, job: Job) -> str | None:
+    number, name, state = job.id.number, job.id.name, job.state
+    if not number:
+        return (
+            f"it is unknown whether there is a {job.script} job: {state.detail}. Try again later."
+        )
+    # Where no job at all is listed under the id, cancelling it can hit no other.
+    if state.state is State.UNKNOWN and state.reason is not Reason.NOT_LISTED:
+        return (
+            f"job {number} was not cancelled, since it is unknown whose it is: {state.detail}. "
+            "Try again later."
+        )
+    if name not in seen.history.run.job_names:
+        return (
+            f"job {number} was not cancelled: it runs a script of this run, but its name is "
+            f"{name!r}, so it may do more. Cancel it by hand."
+        )
+    return None

@@ -1,26 +1,66 @@
 """Removes a run's checkpoints, when asked to or after a good read."""
 
+import contextlib
 import os
 import shlex
+import socket
 
 from hpcckpt import text
 from hpcckpt.errors import Failure, InputError
+from hpcckpt.jobs.ledger import Ledger
 from hpcckpt.jobs.submit import Say
-from hpcckpt.jobs.survey import survey
+from hpcckpt.jobs.survey import Survey
+from hpcckpt.records.history import History
+from hpcckpt.records.launch import Launch
 from hpcckpt.records.rundir import RunDir
+from hpcckpt.records.standing import Job
+from hpcckpt.schedulers.states import State
+from hpcckpt.storage.filesystems.kinds import kind_of
+from hpcckpt.storage.filesystems.mounts import mount_of
 from hpcckpt.storage.locks import exclusively
 
 
-def clean(run: RunDir, say: Say) -> None:
+def clean(seen: Survey, say: Say) -> None:
+    run = seen.history.run
     check_owns_checkpoints(run)
+    way_out = f"Wait, or first: hpcckpt cancel {shlex.quote(str(run.path))}"
+    # Before the lock is taken, since a job that is just starting would fail on finding it held.
+    if live := [_describe(job) for job in seen.live_jobs]:
+        raise Failure(f"nothing was removed, since {' and '.join(live)}. {way_out}")
     with exclusively(run.launch_lock) as free:
-        live = [f"the {s.phase} job is {s.progress}" for s in survey(run).standings if s.live]
-        if live or not free:
-            raise Failure(
-                f"nothing was removed, since {' and '.join(live) or 'ranks are at work'}. "
-                f"Wait, or first: hpcckpt cancel {shlex.quote(str(run.path))}"
-            )
+        has_changed = _launches(History.of(run)) != _launches(seen.history)
+        if not free or has_changed or Ledger.load(run) != seen.ledger or seen.history.running:
+            raise Failure(f"nothing was removed, since a job or its ranks are at work. {way_out}")
+        _check_they_are_not_elsewhere(seen.history)
         say(remove_checkpoints(run))
+
+
+def _launches(history: History) -> list[Launch]:
+    return [each.launch for each in history.launches]
+
+
+def _describe(job: Job) -> str:
+    if job.state.state is State.UNKNOWN:
+        return f"it is unknown whether a {job.script} job lives ({job.state.detail})"
+    return f"{job.script} job {job.id.number} is {job.state.state.name.lower()}"
+
+
+def _check_they_are_not_elsewhere(history: History) -> None:
+    """A folder that is missing here may be on a node's own disk, or on a mount that is not here."""
+    run, writes = history.run, history.series_writes
+    was_removed = history.complete("read") and not run.plan.settings.keep
+    if not writes or was_removed or os.path.lexists(run.checkpoints.path) or run.plan.site.mount:
+        return
+    launch, record = writes[-1]
+    hosts = [node.host for node in record.hosts]
+    is_shared = kind_of(record.filesystem).remote or socket.gethostname().partition(".")[0] in hosts
+    is_seen_here = is_shared and mount_of(run.checkpoints.path).type == record.filesystem.type
+    if not (is_seen_here or launch.cleaned_mark.exists()):
+        raise Failure(
+            f"nothing was removed: this machine does not see {run.checkpoints.path}. The "
+            f"checkpoints were written to {record.filesystem.type} on {text.some(hosts)}. "
+            f"Type this there: hpcckpt clean {shlex.quote(str(run.path))}"
+        )
 
 
 def check_owns_checkpoints(run: RunDir) -> None:
@@ -38,7 +78,11 @@ def remove_checkpoints(run: RunDir) -> str:
     if not os.path.lexists(folder.path):
         mounted = " It is mounted only in jobs; mount it here first." if run.plan.site.mount else ""
         return f"There is no {folder.path}.{mounted}"
-    if left := [str(path.relative_to(folder.path)) for path in folder.remove_all()]:
+    left = [str(path.relative_to(folder.path)) for path in folder.remove_all()]
+    for write in History.of(run).series_writes:
+        with contextlib.suppress(OSError):
+            write.launch.cleaned_mark.touch()
+    if left:
         return (
             f"Removed the run's checkpoints from {folder.path}. The folder stays, since the run "
             f"did not write {text.some(left)}."

@@ -64,7 +64,13 @@ def check_is_new(folder: Path) -> None:
 
 def discard(run: RunDir) -> None:
     """Undoes `render`, for a run of which nothing was queued."""
-    for name in ("plan.json", "record.sh", ".submit.lock", *(f"{job}.sh" for job in _PHASES)):
+    for name in (
+        "plan.json",
+        "record.sh",
+        "jobs.json",
+        ".submit.lock",
+        *(f"{job}.sh" for job in _PHASES),
+    ):
         (run.path / name).unlink(missing_ok=True)
     (run.path / "logs").rmdir()
     if not any(run.path.iterdir()):
@@ -100,6 +106,7 @@ def scripts(run: RunDir) -> dict[str, str]:
         format=FORMAT,
         time_limit=plan.settings.walltime,
         job_id=scheduler.job_id_in_shell,
+        cluster=scheduler.cluster_in_shell,
         python=plan.settings.python,
         masked_python=masking.mask_command(plan.settings.python),
         masked_lines={

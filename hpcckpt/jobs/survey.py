@@ -1,70 +1,55 @@
-"""Asks the scheduler about a run's jobs, and puts its answers beside the run's history."""
+"""Asks the scheduler once about any number of runs, and puts its answer beside their records.
 
-import contextlib
-import re
+Looking is harmless: nothing here writes a file that a job obeys.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from hpcckpt.errors import Failure
-from hpcckpt.jobs.asker import Asker
-from hpcckpt.plan.plan import PHASES
+from hpcckpt.jobs.ledger import Ledger
+from hpcckpt.jobs.tracking import Tracker
 from hpcckpt.records.history import History
-from hpcckpt.records.launch import Ending, Launch
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.records.standing import Job, Progress, Standings
+from hpcckpt.records.standing import Job, Standings
+from hpcckpt.schedulers.states import Listing
 
 
 class Survey(NamedTuple):
     history: History
     standings: Standings
+    live_jobs: list[Job]  # Those that may live, whatever they are for.
+    ledger: Ledger  # As it was. If it has changed, this survey is out of date.
 
 
-def survey(run: RunDir) -> Survey:
-    """It also closes records whose job is known to have died."""
-    asker = Asker(run)
-    abandoned = _close_abandoned(run, asker)
-    history = History.of(run, abandoned)
-    jobs = {phase: job for phase in PHASES if (job := asker.job_of(phase, history))}
-    # Read again: a job may have finished while the scheduler was being asked.
-    history = History.of(run, abandoned)
-    for job in jobs.values():
-        if job.state.out_of_time:
-            _blame_walltime(history, job)
-    write, read = Standings.of(history, jobs)
-    shares_its_job = read.live and read.job_id == write.job_id
-    if shares_its_job and write.progress is Progress.RUNNING and not write.is_ending:
-        read = read._replace(progress=Progress.HELD, detail="follows the write in the same job")
-    return Survey(history, Standings(write, read))
+def survey(run: RunDir, even_if_complete: bool = False) -> Survey:
+    return survey_all([run], even_if_complete)[0]
 
 
-def _blame_walltime(history: History, job: Job) -> None:
-    """The ranks see only a signal, the same as after a cancel. This puts the cause on record."""
-    own = [each for each in history.launches if each.record.job_id == job.id]
-    if not own or own[-1].record.status not in ("failed", "stopped"):
-        return
-    launch, record = own[-1]
-    error, cause = record.error or "", job.state.detail
-    if error.startswith(cause):
-        return
-    if error and not re.search("received SIG|was killed", error):
-        cause += f". Before that: {error}"
-    ending = Ending(record.status, cause, record.unreadable)
-    ending.apply_to(record)
-    with contextlib.suppress(OSError, Failure):
-        launch.close(ending)
+def survey_all(runs: Sequence[RunDir], even_if_complete: bool = False) -> list[Survey]:
+    """A complete run may still have jobs: one that repeats a phase, or removes the checkpoints."""
+    trackers = [Tracker(run) for run in runs]
+    asked = [
+        each
+        for each in trackers
+        if even_if_complete or each.history.running or not each.history.complete("read")
+    ]
+    listing = _listing(asked) if asked else None
+    return [_survey(each, listing if each in asked else None) for each in trackers]
 
 
-def _close_abandoned(run: RunDir, asker: Asker) -> dict[Launch, Ending]:
-    """A job that was killed outright leaves its record `running`."""
-    endings = {}
-    for launch, record in History.of(run).running:
-        state = asker.job(record.job_id).state if record.job_id else None
-        if state and state.state == "ended":
-            detail = f" ({state.detail})" if state.detail else ""
-            ending = Ending(
-                "failed", f"its job was killed, or had no room to record its end{detail}"
-            )
-            endings[launch] = ending
-            with contextlib.suppress(OSError, Failure):
-                if launch.claim_ending(ending):
-                    launch.close(ending)
-    return endings
+def _listing(trackers: Sequence[Tracker]) -> Listing:
+    known = {job: each.run.path for each in trackers for job in each.known_ids}
+    names = [name for each in trackers for name in sorted(each.run.job_names)]
+    return trackers[0].run.scheduler.list_jobs(known, names)
+
+
+def _survey(before: Tracker, listing: Listing | None) -> Survey:
+    if listing is None:
+        history = History.of(before.run)
+        return Survey(history, Standings.of(history), [], before.ledger)
+    # The records are read again, since a job may have gone on while the scheduler was asked.
+    tracker = Tracker(before.run, asked_about=before.known_ids)
+    jobs = tracker.jobs(listing)
+    history = History.of(before.run, tracker.endings(jobs, listing))
+    live_jobs = [job for job in jobs if job.state.may_live]
+    return Survey(history, Standings.of(history, jobs), live_jobs, tracker.ledger)

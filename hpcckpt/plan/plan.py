@@ -22,6 +22,8 @@ FORMAT = 1
 Phase = Literal["write", "read"]
 PHASES: tuple[Phase, ...] = ("write", "read")
 Script = Literal["write", "read", "job"]  # `job` runs both phases in one allocation.
+SCRIPTS: tuple[Script, ...] = ("write", "read", "job")
+MAX_GAP = 30.0  # MLPerf's limit, in seconds from the write's end to the read's start.
 _MLPERFS_BYTES = 14  # Of a parameter.
 _LONGEST_START_UP = 3600.0  # Imports from a busy shared file system can take this long.
 

@@ -15,11 +15,11 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import NamedTuple, NoReturn
 
-from hpcckpt.errors import Failure
+from hpcckpt.errors import Failure, InputError
 from hpcckpt.plan.plan import Phase
 from hpcckpt.records.close import ABORT_NOTICE, EXIT_CODES
 from hpcckpt.records.launch import Ending, Launch
-from hpcckpt.records.metadata import Checkpoint, Status
+from hpcckpt.records.metadata import Cause, Checkpoint, Status
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _GRACE_WHILE_WAITING = 2.0  # Lets the rank that hangs speak before those that wait for it.
@@ -73,7 +73,8 @@ class Guard:
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if isinstance(error, Failure):  # A refusal: relaunching would only repeat it.
-            self._end(Ending("failed", str(error), self._task.reading))
+            cause = Cause.SETTINGS if isinstance(error, InputError) else Cause.ERROR
+            self._end(Ending("failed", str(error), self._task.reading, cause))
         if error is not None:
             traceback.print_exception(error)
             status = "failed" if isinstance(error, ImportError) else self._resumable
@@ -85,7 +86,7 @@ class Guard:
                 number = signal.Signals(os.read(self._signalled, 1)[0])
                 if number in _SIGNALS:
                     cause = f"{self._where()}: received {number.name}"
-                    self._end(Ending(self._resumable, cause, signalled=True))
+                    self._end(Ending(self._resumable, cause, cause=Cause.SIGNAL))
             task = self._task
             grace = _GRACE_WHILE_WAITING if self.is_waiting() else 0
             if time.monotonic() > task.deadline + grace:

@@ -45,7 +45,8 @@ def open_for_writing(history: History, launch: Launch, folder: CheckpointFolder)
 
     resumed = _resumable(history, folder)
     series = resumed or Series(launch.name)
-    superseded = set() if plan.settings.keep else history.series_names - {series.name}
+    kept = history.complete_series_names if plan.settings.keep else set()
+    superseded = history.series_names - kept - {series.name}
     if not resumed:
         _check_room(plan, folder, superseded)
     return Opened(

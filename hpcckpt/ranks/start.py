@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import os
 import time
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +11,7 @@ from mpi4py import MPI
 
 from hpcckpt import text
 from hpcckpt.engines.engine import RuntimeSetup, engine_class
-from hpcckpt.errors import Failure
+from hpcckpt.errors import Failure, InputError
 from hpcckpt.plan.plan import Phase, Plan
 from hpcckpt.ranks import phases, placement, series
 from hpcckpt.ranks.cache import NodeCache
@@ -28,6 +29,8 @@ from hpcckpt.storage.filesystems.mounts import Mount
 from hpcckpt.storage.locks import exclusively
 
 _MARK_WAIT = 10.0  # A network file system may show rank 0's new folder this late.
+# Where launchers tell a rank how many they have started.
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 Seconds = dict[str, float]
 
 
@@ -97,12 +100,22 @@ def _join_world(plan: Plan, phase: Phase, guard: Guard, run: RunDir) -> World:
     world, planned = World(MPI.COMM_WORLD), plan.layout(phase).ranks
     guard.launch = guard.launch or world.from_first(lambda: run.new_launch(phase))
     if world.size != planned:
-        raise Failure(
-            f"MPI's world has {text.count(world.size, 'rank')}, and the plan has {planned}. "
-            "The launcher and mpi4py's MPI do not match: build mpi4py on the site's MPI, or "
-            'give srun its plugin in the profile (extra_launcher_args = ["--mpi=pmi2"]).'
-        )
+        raise InputError(_why_the_size_differs(world.size, planned))
     return world
+
+
+def _why_the_size_differs(size: int, planned: int) -> str:
+    found = f"MPI's world has {text.count(size, 'rank')}, and the plan has {planned}."
+    started = next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), None)
+    if size > 1 or started == "1":
+        return (
+            f"{found} The launcher was told another number, so was the script edited? Undo that, "
+            "or render a new run with other --nodes or --ranks-per-node."
+        )
+    return (
+        f"{found} The launcher and mpi4py's MPI do not match: build mpi4py on the site's MPI, or "
+        'give srun its plugin in the profile (extra_launcher_args = ["--mpi=pmi2"]).'
+    )
 
 
 def _shared_mount(plan: Plan, world: World, folder: CheckpointFolder) -> Mount:
@@ -114,9 +127,10 @@ def _shared_mount(plan: Plan, world: World, folder: CheckpointFolder) -> Mount:
         while own.type == first.type and not folder.is_ours() and time.monotonic() < deadline:
             time.sleep(0.25)
         if own.type != first.type or not folder.is_ours():
-            raise Failure(
+            raise InputError(
                 f"{world.node.host} does not see the same {folder.path} as the first node (it is "
-                f"on {own.type} here, {first.type} there). Use a folder that all nodes share."
+                f"on {own.type} here, {first.type} there). Start a new run, with a "
+                "--checkpoint-folder that all nodes share."
             )
     world.wait_for_all()
     return first

@@ -12,13 +12,14 @@ from pathlib import Path
 import msgspec
 
 from hpcckpt.records.launch import Ending, Launch
-from hpcckpt.records.metadata import Status
+from hpcckpt.records.metadata import Cause, Status
 from hpcckpt.schedulers.launchers import killed_task, refusal_to_start
 
 EXIT_CODES: dict[Status, int] = {"ok": 0, "stopped": 75, "failed": 1}
 ABORT_NOTICE = "hpcckpt: ending the other ranks"
 # What faulthandler prints as it ends a rank. The main thread comes last, innermost call first.
 _GUARDS_LAST_RESORT = re.compile(r"Timeout \([\d:.]+\)!.*first\):\s+File ([^\n]+)", re.DOTALL)
+_MPI_COMPLAINT = re.compile(r".*(PMI|MPI_Init).*")
 _USUAL_CAUSE = "Too little memory is the usual cause; hpcckpt datasize tells what a node needs"
 
 
@@ -46,7 +47,15 @@ def _cause_in_log(launch: Launch, ending: Ending, of_script: Ending) -> Ending:
     if ending is of_script and (stuck := _GUARDS_LAST_RESORT.search(log)):
         cause = f"a rank hung inside a library, at {stuck[1]} (--timeout sets the limit)"
         return msgspec.structs.replace(ending, error=cause)
-    if ending.signalled:
+    if ending is of_script and not launch.load().hosts:
+        cause = "the ranks ended as they were starting, and none recorded why"
+        if complaint := _MPI_COMPLAINT.search(log):
+            cause = (
+                f"MPI did not start: {complaint[0].strip()[:300]}. The launcher may not fit "
+                "mpi4py's MPI library, which hpcckpt doctor checks"
+            )
+        return Ending(ending.status, cause)
+    if ending.cause is Cause.SIGNAL:
         guess = "The job was not cancelled, so perhaps another rank was killed first"
         return msgspec.structs.replace(ending, error=f"{ending.error}. {guess}. {_USUAL_CAUSE}")
     return ending
@@ -54,5 +63,6 @@ def _cause_in_log(launch: Launch, ending: Ending, of_script: Ending) -> Ending:
 
 if __name__ == "__main__":
     folder, status, cause, job_signal = sys.argv[1:]
-    of_script = Ending("stopped" if status == "stopped" else "failed", cause)
+    kind = Cause.SIGNAL if job_signal else Cause.KILLED
+    of_script = Ending("stopped" if status == "stopped" else "failed", cause, cause=kind)
     sys.exit(EXIT_CODES[close(Launch(Path(folder)), of_script, bool(job_signal)).status])

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hpcckpt.plan.plan import Phase, Plan
-from hpcckpt.records.launch import Ending, Launch
+from hpcckpt.records.launch import OVERDUE, Ending, Launch
 from hpcckpt.records.metadata import Checkpoint, Kind, Metadata
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.stored import DamagedRecord
@@ -61,17 +61,23 @@ class History:
     foreign: list[Recorded] = field(default_factory=list)  # Launches of another run.
 
     @classmethod
-    def of(cls, run: RunDir, known_endings: Mapping[Launch, Ending] | None = None) -> "History":
-        """`known_endings` holds those that could not be written, as on a full disk."""
+    def of(cls, run: RunDir, endings: Mapping[Launch, Ending] | None = None) -> "History":
+        """`endings` has all that the scheduler's answer adds to the records.
+
+        Without it, what a scheduler has said earlier counts, and so does a launch's time limit.
+        """
         history = cls(run)
         for launch in run.launches():
             if not launch.is_opened:
                 continue
             try:
-                record = launch.load((known_endings or {}).get(launch))
+                record = launch.load()
             except DamagedRecord as error:
                 history.damaged.append(str(error))
                 continue
+            ending = presumed_ending(launch, record) if endings is None else endings.get(launch)
+            if ending and record.status != "ok":
+                ending.apply_to(record)
             # The file `ending` is not masked, nor is the record of an earlier release.
             record.error = record.error and run.plan.mask(record.error)
             is_ours = record.run_id == run.plan.run_id
@@ -128,6 +134,11 @@ class History:
         return {each.record.series for each in self.launches if each.began}
 
     @property
+    def complete_series_names(self) -> set[str]:
+        writes = [each for each in self.launches if each.record.phase == "write"]
+        return {each.record.series for each in writes if each.is_complete}
+
+    @property
     def was_fsynced(self) -> bool:
         """Whether every save of the series was."""
         records = [each.record for each in self.series_writes]
@@ -155,6 +166,12 @@ class History:
             if record.unreadable:
                 pending[record.series, record.unreadable] = Mishap(launch, record.unreadable)
         return list(pending.values())
+
+
+def presumed_ending(launch: Launch, record: Metadata) -> Ending | None:
+    """For a launch whose scheduler cannot be asked."""
+    is_overdue = record.status == "running" and record.is_overdue
+    return launch.job_ending(record) or (OVERDUE if is_overdue else None)
 
 
 def _newest(launches: list[Recorded]) -> Recorded | None:

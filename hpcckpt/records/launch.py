@@ -11,12 +11,10 @@ import msgspec
 from hpcckpt.errors import Failure
 from hpcckpt.masking import OutputMask
 from hpcckpt.plan.plan import Plan
-from hpcckpt.records.metadata import Checkpoint, Metadata, Status, Step, now
+from hpcckpt.records.metadata import Cause, Checkpoint, Metadata, Status, Step, now
 from hpcckpt.records.samples import NodeSample, decode_samples, encode_samples
 from hpcckpt.records.stored import DamagedRecord, decode, encode
 from hpcckpt.storage.durable import write_atomically
-
-_OVERDUE = "it was killed: its walltime has passed, and it recorded no end"
 
 
 class Ending(msgspec.Struct, frozen=True):
@@ -25,17 +23,31 @@ class Ending(msgspec.Struct, frozen=True):
     status: Status
     error: str | None = None
     unreadable: Checkpoint | None = None
-    signalled: bool = False  # The rank that tells it was itself ended from outside.
+    cause: Cause = Cause.ERROR
 
     def apply_to(self, record: Metadata) -> None:
         record.status, record.error, record.unreadable = self.status, self.error, self.unreadable
+        record.cause = self.cause
+
+
+OVERDUE = Ending(
+    "failed", "it was killed: its walltime has passed, and it recorded no end", cause=Cause.KILLED
+)
+
+
+class _JobEnding(msgspec.Struct):
+    """What the scheduler has said of a launch's job. It is void if the launch goes on."""
+
+    ending: Ending
+    steps: int
 
 
 class Launch(NamedTuple):
     """One start of the ranks.
 
-    Any rank, the job script or the login node may be the first to learn that it is over. The
-    first to make the file `ending` decides, so that no later cause replaces the first one.
+    Any rank, or the job script, may be the first to learn that it is over. The first to make the
+    file `ending` decides, so that no later cause replaces the first one. What the login node
+    learns goes into `job-ending`, which no rank obeys: so looking at a job cannot end it.
     """
 
     path: Path
@@ -58,6 +70,11 @@ class Launch(NamedTuple):
         return self.path / "ok"
 
     @property
+    def cleaned_mark(self) -> Path:
+        """An empty file, which tells that the checkpoints of this write have been removed."""
+        return self.path / "cleaned"
+
+    @property
     def is_opened(self) -> bool:
         """False from the making of its folder until its first record is whole.
 
@@ -68,21 +85,38 @@ class Launch(NamedTuple):
         except OSError:
             return True  # Loading it will name the trouble.
 
-    def load(self, known_ending: Ending | None = None) -> Metadata:
-        """A record that says `running` reads as ended where the launch is known to be over."""
+    def load(self) -> Metadata:
+        """As its own ranks and its script have left it."""
         record = self._read_record()
-        if record.status != "running":
-            return record
-        try:
-            overdue = Ending("failed", _OVERDUE) if now() > record.deadline else None
-        except OverflowError:
-            raise DamagedRecord(f"{self.path}/metadata.json has an impossible deadline.") from None
-        ending = self.ending() or known_ending
-        if ending and ending.status == "ok":  # This node still sees an older metadata.json.
-            ending = None
-        if ending := ending or overdue:
+        # An ending of ok means that this node still sees an older metadata.json.
+        if record.status == "running" and (ending := self.ending()) and ending.status != "ok":
             ending.apply_to(record)
         return record
+
+    def job_ending(self, record: Metadata) -> Ending | None:
+        try:
+            noted = msgspec.json.decode((self.path / "job-ending").read_bytes(), type=_JobEnding)
+        except (OSError, ValueError, msgspec.DecodeError):
+            return None
+        return noted.ending if noted.steps == len(record.steps) and record.status != "ok" else None
+
+    def note_job_ending(self, record: Metadata, ending: Ending) -> None:
+        """So that it outlasts the scheduler's memory. Where it cannot be written, it does not."""
+        with contextlib.suppress(OSError):
+            write_atomically(
+                self.path / "job-ending", encode(_JobEnding(ending, len(record.steps)))
+            )
+
+    def job_note(self, name: str) -> list[str]:
+        """The lines of `job-name` or `job-cluster`, as the script has noted them."""
+        try:
+            return (self.path / name).read_text(errors="replace").split("\n")[:-1]
+        except OSError:
+            return []
+
+    @property
+    def changed_at(self) -> float:
+        return (self.path / "metadata.json").stat().st_mtime
 
     def save(self, record: Metadata) -> None:
         write_atomically(self.path / "metadata.json", encode(record))

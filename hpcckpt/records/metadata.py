@@ -1,7 +1,8 @@
 """What a launch records. Ranks only observe; the collector judges."""
 
+import enum
 import zlib
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
@@ -14,6 +15,16 @@ Kind = Literal["save", "restore"]
 Time = Annotated[datetime, msgspec.Meta(tz=True)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 _KILL_DELAY = 300  # Schedulers enforce a walltime late.
+
+
+class Cause(enum.StrEnum):
+    """The kind of thing that ended a launch early."""
+
+    ERROR = "error"
+    SETTINGS = "settings"  # The same scripts would fail in the same way again.
+    SIGNAL = "signal"  # The job was cancelled, preempted or out of time, or another rank died.
+    KILLED = "killed"  # Without warning, so that no rank could say why.
+    OUT_OF_TIME = "out-of-time"
 
 
 class Node(msgspec.Struct, frozen=True, array_like=True):
@@ -142,6 +153,7 @@ class Metadata(msgspec.Struct, kw_only=True):
     node_memory_bytes: int = 0
     start_up_seconds: dict[str, float] = {}
     steps: list[Step] = []
+    cause: Cause | None = None  # Of the error.
     unreadable: Checkpoint | None = None  # The checkpoint whose restore ended this launch.
     hosts: list[Node] = []  # In the order of the shards that they took.
     mount_devices: list[int | None] = []  # Of each of the hosts, the device number of `filesystem`.
@@ -153,8 +165,13 @@ class Metadata(msgspec.Struct, kw_only=True):
         return list(map(Client, self.hosts, self.mount_devices))
 
     @property
-    def deadline(self) -> datetime:
-        return self.invocation_start_time + timedelta(seconds=self.time_limit_seconds + _KILL_DELAY)
+    def is_overdue(self) -> bool:
+        """Whether it has been silent for longer than a whole job may last.
+
+        Not counted from its start, since the job's limit may have been raised by hand.
+        """
+        last = self.steps[-1].start_time if self.steps else self.invocation_start_time
+        return (now() - last).total_seconds() > self.time_limit_seconds + _KILL_DELAY
 
 
 def now() -> datetime:

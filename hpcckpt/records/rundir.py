@@ -4,10 +4,10 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from hpcckpt.errors import InputError
-from hpcckpt.plan.plan import Phase, Plan, Script
+from hpcckpt.plan.plan import SCRIPTS, Phase, Plan, Script
 from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.launch import Launch
 from hpcckpt.records.metadata import Metadata, now
@@ -61,7 +61,11 @@ class RunDir(NamedTuple):
     def scheduler(self) -> Scheduler:
         settings = self.plan.settings
         return self.plan.site.traits(
-            self.path, settings.walltime, settings.nodelist, settings.exclude
+            self.path,
+            settings.walltime,
+            settings.nodelist,
+            settings.exclude,
+            self.plan.site.directives,
         )
 
     @property
@@ -84,7 +88,7 @@ class RunDir(NamedTuple):
 
     @property
     def job_names(self) -> set[str]:
-        return {self.job_name(script) for script in get_args(Script)}
+        return {self.job_name(script) for script in SCRIPTS}
 
     def launches(self) -> list[Launch]:
         found = (self.path / "invocations").glob("*")

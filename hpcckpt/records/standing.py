@@ -1,14 +1,16 @@
 """Where each phase of a run stands, from its records and from what the scheduler says."""
 
 import enum
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from hpcckpt import text
-from hpcckpt.plan.plan import Phase
-from hpcckpt.records.history import History
-from hpcckpt.records.metadata import Metadata
-from hpcckpt.schedulers.base import JobState
+from hpcckpt.plan.plan import PHASES, Phase, Script
+from hpcckpt.records.history import History, Recorded
+from hpcckpt.records.launch import Launch
+from hpcckpt.records.metadata import Cause
+from hpcckpt.schedulers.states import JobId, JobState, Reason, State
 
 
 class Progress(enum.StrEnum):
@@ -24,22 +26,32 @@ class Progress(enum.StrEnum):
 
 
 class Job(NamedTuple):
-    """The job that runs a phase, or last did."""
+    """One of a run's jobs."""
 
-    id: str
+    id: JobId  # Its number is empty if it may have been queued, and has not been seen.
+    script: Script
     state: JobState
+    launches: tuple[Launch, ...] = ()
 
 
 class Standing(NamedTuple):
     phase: Phase
     progress: Progress
     detail: str = ""
+    job: Job | None = None  # The one that runs the phase, or last did.
     job_id: str = ""
     log: Path | None = None
     has_started: bool = False  # A launch of it is on record.
     is_ending: bool = False  # Its job lives, but is cancelled or has failed.
-    cannot_start: bool = False  # Its job is queued, and the scheduler sees no way to run it.
-    out_of_time: bool = False
+    cause: Cause | None = None  # If it has failed.
+
+    @property
+    def reason(self) -> Reason:
+        return self.job.state.reason if self.job else Reason.ORDINARY
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.live and self.job is not None and self.job.state.is_stuck
 
     @property
     def done(self) -> bool:
@@ -63,11 +75,13 @@ class Standings(NamedTuple):
     read: Standing
 
     @classmethod
-    def of(cls, history: History, jobs: dict[Phase, Job] | None = None) -> "Standings":
-        """Without `jobs`, the records alone decide."""
-        jobs = jobs or {}
-        write = _standing(history, "write", jobs.get("write"))
-        return cls(write, _standing(history, "read", jobs.get("read")))
+    def of(cls, history: History, jobs: Sequence[Job] = ()) -> "Standings":
+        """`jobs` come oldest first. Without them, the records alone decide."""
+        write, read = (_standing(history, phase, _job_of(history, phase, jobs)) for phase in PHASES)
+        shares_its_job = read.live and read.job is not None and read.job is write.job
+        if shares_its_job and write.progress is Progress.RUNNING and not write.is_ending:
+            read = read._replace(progress=Progress.HELD, detail="follows the write in the same job")
+        return cls(write, read)
 
     @property
     def summary(self) -> str:
@@ -81,33 +95,54 @@ class Standings(NamedTuple):
         return self.write.failed or self.read.failed or self.read.done
 
 
+def _job_of(history: History, phase: Phase, jobs: Sequence[Job]) -> Job | None:
+    """The phase's live job; failing that, its last one."""
+    launches = {each.launch for each in history.launches if each.record.phase == phase}
+    running = launches & {each.launch for each in history.running}
+    counting = history.counting(phase)
+    own = [job for job in jobs if job.script in (phase, "job") or launches & set(job.launches)]
+    at_work = [job for job in own if running & set(job.launches)]
+    unstarted = [job for job in own if not launches & set(job.launches)]
+    if history.complete(phase):  # Only a repeat of it is of interest, and only a certain one.
+        repeats = [j for j in unstarted if j.state.state in (State.QUEUED, State.RUNNING)]
+        return next(iter(at_work + repeats), None)
+    # A job that has run this phase for an earlier write says nothing of the present one.
+    own = [job for job in own if job in unstarted or (counting and counting.launch in job.launches)]
+    live = [job for job in own if job.state.may_live]
+    live.sort(key=lambda job: job.state.state is State.UNKNOWN)
+    return next(iter(at_work + live + own[::-1]), None)
+
+
 def _standing(history: History, phase: Phase, job: Job | None) -> Standing:
     running = [each for each in history.running if each.record.phase == phase]
     shown = running[-1] if running else history.counting(phase)
     record = shown.record if shown else None
-    job_id = job.id if job else record.job_id if record else ""
+    state = job.state if job else JobState(State.ENDED)
+    ran_it = bool(job and shown and shown.launch in job.launches)
 
-    progress, detail = Progress.NOT_SUBMITTED, ""
-    is_ending = job is not None and _is_ending(job, record)
-    if job and is_ending:
+    progress, detail, cause = Progress.NOT_SUBMITTED, "", None
+    is_ending = _is_ending(state, shown if ran_it else None)
+    if is_ending:
         progress = Progress.RUNNING
-        detail = "cancelled, and still ending" if job.state.cancelled else "still ending"
+        detail = (
+            "cancelled, and still ending" if state.reason is Reason.CANCELLED else "still ending"
+        )
     elif record and running:
-        in_doubt = job is not None and job.state.state == "unknown"
-        progress = Progress.UNKNOWN if in_doubt else Progress.RUNNING
-        detail = f"{text.count(len(record.steps), 'step')} done"
+        progress, detail = Progress.RUNNING, f"{text.count(len(record.steps), 'step')} done"
+        if state.state is State.UNKNOWN:
+            progress, detail = Progress.UNKNOWN, f"{detail}; {state.detail}"
+    elif state.may_live:
+        progress, detail = _progress_of(state), state.detail
     elif history.complete(phase):
-        progress = Progress.OK
-    elif job and job.state.state != "ended":
-        progress, detail = Progress(job.state.state), job.state.detail
-    elif job and job.state.cancelled:
+        progress, detail = Progress.OK, _later_failure(history, phase)
+    elif state.reason is Reason.CANCELLED:
         progress = Progress.CANCELLED
-        detail = (record.error or "") if record and record.job_id == job.id else "before it started"
+        detail = (record.error or "") if record and ran_it else "before it started"
     elif record and record.status in ("failed", "stopped"):
-        progress, detail = Progress(record.status), record.error or ""
+        progress, detail, cause = Progress(record.status), record.error or "", record.cause
     elif job:
         progress = Progress.FAILED
-        detail = f"the job ended without starting this phase ({job.state.detail})"
+        detail = f"the job ended without starting this phase ({state.detail})"
 
     run = history.run
     log = shown.launch.log if shown else run.scheduler_log(run.plan.script_of(phase))
@@ -115,18 +150,35 @@ def _standing(history: History, phase: Phase, job: Job | None) -> Standing:
         phase,
         progress,
         detail,
-        job_id,
+        job,
+        job.id.number if job else record.job_id if record else "",
         log if log.exists() else None,
         has_started=bool(shown),
         is_ending=is_ending,
-        cannot_start=job is not None and job.state.cannot_start,
-        out_of_time=job is not None and job.state.out_of_time,
+        cause=cause,
     )
 
 
-def _is_ending(job: Job, record: Metadata | None) -> bool:
+def _progress_of(state: JobState) -> Progress:
+    if state.state is State.QUEUED:
+        is_held = state.reason in (Reason.DEPENDENCY, Reason.HELD)
+        return Progress.HELD if is_held else Progress.QUEUED
+    return Progress.UNKNOWN if state.state is State.UNKNOWN else Progress.RUNNING
+
+
+def _is_ending(state: JobState, own: Recorded | None) -> bool:
     """Schedulers call a job running for some seconds after its end has begun."""
-    if job.state.state != "running":
+    status = own.record.status if own else None
+    if status == "ok" or state.state in (State.ENDED, State.UNKNOWN):
         return False
-    status = record.status if record and record.job_id == job.id else None
-    return status != "ok" and (job.state.cancelled or job.state.is_ending or status == "failed")
+    has_failed = state.state is State.RUNNING and status == "failed"
+    return has_failed or state.state is State.ENDING or state.reason is Reason.CANCELLED
+
+
+def _later_failure(history: History, phase: Phase) -> str:
+    """Of a launch that was refused before it began, and so has left the earlier one good."""
+    launch, record = [each for each in history.launches if each.record.phase == phase][-1]
+    if record.status == "ok":
+        return ""
+    job = f"job {record.job_id}" if record.job_id else "launch"
+    return f"but a later {job} ({launch.name}) failed: {record.error}"

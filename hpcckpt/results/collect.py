@@ -7,6 +7,7 @@ from hpcckpt.engines import ENGINES
 from hpcckpt.masking import mask_commands
 from hpcckpt.plan.plan import Plan
 from hpcckpt.records.history import History
+from hpcckpt.records.next_step import next_step
 from hpcckpt.records.standing import Standings
 from hpcckpt.records.stored import encode
 from hpcckpt.results import context
@@ -32,7 +33,7 @@ def collect(history: History, standings: Standings | None = None, mtbf: int = 0)
     records = [each.record for each in history.launches if each.record.versions]
     latest = records[-1] if records else None
     filesystem = f"{latest.filesystem.type} at {plan.settings.checkpoint_folder}" if latest else ""
-    next_command = "" if standings.read.done else context.next_command(history, standings)
+    next_command = "" if standings.read.done else next_step(history, standings).command
     report = facts.report(
         findings,
         finished,

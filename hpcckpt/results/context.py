@@ -1,4 +1,4 @@
-"""What a report tells a reader who was not there: the machine, and what to do after a failure."""
+"""What a report tells a reader who was not there: the machine, and the log of a failure."""
 
 import contextlib
 import itertools
@@ -6,12 +6,9 @@ import re
 import shlex
 from pathlib import Path
 
-from hpcckpt.config.settings import typed_form
 from hpcckpt.masking import OutputMask, mask_command, mask_passwords
-from hpcckpt.plan.plan import Plan
 from hpcckpt.records.history import History
 from hpcckpt.records.standing import Standings
-from hpcckpt.records.study import is_study
 from hpcckpt.results.report import Machine
 
 _LOG_LINES, _LOG_BYTES = 20, 2**14
@@ -42,34 +39,10 @@ def failed_log_tail(standings: Standings, mask: OutputMask) -> list[str]:
     return []
 
 
-def next_command(history: History, standings: Standings) -> str:
-    """Empty while there is only waiting to do."""
-    run, plan = history.run, history.run.plan
-    path = shlex.quote(str(run.path))
-    if standings.read.done:
-        return f"hpcckpt collect {path}"
-    if any(each.out_of_time for each in standings) and not plan.settings.elastic:
-        return _with_twice_the_time(plan)  # The same scripts would run out of time again.
-    if history.wrong_bytes:
-        return plan.command  # Nothing can make this run valid.
-    is_busy = standings.read.live or (standings.write.live and plan.site.is_local)
-    if is_study(run.path.parent):  # Only the study keeps its runs from overlapping.
-        path = shlex.quote(str(run.path.parent))
-    return "" if is_busy else f"hpcckpt submit {path}"
-
-
 def shared_command(command: str) -> str:
     """A command line of hpcckpt's, whose --python may set variables."""
     pairs = itertools.pairwise(["", *shlex.split(command)])
     return shlex.join(mask_command(word) if flag == "--python" else word for flag, word in pairs)
-
-
-def _with_twice_the_time(plan: Plan) -> str:
-    words = shlex.split(plan.command)
-    if "--walltime" in words:
-        at = words.index("--walltime")
-        del words[at : at + 2]
-    return shlex.join([*words, "--walltime", typed_form("walltime", 2 * plan.settings.walltime)])
 
 
 def _tail(log: Path) -> list[str]:

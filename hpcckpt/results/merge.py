@@ -22,7 +22,7 @@ def facts_of(history: History, standings: Standings) -> Facts:
     plan, merger = history.run.plan, _Merger(history)
     results = [merger.result(index) for index in range(len(plan.variants))]
     summaries = {each.launch: _summary(each) for each in history.launches}
-    write, read = history.complete("write"), history.complete("read")
+    write, read, in_series = history.complete("write"), history.complete("read"), history.in_series
     return Facts(
         launches=list(summaries.values()),
         write=summaries[write.launch] if write else None,
@@ -41,7 +41,7 @@ def facts_of(history: History, standings: Standings) -> Facts:
             f"{launch.name} belongs to run {record.run_id}, and plan.json to run {plan.run_id}."
             for launch, record in history.foreign
         ],
-        refused={each.launch.name for each in history.launches if not each.began},
+        no_invocations={e.launch.name for e in history.launches if e not in in_series},
         wrong_bytes=list(map(_describe, history.wrong_bytes)),
         unreadable=list(map(_describe, history.unreadable)),
         drop_caches_refused=merger.drop_caches_refused,

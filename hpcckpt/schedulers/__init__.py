@@ -7,10 +7,11 @@ head of its scripts. Nothing lists them.
 import importlib
 from pathlib import Path
 
+from hpcckpt import data_folder
 from hpcckpt.schedulers.base import Scheduler
 
-_NOT_SCHEDULERS = {"__init__", "base", "launchers", "slurm_variables"}
-SCHEDULERS = sorted({path.stem for path in Path(__file__).parent.glob("*.py")} - _NOT_SCHEDULERS)
+_MODULES = {path.stem for path in Path(__file__).parent.glob("*.py")}
+SCHEDULERS = sorted(_MODULES & {path.stem for path in data_folder("templates").glob("*.j2")})
 
 
 def scheduler_class(name: str) -> type[Scheduler]:

@@ -2,25 +2,14 @@
 
 import abc
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from hpcckpt.commands import Reply
 from hpcckpt.errors import Failure, InputError
-
-
-class JobState(NamedTuple):
-    """A query that fails gives `unknown`, never `ended`. No state means success: records do."""
-
-    state: Literal["queued", "held", "running", "ended", "unknown"]
-    detail: str = ""
-    cancelled: bool = False
-    name: str | None = None  # Of the job that has this id now, if the scheduler knows one.
-    is_ending: bool = False  # It still runs, but only to be cleaned up.
-    out_of_time: bool = False  # It was ended at its walltime.
-    cannot_start: bool = False  # It waits for something that waiting alone will not bring.
+from hpcckpt.schedulers.states import JobId, Listing
 
 
 class Waits(NamedTuple):
@@ -30,13 +19,9 @@ class Waits(NamedTuple):
     to_end: tuple[str, ...] = ()
 
     def as_dependency(self) -> str:
-        """As Slurm and PBS both write it. Slurm's ids may name a cluster, which is left out."""
+        """As Slurm and PBS both write it."""
         kinds = {"afterok": [self.to_succeed] if self.to_succeed else [], "afterany": self.to_end}
-        return ",".join(
-            ":".join([kind, *(job.partition(";")[0] for job in jobs)])
-            for kind, jobs in kinds.items()
-            if jobs
-        )
+        return ",".join(":".join([kind, *jobs]) for kind, jobs in kinds.items() if jobs)
 
 
 class Demand(NamedTuple):
@@ -57,15 +42,8 @@ class Refused(Failure):
         self.may_have_queued = reply.was_started and not said_no
 
 
-class NoAnswer(Failure):
-    """The scheduler is there, but is down or too busy to answer."""
-
-
-def check_answered(reply: Reply) -> None:
-    """A machine that lacks the command, such as a laptop, passes: it has no jobs."""
-    silence = "timed out|unable to contact|cannot connect"
-    if not reply.ok and re.search(silence, reply.err, re.IGNORECASE):
-        raise NoAnswer(reply.complaint)
+class NotChecked(Exception):
+    """A check could not be made here. It has neither passed nor failed."""
 
 
 @dataclass
@@ -76,6 +54,7 @@ class Scheduler(abc.ABC):
     walltime: int
     nodelist: str = ""
     excluded: str = ""
+    directives: Sequence[str] = ()  # The profile's.
 
     title: ClassVar[str]
     # There is no queue: a job runs on this machine, and `submit` returns when it has ended.
@@ -89,6 +68,7 @@ class Scheduler(abc.ABC):
     failure_spreads: ClassVar[bool] = False
     commands: ClassVar[tuple[str, ...]] = ()  # Those that a login node must have.
     job_id_in_shell: ClassVar[str]
+    cluster_in_shell: ClassVar[str] = ""  # Where the id does not name it.
     host_file_in_shell: ClassVar[str] = ""  # For a launcher that cannot find the job's nodes.
     unset_in_job: ClassVar[tuple[str, ...]] = ()
     unsafe_in_paths: ClassVar[str] = ""
@@ -105,38 +85,38 @@ class Scheduler(abc.ABC):
         """The same for several runs, so that each starts when all before it have ended."""
 
     @abc.abstractmethod
-    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> str:
-        """The job's id.
-
-        The job gets this name, whatever a user's template says. `avoid` names hosts to exclude
+    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> JobId:
+        """The job gets this name, whatever a user's template says. `avoid` names hosts to exclude
         beside those that the script does, and is empty unless the scheduler can exclude nodes.
         """
 
     @abc.abstractmethod
-    def query(self, job_id: str) -> JobState: ...
+    def list_jobs(self, known: Mapping[JobId, Path], names: Collection[str]) -> Listing:
+        """The known jobs, each given with its run directory, and the user's live jobs.
+
+        Of those, it need only have the ones with these names. The calls that it makes do not grow
+        with the number of jobs.
+        """
 
     @abc.abstractmethod
-    def cancel(self, job_id: str) -> None: ...
-
-    def find(self, job_name: str) -> list[str]:
-        """The ids of this user's live jobs with that name, however they were submitted.
-
-        It may raise NoAnswer.
-        """
-        return []
+    def cancel(self, job: JobId) -> None: ...
 
     def ignored_variables(self, script: Path) -> list[str]:
         """As NAME=VALUE, the user's variables for this scheduler that `submit` will not obey."""
         return []
 
-    def check_limits(self, demand: Demand) -> None:  # noqa: B027  (not every one can be asked)
-        """Refuses a request that the scheduler would accept and never run."""
+    def check_limits(self, demand: Demand) -> None:  # noqa: B027  (a local job has no queue)
+        """Refuses a request that the scheduler would accept and never run, or raises NotChecked."""
+
+    def try_script(self, script: Path) -> str:
+        """What the scheduler says of the script, which is not queued. It may refuse it."""
+        raise NotChecked(f"{self.title} cannot try a script without queueing it")
 
     def can_run_without(self, hosts: Sequence[str], script: Path, nodes: int) -> bool:
         """Whether enough other nodes are certain to remain for that script's job."""
         return False
 
-    def exclude(self, job_id: str, hosts: Sequence[str]) -> None:
+    def exclude(self, job: JobId, hosts: Sequence[str]) -> None:
         """Keeps a queued job off these hosts, as well as those that it excludes already."""
         raise Failure(f"{self.title} cannot exclude nodes.")
 

@@ -7,12 +7,15 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hpcckpt.commands import Reply, show_command, show_reply
-from hpcckpt.schedulers.base import JobState, Scheduler, Waits
+from hpcckpt.commands import Reply, call, show_command, show_reply
+from hpcckpt.errors import InputError
+from hpcckpt.schedulers.base import Scheduler, Waits
+from hpcckpt.schedulers.states import JobId, JobState, ListedJob, Listing, State, unanswered
 
 if TYPE_CHECKING:
     import psutil
@@ -35,7 +38,7 @@ class Local(Scheduler):
     def in_turn(self, runs: Sequence[tuple[str, str | None]]) -> list[str]:
         return [" ".join(self.by_hand(*scripts)) for scripts in runs]
 
-    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> str:
+    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> JobId:
         command = ["bash", str(script)]
         show_command(command)
         job = subprocess.Popen(
@@ -64,32 +67,40 @@ class Local(Scheduler):
             relay.kill()
             relay.wait()
             show_reply(Reply(job.wait(), "", ""))
-        return job_id
+        return JobId(job_id, name)
 
-    def query(self, job_id: str) -> JobState:
-        if job_id.partition("@")[2] != socket.gethostname():
-            return JobState("unknown", "it ran on another machine")
-        return JobState("running") if self._process(job_id) else JobState("ended")
+    def list_jobs(self, known: Mapping[JobId, Path], names: Collection[str]) -> Listing:
+        jobs = [ListedJob(job, _state_of(job, run_dir)) for job, run_dir in known.items()]
+        return Listing(jobs, time.time())
 
-    def cancel(self, job_id: str) -> None:
-        if process := self._process(job_id):
+    def cancel(self, job: JobId) -> None:
+        if process := _process(job, self.run_dir):
             process.terminate()
 
-    def _process(self, job_id: str) -> "psutil.Process | None":
-        """Process ids are reused; a script works in the run directory, or is read from it."""
-        import psutil  # Slow to import, and most commands need only the traits.
+    def try_script(self, script: Path) -> str:
+        if not (reply := call("bash", "-n", str(script))).ok:
+            raise InputError(f"bash cannot read it: {reply.complaint}")
+        return "bash can read it"
 
-        try:
-            process = psutil.Process(int(job_id.partition("@")[0]))
-            folders = [
-                Path(process.cwd()),
-                *(Path(file.path).parent for file in process.open_files()),
-            ]
-            return process if self.run_dir.resolve() in folders else None
-        except psutil.AccessDenied:
-            return process
-        except (psutil.Error, OSError, ValueError):
-            return None
+
+def _state_of(job: JobId, run_dir: Path) -> JobState:
+    if (host := job.number.partition("@")[2]) != socket.gethostname():
+        return unanswered(f"it ran on {host}", was_asked=False)
+    return JobState(State.RUNNING if _process(job, run_dir) else State.ENDED)
+
+
+def _process(job: JobId, run_dir: Path) -> "psutil.Process | None":
+    """Process ids are reused; a script works in the run directory, or is read from it."""
+    import psutil  # Slow to import, and most commands need only the traits.
+
+    try:
+        process = psutil.Process(int(job.number.partition("@")[0]))
+        folders = [Path(process.cwd()), *(Path(file.path).parent for file in process.open_files())]
+        return process if run_dir.resolve() in folders else None
+    except psutil.AccessDenied:
+        return process
+    except (psutil.Error, OSError, ValueError):
+        return None
 
 
 def _end_with_parent() -> None:

@@ -3,18 +3,18 @@
 import getpass
 import os
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from hpcckpt.commands import call
 from hpcckpt.errors import Failure, InputError
-from hpcckpt.schedulers.base import JobState, Refused, Scheduler, Waits, check_answered
+from hpcckpt.schedulers.base import Demand, NotChecked, Refused, Scheduler, Waits
+from hpcckpt.schedulers.pbs_states import field, read_qstat
+from hpcckpt.schedulers.states import JobId, JobState, ListedJob, Listing, State, unanswered
 
 _JOB_ID = re.compile(r"^(\d+(?:\.[\w.-]+)?)\s*$", re.MULTILINE)
 _FINISHED, _UNKNOWN_ID = 35, 153
-_DELETED = "91"  # The substate after qdel.
-_OUT_OF_TIME = "-29"
-_CANNOT_START = re.compile("Can Never Run|too many failed attempts to run")
 # What qsub says of a script that it cannot read, and the server of a job that it rejects.
 _REFUSALS = re.compile(
     r"usage:|directive error|illegal|unknown (queue|resource|or missing)|undefined attribute"
@@ -23,7 +23,7 @@ _REFUSALS = re.compile(
     r"|no default queue",
     re.IGNORECASE,
 )
-_ENDINGS = {-29: "walltime exceeded", -27: "out of memory", 271: "deleted", 265: "killed"}
+_RESOURCE_LIST = re.compile(r"-l\s*(\S+)")
 
 
 class Pbs(Scheduler):
@@ -32,7 +32,7 @@ class Pbs(Scheduler):
     has_reservations = True
     reservation_is_a_queue = True
     failure_spreads = True
-    commands = ("qsub", "qstat")
+    commands = ("qsub", "qstat", "qselect")
     job_id_in_shell = "${PBS_JOBID-}"
     host_file_in_shell = '"$PBS_NODEFILE"'
     unsafe_in_paths = "\"'\\:"  # In -o, a colon ends a host name.
@@ -46,6 +46,19 @@ class Pbs(Scheduler):
         if unnamed := int(count) - len(hosts):
             chunks.append(str(unnamed))
         return "+".join(chunk + colon + resources for chunk in chunks)
+
+    @staticmethod
+    def without_replaced(directives: Sequence[str]) -> list[str]:
+        """For the template. Of two values for a resource, PBS would keep the first."""
+        kept, named = [], set[str]()
+        for directive in reversed(directives):
+            if found := _RESOURCE_LIST.fullmatch(directive):
+                items = {item.partition("=")[0]: item for item in re.split(r",(?=\w+=)", found[1])}
+                own = [item for resource, item in items.items() if resource not in named]
+                named |= items.keys()
+                directive = f"-l {','.join(own)}" if own else ""
+            kept.append(directive)
+        return [directive for directive in reversed(kept) if directive]
 
     def by_hand(self, first: str, then: str | None) -> list[str]:
         if not then:
@@ -62,7 +75,7 @@ class Pbs(Scheduler):
         if not str(self.run_dir).isascii():
             raise InputError(f"PBS takes only ASCII in a log's path, not {self.run_dir}.")
 
-    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> str:
+    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> JobId:
         options = ["-W", f"depend={waits.as_dependency()}"] if any(waits) else []
         # With PBS_DPREFIX set, qsub would not see the directives.
         env = {key: value for key, value in os.environ.items() if key != "PBS_DPREFIX"}
@@ -70,59 +83,60 @@ class Pbs(Scheduler):
         ids = _JOB_ID.findall(reply.out)
         if not reply.ok or not ids:
             raise Refused(reply, _REFUSALS)
-        return str(ids[-1])
+        return JobId(ids[-1], name)
 
-    def query(self, job_id: str) -> JobState:
-        reply = call("qstat", "-x", "-f", "-F", "json", job_id)
-        if "job history" in reply.err:  # Where it is off, -x hides even running jobs.
-            reply = call("qstat", "-f", "-F", "json", job_id)
-        if _field("job_state", reply.out):
-            return _state(reply.out)
-        if reply.code in (_FINISHED, _UNKNOWN_ID):
-            return JobState("ended", "PBS no longer knows it")
-        return JobState("unknown", reply.complaint)
+    def list_jobs(self, known: Mapping[JobId, Path], names: Collection[str]) -> Listing:
+        live, gap = _select()
+        numbers = list(dict.fromkeys([*(job.number for job in known), *live]))
+        listing = _qstat(numbers) if numbers else Listing([], time.time())
+        # Some sites answer qstat from a cache. Only qselect then knows the newest jobs.
+        unlisted = set(live) - {job.id.number for job in listing.jobs}
+        newest = [job for job in known if job.number in unlisted]
+        for name in names if unlisted - {job.number for job in newest} and not listing.gap else ():
+            named, name_gap = _select("-N", name)
+            newest += [JobId(number, name) for number in named if number in unlisted]
+            gap = gap or name_gap
+        just_queued = JobState(State.QUEUED, detail="qstat does not list it yet")
+        jobs = listing.jobs + [ListedJob(job, just_queued) for job in newest]
+        return Listing(jobs, listing.as_of, listing.gap or gap)
 
-    def cancel(self, job_id: str) -> None:
-        if (reply := call("qdel", job_id)).code not in (0, _FINISHED, _UNKNOWN_ID):
-            raise Failure(f"qdel {job_id} failed: {reply.complaint}")
+    def cancel(self, job: JobId) -> None:
+        if (reply := call("qdel", job.number)).code not in (0, _FINISHED, _UNKNOWN_ID):
+            raise Failure(f"qdel {job.number} failed: {reply.complaint}")
 
-    def find(self, job_name: str) -> list[str]:
-        reply = call("qselect", "-u", getpass.getuser(), "-N", job_name)
-        check_answered(reply)
-        return _JOB_ID.findall(reply.out)
+    def check_limits(self, demand: Demand) -> None:
+        reply = call("qstat", "-Q", demand.queue) if demand.queue else None
+        if reply and "Unknown queue" in reply.complaint:
+            raise InputError(f"PBS has no queue {demand.queue}. qstat -Q lists those that it has.")
+        raise NotChecked(
+            "the queue's limits are not in the profile, and PBS checks them only in qsub"
+        )
 
 
-def _state(reply: str) -> JobState:
-    letter, comment = _field("job_state", reply), _field("comment", reply)
-    exit_status = _field("Exit_status", reply)
-    job = JobState(
-        "running",
-        name=_field("Job_Name", reply) or None,
-        cancelled=_field("substate", reply) == _DELETED,
-        out_of_time=exit_status == _OUT_OF_TIME,
+def _select(*filters: str) -> tuple[list[str], JobState | None]:
+    """The ids of the user's live jobs, and the state of all others if the list is in doubt."""
+    reply = call("qselect", "-u", getpass.getuser(), *filters)
+    ids = _JOB_ID.findall(reply.out)
+    if reply.ok and (ids or not (reply.out + reply.err).strip()):
+        return ids, None
+    return ids, unanswered(f"qselect: {reply.complaint[:300]}", reply.was_started)
+
+
+def _qstat(numbers: Sequence[str]) -> Listing:
+    asked_at = time.time()
+    reply = call("qstat", "-x", "-f", "-F", "json", *numbers)
+    if "job history" in reply.err:  # Where it is off, -x hides even running jobs.
+        reply = call("qstat", "-f", "-F", "json", *numbers)
+    jobs = read_qstat(reply.out)
+    # It names each job that it does not have. A cache does so on stdout.
+    gone = re.findall(
+        r"Unknown Job Id (\d+)|qstat: (\d+)\S* Job has finished", reply.out + reply.err
     )
-    cannot_start = bool(_CANNOT_START.search(comment))
-    if letter in ("F", "X"):
-        return job._replace(state="ended", detail=_ending(exit_status))
-    if letter == "H":
-        detail = comment or "waits for an earlier job"
-        return job._replace(state="held", detail=detail, cannot_start=cannot_start)
-    if letter in ("Q", "W", "T", "M"):
-        return job._replace(state="queued", detail=comment, cannot_start=cannot_start)
-    return job._replace(is_ending=letter == "E")
-
-
-def _field(name: str, reply: str) -> str:
-    """Not a JSON parser: what qstat prints is often invalid JSON, in fields of no interest here."""
-    match = re.search(rf'"{name}"\s*:\s*(?:"((?:[^"\\]|\\.)*)"|(-?\d+))', reply)
-    return (match[1] or match[2] or "") if match else ""
-
-
-def _ending(exit_status: str) -> str:
-    if not exit_status:
-        return "removed before it ran: it was deleted, or the job that it waited for failed"
-    meaning = _ENDINGS.get(int(exit_status))
-    return f"exit status {exit_status}" + (f" ({meaning})" if meaning else "")
+    accounted = {job.id.number.partition(".")[0] for job in jobs} | set(map("".join, gone))
+    is_whole = accounted >= {number.partition(".")[0] for number in numbers}
+    gap = None if is_whole else unanswered(f"qstat: {reply.complaint[:300]}", reply.was_started)
+    stamp = field("timestamp", reply.out)
+    return Listing(jobs, min(asked_at, int(stamp)) if stamp.isdigit() else asked_at, gap)
 
 
 SCHEDULER = Pbs

@@ -1,8 +1,12 @@
 """Slurm."""
 
+import contextlib
+import functools
 import getpass
+import os
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,23 +14,16 @@ from hpcckpt import text
 from hpcckpt.commands import Reply, call
 from hpcckpt.errors import Failure, InputError, unknown
 from hpcckpt.parsing.hosts import expand
-from hpcckpt.schedulers.base import Demand, JobState, Refused, Scheduler, Waits, check_answered
+from hpcckpt.schedulers import slurm_states
+from hpcckpt.schedulers.base import Demand, NotChecked, Refused, Scheduler, Waits
 from hpcckpt.schedulers.slurm_variables import (
     directives_of,
     environment_for,
     ignored_with,
     values_in,
 )
+from hpcckpt.schedulers.states import JobId, JobState, ListedJob, Listing, unanswered
 
-_FINAL = {
-    *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY"),
-    *("NODE_FAIL", "BOOT_FAIL", "DEADLINE", "PREEMPTED"),
-}
-# Reasons for pending that come from the request itself, unlike a full queue or a node that is down.
-_CANNOT_START = re.compile(
-    r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(Account|QOS)|MaxMemPerLimit"
-    r"|(Account|QOS)NotAllowed|QOSMin\w+|(QOS|Assoc)Max\w+Per(Job|Node)\w*"
-)
 # What sbatch says of a script that it cannot read, and the controller of a job that it rejects.
 _REFUSALS = re.compile(
     r"unrecognized option|invalid (option|directive|--|numeric|partition|account|qos|wckey)"
@@ -35,6 +32,10 @@ _REFUSALS = re.compile(
     r"|specification (invalid|can not be satisfied)|more processors requested|dependency problem"
     r"|no partition specified|not permitted to use|access denied to|partition not available",
     re.IGNORECASE,
+)
+_SILENCE = re.compile("timed out|unable to contact|zero bytes|connect|try again", re.IGNORECASE)
+_JOB_ID = re.compile(
+    r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE
 )
 _UNUSABLE = re.compile(r"down|drain|drng|fail|maint|inval|futr|\*")
 
@@ -60,6 +61,7 @@ class Slurm(Scheduler):
     takes_several_queues = True
     commands = ("sbatch", "squeue", "scancel")
     job_id_in_shell = "${SLURM_JOB_ID-}"
+    cluster_in_shell = "${SLURM_CLUSTER_NAME-}"
     # Inherited from the submitter's shell, one of these contradicts --mem and stops srun.
     unset_in_job = ("SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_NODE")
     unsafe_in_paths = '"\\'
@@ -88,46 +90,97 @@ class Slurm(Scheduler):
                 lines += [f"job=$(sbatch --parsable {after} {then})", "jobs+=:${job%%;*}"]
         return lines
 
-    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> str:
+    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> JobId:
         options = [f"--dependency={waits.as_dependency()}"] if any(waits) else []
         reply = self._sbatch(script, avoid, "--parsable", *options, f"--job-name={name}")
         # Sites wrap sbatch, and their wrappers add text.
-        ids = re.findall(r"^(?:Submitted batch job )?(\d+(?:;\S+)?)\s*$", reply.out, re.MULTILINE)
+        ids = _JOB_ID.findall(reply.out)
         if not reply.ok or not ids:
             raise Refused(reply, _REFUSALS)
-        return str(ids[-1])
+        number, cluster = ids[-1]
+        return JobId(number, name, cluster or self._home_cluster)
 
-    def query(self, job_id: str) -> JobState:
-        number, cluster = _split(job_id)
-        live = self._call("squeue", *cluster, "-h", "-t", "all", "-j", number, "-o", "%T|%r|%P|%j")
-        if row := re.search(r"^[A-Z_]+\|.*", live.out, re.MULTILINE):
-            return _state(*row[0].split("|", 3))
-        if not live.ok and "Invalid job id" not in live.err:
-            # Ids start again after a reset, so sacct may tell of an older job than ours.
-            return JobState("unknown", live.complaint)
-        past = self._call("sacct", *cluster, "-j", number, "-X", "-n", "-P", "-o", "State,JobName")
-        if past.ok and (row := re.match(r"\s*([A-Z_]+)([^|\n]*)(?:\|(.*))?", past.out)):
-            return _state(row[1], row[2].strip(), name=row[3])
-        return JobState("ended", "Slurm no longer knows it")
+    def list_jobs(self, known: Mapping[JobId, Path], names: Collection[str]) -> Listing:
+        asked_at = time.time()
+        # Asking for one user's jobs is much cheaper for the controller.
+        are_mine = all(
+            path.stat().st_uid == os.getuid() for path in {self.run_dir, *known.values()}
+        )
+        whose = ["-u", getpass.getuser()] if are_mine else []
+        jobs, gap = self._squeue(self._clusters, whose)
+        listed = {job.id[:2] for job in jobs}
+        missing: dict[str, list[JobId]] = {}
+        for job in known if gap is None else ():
+            if job[:2] not in listed:
+                missing.setdefault(job.cluster, []).append(job)
+        for cluster, ids in missing.items():
+            jobs += self._look_further(cluster, ids, whose)
+        return Listing(jobs, asked_at, gap)
 
-    def cancel(self, job_id: str) -> None:
-        number, cluster = _split(job_id)
-        if not (reply := self._call("scancel", *cluster, number)).ok:
-            raise Failure(f"scancel {number} failed: {reply.complaint}")
+    def _look_further(self, cluster: str, ids: list[JobId], whose: list[str]) -> list[ListedJob]:
+        """For jobs that squeue has not listed: on their own cluster, and in the accounts."""
+        jobs, clusters = list[ListedJob](), self._clusters
+        if cluster and cluster not in (clusters or self._home_cluster).split(","):
+            clusters = cluster
+            jobs, gap = self._squeue(cluster, whose)
+            if gap:
+                detail = f"it is on cluster {cluster}, which gave no answer here: {gap.detail}"
+                return [ListedJob(job, unanswered(detail)) for job in ids]
+        listed = {job.id[:2] for job in jobs}
+        if numbers := ",".join(job.number for job in ids if job[:2] not in listed):
+            options = ["-j", numbers, "-X", "-n", "-P", "-o", slurm_states.SACCT_FORMAT]
+            jobs += slurm_states.read_sacct(self._call("sacct", *_on(clusters), *options))
+        return jobs
 
-    def find(self, job_name: str) -> list[str]:
-        reply = self._call("squeue", "-h", "-u", getpass.getuser(), "-n", job_name, "-o", "%i|%j")
-        check_answered(reply)
-        return re.findall(rf"^(\d+)\|{job_name}$", reply.out, re.MULTILINE)
+    def _squeue(self, clusters: str, whose: list[str]) -> tuple[list[ListedJob], JobState | None]:
+        # Without --all, it leaves out the jobs of hidden partitions.
+        options = ["--all", "-t", "all", *whose, "-o", slurm_states.SQUEUE_FORMAT]
+        return slurm_states.read_squeue(self._call("squeue", *_on(clusters), *options))
+
+    @functools.cached_property
+    def _clusters(self) -> str:
+        """Those that the run's jobs are sent to, if its profile or its scripts name any."""
+        lines = list(self.directives)
+        with contextlib.suppress(OSError):
+            scripts = self.run_dir.glob("*.sh")
+            lines += [line for script in scripts for line in directives_of(_text_of(script))]
+        named = values_in(lines, "--clusters", "--cluster", "-M")
+        return ",".join(named) or os.environ.get("SLURM_CLUSTERS", "")
+
+    @property
+    def _home_cluster(self) -> str:
+        return _name_of_cluster(os.environ.get("PATH"), os.environ.get("SLURM_CONF"))
+
+    def _reaching(self, job: JobId) -> list[str]:
+        """Without an accounting database, Slurm refuses -M even for its own cluster."""
+        is_here = not job.cluster or (not self._clusters and job.cluster == self._home_cluster)
+        return _on(self._clusters if is_here else job.cluster)
+
+    def cancel(self, job: JobId) -> None:
+        reply = self._call("scancel", *self._reaching(job), f"--name={job.name}", job.number)
+        if not reply.ok and not re.search("Invalid job id|already complet", reply.err):
+            raise Failure(f"scancel {job.number} failed: {reply.complaint}")
+
+    def try_script(self, script: Path) -> str:
+        reply = self._sbatch(script, (), "--test-only")
+        start = re.search(r"to start at (\S+)", reply.err)
+        if reply.ok and start:
+            return f"Slurm would take it, and expects it to start at {start[1]}"
+        is_verdict = _REFUSALS.search(reply.complaint) or "allocation failure" in reply.err
+        if reply.code and is_verdict and not _SILENCE.search(reply.err):
+            raise InputError(f"Slurm refuses it: {reply.complaint}")
+        raise NotChecked(f"sbatch --test-only gave no verdict: {reply.complaint}")
 
     def ignored_variables(self, script: Path) -> list[str]:
         return ignored_with(_text_of(script))
 
     def check_limits(self, demand: Demand) -> None:
         partitions = self._partitions()
+        if not partitions:
+            raise NotChecked("sinfo lists no partitions, so their limits are unknown")
         asked = demand.queue or environment_for().get("SBATCH_PARTITION", "")
         defaults = [name for name, partition in partitions.items() if partition.is_default]
-        names = asked.split(",") if asked and partitions else defaults
+        names = asked.split(",") if asked else defaults
         for name in names:
             if name not in partitions:
                 raise unknown("partition", name, partitions)
@@ -151,12 +204,12 @@ class Slurm(Scheduler):
             candidates = {node.name for node in usable if not node.is_reserved}
         return len(candidates - {*hosts, *expand(",".join(self.excluded_by(directives)))}) >= nodes
 
-    def exclude(self, job_id: str, hosts: Sequence[str]) -> None:
-        shown = self._call("scontrol", "show", "job", job_id)
+    def exclude(self, job: JobId, hosts: Sequence[str]) -> None:
+        shown = self._call("scontrol", "show", "job", job.number)
         if not (already := re.search(r"\bExcNodeList=(\S*)", shown.out)):
             raise Failure(shown.complaint)
         excluded = hosts if already[1] in ("", "(null)") else [already[1], *hosts]
-        change = [f"JobId={job_id}", f"ExcNodeList={','.join(excluded)}"]
+        change = [f"JobId={job.number}", f"ExcNodeList={','.join(excluded)}"]
         if not (reply := self._call("scontrol", "update", *change)).ok:
             raise Failure(reply.complaint)
 
@@ -164,7 +217,10 @@ class Slurm(Scheduler):
         """Why this partition cannot run the job, if it cannot."""
         partition, nodes = partitions[name], self._nodes(name)
         offered = min(partition.max_nodes or len(nodes), len(nodes))
-        if 0 < offered < demand.nodes or demand.walltime > _seconds(partition.time_limit):
+        if (
+            0 < offered < demand.nodes
+            or 0 < slurm_states.seconds_of(partition.time_limit) < demand.walltime
+        ):
             return (
                 f"partition {name} takes up to {offered} node(s) for {partition.time_limit}, and "
                 f"the run asks for {demand.nodes} for {text.clock(demand.walltime)}. Change "
@@ -188,14 +244,16 @@ class Slurm(Scheduler):
 
     def _reserved_by(self, reservations: str) -> set[str]:
         """The nodes of these reservations, which commas join."""
-        listing = self._call("scontrol", "--oneliner", "show", "reservation").out
+        listing = self._call(
+            "scontrol", *_on(self._clusters), "--oneliner", "show", "reservation"
+        ).out
         rows = re.findall(r"^ReservationName=(\S+) .*?\bNodes=(\w\S*)", listing, re.MULTILINE)
         return set(
             expand(",".join(nodes for name, nodes in rows if name in reservations.split(",")))
         )
 
     def _partitions(self) -> dict[str, _Partition]:
-        listing = self._sinfo("-a", "-o", "%P|%l|%s")
+        listing = self._sinfo("-o", "%P|%l|%s")
         return {
             name.rstrip("*"): _Partition(name.endswith("*"), limit, int(most or 0))
             for name, limit, most in re.findall(r"^(\S+)\|(\S+)\|\d+-?(\d*)", listing, re.MULTILINE)
@@ -209,7 +267,7 @@ class Slurm(Scheduler):
         ]
 
     def _sinfo(self, *args: str) -> str:
-        return self._call("sinfo", "-h", *args).out
+        return self._call("sinfo", *_on(self._clusters), "--all", "-h", *args).out
 
     def _sbatch(self, script: Path, avoid: Sequence[str], *options: str) -> Reply:
         content = _text_of(script)
@@ -226,34 +284,16 @@ def _text_of(script: Path) -> str:
     return script.read_text(errors="replace")
 
 
-def _split(job_id: str) -> tuple[str, list[str]]:
-    number, _, cluster = job_id.partition(";")
-    return number, ["-M", cluster] if cluster else []
+@functools.cache
+def _name_of_cluster(*what_selects_it: str | None) -> str:
+    """Of the one that commands reach from here. Empty if it does not say."""
+    env = {name: value for name, value in environment_for().items() if name != "SLURM_CLUSTERS"}
+    found = re.search(r"\nClusterName\s*=\s*(\S+)", call("scontrol", "show", "config", env=env).out)
+    return found[1] if found else ""
 
 
-def _state(word: str, reason: str, partitions: str = "", name: str | None = None) -> JobState:
-    detail = "" if reason == "None" else reason
-    if word in _FINAL or reason == "DependencyNeverSatisfied":
-        # Slurm itself cancels a read whose write has failed, and gives that as the reason.
-        by_user = word == "CANCELLED" and reason != "DependencyNeverSatisfied"
-        detail = f"{word} {detail}".strip()
-        return JobState("ended", detail, by_user, name, out_of_time=word == "TIMEOUT")
-    if word != "PENDING":
-        detail = "" if word == "RUNNING" else word
-        return JobState("running", detail, name=name, is_ending=word == "COMPLETING")
-    if reason == "Dependency":
-        return JobState("held", "waits for an earlier job", name=name)
-    # Of several partitions, the reason is that of only one.
-    cannot_start = bool(_CANNOT_START.fullmatch(reason)) and "," not in partitions
-    return JobState("queued", detail, name=name, cannot_start=cannot_start)
-
-
-def _seconds(limit: str) -> float:
-    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", limit)
-    if not match:
-        return float("inf")
-    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+def _on(clusters: str) -> list[str]:
+    return ["-M", clusters] if clusters else []
 
 
 SCHEDULER = Slurm

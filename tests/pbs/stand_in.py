@@ -1,4 +1,4 @@
-"""Strict stand-ins for Polaris's qsub, qstat, qselect and PALS mpiexec. They run real ranks.
+"""Strict stand-ins for Polaris's qsub, qstat, qselect, qdel and PALS mpiexec. They run real ranks.
 
 Usage: stand_in.py HOME COMMAND ARGUMENTS. Jobs are folders in HOME/jobs, and none starts while
 HOME/busy exists. replies/ holds what OpenPBS 23.06 really printed.
@@ -57,7 +57,7 @@ def qsub():
     if attributes.keys() - {"depend", "umask"}:
         refuse("qsub: Undefined attribute", 2)
     after = attributes.get("depend", "")
-    update(job_id, job_state="H" if after else "Q", Job_Name=job.N)
+    update(job_id, job_state="H" if after else "Q", Job_Name=job.N, depend=after)
     worker = [sys.executable, __file__, home, "execute", job_id, script, job.o, after]
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     subprocess.Popen(worker, start_new_session=True, **quiet)
@@ -71,6 +71,8 @@ def execute():
     ]
     while (home / "busy").exists() or any(load(job)["job_state"] != "F" for _, job in awaited):
         time.sleep(0.1)
+    if load(job_id)["job_state"] == "F":
+        return None
     # A job that is removed before it ran takes along all that wait for it, even by afterany.
     statuses = [(kind, load(job).get("Exit_status")) for kind, job in awaited]
     if any(status is None or (kind == "afterok" and status) for kind, status in statuses):
@@ -87,15 +89,30 @@ def execute():
 
 
 def qstat():
-    if not (jobs / arguments[-1]).exists():
-        refuse(f"qstat: Unknown Job Id {arguments[-1]}", 153)
-    print(json.dumps({"Jobs": {arguments[-1]: load(arguments[-1])}}))
+    """While HOME/old-cache exists it knows no job, and says so as NCAR's qstat-cache does."""
+    if arguments[0] == "-Q":
+        return
+    asked, is_cached = (
+        [each for each in arguments if each[0].isdigit()],
+        (home / "old-cache").exists(),
+    )
+    known = {each: load(each) for each in asked if (jobs / each).exists() and not is_cached}
+    print(json.dumps({"timestamp": int(time.time()) - 60 * is_cached, "Jobs": known}, indent=4))
+    for each in set(asked) - set(known):
+        print(f"qstat: Unknown Job Id {each}", file=sys.stdout if is_cached else sys.stderr)
+    sys.exit(153 if len(known) < len(asked) else 0)
 
 
 def qselect():
     for name in os.listdir(jobs):
-        if load(name)["Job_Name"] == arguments[-1] and load(name)["job_state"] != "F":
+        is_named = "-N" not in arguments or load(name)["Job_Name"] == arguments[-1]
+        if is_named and load(name)["job_state"] != "F":
             print(name)
+
+
+def qdel():
+    """Of a job that has not started."""
+    update(arguments[-1], job_state="F", substate=91)
 
 
 def mpiexec():

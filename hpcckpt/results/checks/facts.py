@@ -27,7 +27,8 @@ class Facts:
     node_memory_bytes: int = 0
     damaged: list[str] = field(default_factory=list)
     foreign: list[str] = field(default_factory=list)
-    refused: set[str] = field(default_factory=set)  # Launches that never reached a checkpoint.
+    # Launches that never touched the checkpoints that count: refused, or of an earlier write.
+    no_invocations: set[str] = field(default_factory=set)
     wrong_bytes: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     drop_caches_refused: bool = False

@@ -8,12 +8,12 @@ from typing import Literal
 
 from hpcckpt import text
 from hpcckpt.plan.division import breaches
+from hpcckpt.plan.plan import MAX_GAP
 from hpcckpt.records.standing import Progress, Standing
 from hpcckpt.results.checks.cold_finding import cold_read
 from hpcckpt.results.checks.facts import Facts
 from hpcckpt.results.report import Finding, LaunchSummary, Rates, Result, Slowness
 
-MAX_GAP = 30.0
 MEMORY_MULTIPLE = 3
 MOST_PADDING = 0.05
 Complaints = Iterator[tuple[Literal["error", "warning"], str]]
@@ -196,7 +196,7 @@ def cache_flush_validation(facts: Facts) -> Complaints:
 
 @check
 def checkpoint_invocation_structure(facts: Facts) -> Complaints:
-    launches = [launch for launch in facts.launches if launch.name not in facts.refused]
+    launches = [launch for launch in facts.launches if launch.name not in facts.no_invocations]
     shape = [(bool(launch.writes), bool(launch.reads)) for launch in launches]
     allowed = ([(True, True)], [(True, False)], [(True, False), (False, True)])
     if shape and shape not in allowed:  # A write with no read is missing_phase's to report.

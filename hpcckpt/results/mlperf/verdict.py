@@ -6,8 +6,9 @@ from pathlib import Path
 import msgspec
 
 from hpcckpt.plan.division import PROCESSES, DivisionEntry
+from hpcckpt.plan.plan import MAX_GAP
 from hpcckpt.results.checks.facts import Facts
-from hpcckpt.results.checks.rules import MAX_GAP, run_checks
+from hpcckpt.results.checks.rules import run_checks
 from hpcckpt.results.mlperf.invocation import Invocation
 from hpcckpt.results.mlperf.pieces import with_pieces_joined
 from hpcckpt.results.mlperf.runs import Run, find_runs

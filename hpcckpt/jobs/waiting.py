@@ -1,0 +1,76 @@
+"""--wait: polls until nothing more will happen, or until waiting cannot help."""
+
+import time
+from pathlib import Path
+
+from hpcckpt.jobs.submit import Say, Submission, Unfinished
+from hpcckpt.jobs.survey import Survey, survey
+from hpcckpt.records.history import History
+from hpcckpt.records.next_step import stuck_phase, what_holds_it
+from hpcckpt.records.rundir import RunDir
+from hpcckpt.schedulers.base import Refused
+from hpcckpt.schedulers.states import Reason
+
+SLOWEST_POLL = 60.0
+MOST_FAILED_POLLS = 6
+
+
+class Watch:
+    """Shows each change of state, and raises Unfinished where more waiting is of no use."""
+
+    def __init__(self, folder: Path, say: Say) -> None:
+        self._folder, self._say = folder, say
+        self._last_seen, self._silent_polls = "", 0
+
+    def has_changed(self, seen: Survey, name: str = "") -> bool:
+        summary = (name and f"{name}: ") + seen.standings.summary
+        has_changed, self._last_seen = summary != self._last_seen, summary
+        if has_changed:
+            self._say(f"{time.strftime('%H:%M:%S')}  {summary}")
+        elif stuck := stuck_phase(seen.standings):  # Twice, since it may last only a moment.
+            raise Unfinished(what_holds_it(stuck, self._folder))
+        reasons = {each.reason for each in seen.standings if each.in_doubt}
+        is_at_work = any(not each.record.is_overdue for each in seen.history.running)
+        is_silent = bool(reasons & {Reason.NO_ANSWER, Reason.CANNOT_ASK}) and not is_at_work
+        self._silent_polls = self._silent_polls + 1 if is_silent else 0
+        if self._silent_polls > MOST_FAILED_POLLS:
+            raise Unfinished(
+                f"the scheduler does not answer ({summary}). Try hpcckpt status later."
+            )
+        return has_changed
+
+
+def wait(run: RunDir, say: Say, read_is_queued: bool) -> None:
+    """It queues a missing read, but never a second try."""
+    pause, refusals, watch = 1.0, 0, Watch(run.path, say)
+    while True:
+        seen = survey(run)
+        write, read = seen.standings
+        if write.failed or read.done or (read_is_queued and not write.live and not read.live):
+            return
+        has_changed = watch.has_changed(seen)
+        if (
+            not read_is_queued
+            and (write.done or has_changed)
+            and not (write.in_doubt or read.in_doubt)
+        ):
+            try:
+                Submission(run, say).queue_missing(seen, read_only=True)
+                read_is_queued, pause = True, 1.0
+            except (Unfinished, Refused) as error:
+                # The finished write job can hold its place in the queue a little longer.
+                if write.done and (refusals := refusals + 1) > MOST_FAILED_POLLS:
+                    raise Unfinished(f"the read job could not be queued: {error}") from None
+        sleep_until_records_change(run, pause)
+        pause = min(pause * 1.5, SLOWEST_POLL)
+
+
+def sleep_until_records_change(run: RunDir, seconds: float) -> None:
+    """Looking at files costs the scheduler nothing."""
+
+    def statuses() -> list[str]:
+        return [each.record.status for each in History.of(run).launches]
+
+    before, deadline = statuses(), time.monotonic() + seconds
+    while time.monotonic() < deadline and statuses() == before:
+        time.sleep(1)
