@@ -1,17 +1,20 @@
 """configview, datasize, sites and doctor. None of them leaves a file behind."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 
 from hpcckpt import text
+from hpcckpt.cli.launching import rendered_run_in
 from hpcckpt.cli.options import (
     SettingsCommand,
     complete_site,
     echo_json,
     json_option,
+    open_run,
     request_from,
     say,
     settings_options,
@@ -123,26 +126,41 @@ def sites(name: str | None) -> None:
 @click.command(cls=SettingsCommand)
 @settings_options()
 def doctor(**options: Any) -> None:
-    """Check that a run could work from this machine."""
+    """Check that a run could work from this machine.
+
+    `hpcckpt doctor RUN` checks a rendered run, with its scripts as they are now.
+    """
     from hpcckpt.jobs import preflight
     from hpcckpt.plan.build import build_plan, draft_plan
     from hpcckpt.plan.cautions import cautions_for
+    from hpcckpt.records.rundir import RunDir
+    from hpcckpt.schedulers.base import NotChecked
 
-    request, healthy = request_from(options), True
-    plan = draft_plan(request)
-    try:
-        plan = build_plan(request)
-    except InputError as error:
-        healthy = False
-        click.echo(f"FAIL  plan      {error}")
-    for name, check in preflight.checks(plan, thorough=True).items():
+    healthy = True
+    if path := rendered_run_in(options):
+        run = open_run(path)
+        plan = run.plan
+    else:
+        request = request_from(options)
+        plan = draft_plan(request)
         try:
-            click.echo(f"ok    {name:10}{check()}")
+            plan = build_plan(request)
         except InputError as error:
             healthy = False
-            click.echo(f"FAIL  {name:10}{error}")
+            click.echo(f"FAIL     plan      {error}")
+        run = RunDir(Path(plan.settings.run_dir), plan)
+    for name, check in preflight.Checks(run, thorough=True).by_name().items():
+        try:
+            click.echo(f"ok       {name:10}{check()}")
+        except NotChecked as reason:
+            click.echo(f"unknown  {name:10}{reason}")
+        except InputError as error:
+            healthy = False
+            click.echo(f"FAIL     {name:10}{error}")
     for name, warning in preflight.warnings(plan).items():
-        click.echo(f"warn  {name:10}{warning}")
+        click.echo(f"warn     {name:10}{warning}")
     for caution in cautions_for(plan):
-        click.echo(f"warn  site      {caution}")
+        click.echo(f"warn     site      {caution}")
+    for note in plan.notes:
+        click.echo(f"note     plan      {note}")
     sys.exit(0 if healthy else 1)

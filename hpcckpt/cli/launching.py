@@ -70,14 +70,12 @@ def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None
         rendered = _render(request_from(options), None, check=not skip_checks, wait=wait)
         _launch(rendered, as_json, wait, fresh=True)
         return
-    if words[1:] or given_flags(options) or options["config"]:
-        raise InputError("a rendered run keeps its settings. Give RUN alone, or settings alone.")
-    if study := open_study(words[0]):
+    if study := open_study(path):
         if not skip_checks:
             studies.check_unstarted(study)
         studies.submit_study(study, as_json, wait)
         return
-    rendered = open_run(words[0])
+    rendered = open_run(path)
     check_may_go_alone(rendered)
     if not skip_checks and not rendered.launches():
         _check(rendered)
@@ -114,6 +112,16 @@ def tune(
         _print_lines_to_type(rendered)
     else:
         _launch(rendered, as_json, wait, fresh=True)
+
+
+def rendered_run_in(options: dict[str, Any]) -> str | None:
+    """The folder of a run or a study, if the command was given one in place of settings."""
+    words: Sequence[str] = options["assignments"]
+    if not words or (("=" in words[0] or is_yaml(words[0])) and not Path(words[0]).is_dir()):
+        return None
+    if words[1:] or given_flags(options) or options["config"]:
+        raise InputError("a rendered run keeps its settings. Give RUN alone, or settings alone.")
+    return words[0]
 
 
 def _render(
@@ -157,9 +165,7 @@ def _say_cautions(rendered: "RunDir") -> None:
 def _check(rendered: "RunDir") -> None:
     from hpcckpt.jobs import preflight
 
-    for check in preflight.checks(rendered.plan).values():
-        check()
-    for warning in preflight.warnings(rendered.plan).values():
+    for warning in preflight.Checks(rendered).before_submitting():
         say(f"Warning: {warning}")
 
 

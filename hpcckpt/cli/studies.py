@@ -87,15 +87,9 @@ def check_unstarted(rendered: "Study") -> None:
 
 
 def _check(members: Sequence["Member"], plans: Sequence[Plan]) -> None:
-    from hpcckpt.jobs import preflight
     from hpcckpt.jobs.study import check_all
 
-    check_all(members, plans)
-    concerned: dict[str, list[str]] = {}
-    for member, plan in zip(members, plans, strict=True):
-        for warning in preflight.warnings(plan).values():
-            concerned.setdefault(warning, []).append(member.name)
-    for warning, names in concerned.items():
+    for warning, names in check_all(members, plans).items():
         which = "" if len(names) == len(members) else f"{'; '.join(names)}: "
         say(f"Warning: {which}{warning}")
 

@@ -5,7 +5,9 @@ import json
 import os
 import re
 import shlex
+import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from packaging.requirements import Requirement
@@ -15,6 +17,7 @@ from hpcckpt import __version__
 from hpcckpt.commands import call
 from hpcckpt.errors import InputError, needs_extra
 from hpcckpt.jobs.launchers import NO_MPI
+from hpcckpt.jobs.render import expanding
 from hpcckpt.plan.plan import Plan
 
 
@@ -28,8 +31,18 @@ class _Report(msgspec.Struct):
     mpi_error: str
 
 
-def check_interpreter(plan: Plan, really_import: bool) -> str:
-    python, report = plan.settings.python, _probe(plan, really_import)
+class Probe(NamedTuple):
+    """What came of running the set-up lines, and then the jobs' interpreter, as a job would."""
+
+    failed_lines: dict[str, str]  # Each with the last thing that it printed.
+    report: _Report | None
+    complaint: str
+
+
+def check_interpreter(plan: Plan, probe: Probe) -> str:
+    python, report = plan.settings.python, probe.report
+    if report is None:
+        raise InputError(f"--python {python} does not run Python: {probe.complaint}")
     cure = f"hpcckpt sites {plan.site.name} shows how to build the environment."
     for package in plan.packages:
         if package.extra and package.module in report.import_errors:
@@ -49,22 +62,33 @@ def check_interpreter(plan: Plan, really_import: bool) -> str:
     return f"{python} ({report.python}); mpi4py loads {report.mpi}"
 
 
-def _probe(plan: Plan, really_import: bool) -> _Report:
+def run_probe(plan: Plan, really_import: bool) -> Probe:
     python, site = plan.settings.python, plan.site
     arguments = ["import" if really_import else "find", json.dumps(plan.packages)]
-    # As in the job, but a set-up line may work only on compute nodes, so its failure is no verdict.
-    script = [
-        *(f"set +eu; eval {shlex.quote(line)} >/dev/null" for line in site.setup),
-        *(f"export {name}={shlex.quote(value)}" for name, value in site.environment.items()),
-        f'cd / && {python} -c "$PROBE_SOURCE" {shlex.join(arguments)}',
-    ]
-    shell = ["bash", "-c"] if site.is_local else ["bash", "-l", "-c"]
-    env = os.environ | {"PROBE_SOURCE": Path(__file__).with_name("probe.py").read_text()}
-    reply = call(*shell, "\n".join(script), env=env, timeout=600)
+    with tempfile.TemporaryDirectory() as folder:
+        # A job runs its lines in the run directory, which has nothing of the user's either.
+        script = [f"cd {shlex.quote(folder)}"]
+        for number, line in enumerate(site.setup):
+            said, failed = (shlex.quote(f"{folder}/{number}.{each}") for each in ("said", "failed"))
+            # The mark comes first, so that it is there if the line ends the shell.
+            script.append(
+                f": >{failed}; eval {shlex.quote(line)} >{said} 2>&1 && rm {failed}; set +eu"
+            )
+        script += [f"export {name}={expanding(value)}" for name, value in site.environment.items()]
+        script.append(f'cd / && {python} -c "$PROBE_SOURCE" {shlex.join(arguments)}')
+        shell = ["bash", "-c"] if site.is_local else ["bash", "-l", "-c"]
+        env = os.environ | {"PROBE_SOURCE": Path(__file__).with_name("probe.py").read_text()}
+        reply = call(*shell, "\n".join(["set +eu", *script]), env=env, timeout=600)
+        failed_lines = {
+            line: " ".join(Path(folder, f"{number}.said").read_text(errors="replace").split())[
+                -300:
+            ]
+            for number, line in enumerate(site.setup)
+            if Path(folder, f"{number}.failed").exists()
+        }
     found = re.search(r"^report (.*)", reply.out, re.MULTILINE)
-    if not found:
-        raise InputError(f"--python {python} does not run Python: {reply.complaint[-300:]}")
-    return msgspec.json.decode(found[1], type=_Report)
+    report = msgspec.json.decode(found[1], type=_Report) if found else None
+    return Probe(failed_lines, report, reply.complaint[-300:])
 
 
 def _too_old(versions: dict[str, str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,13 +10,15 @@ import psutil
 
 from hpcckpt import text
 from hpcckpt.errors import InputError
-from hpcckpt.jobs.interpreter import check_interpreter
-from hpcckpt.jobs.launchers import bundled_mpiexec, find_launcher
+from hpcckpt.jobs.interpreter import Probe, check_interpreter, run_probe
+from hpcckpt.jobs.launchers import bundled_mpiexec, check_fits, find_launcher
+from hpcckpt.jobs.render import scripts
+from hpcckpt.parsing.keys import located
 from hpcckpt.plan import estimates, space
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.refusals import check_cold_is_provable, check_memory, lock_problem
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.schedulers.base import Demand
+from hpcckpt.schedulers.base import Demand, NotChecked
 from hpcckpt.schedulers.launchers import LAUNCHERS
 from hpcckpt.storage.filesystems import lustre
 from hpcckpt.storage.filesystems.kinds import kind_of
@@ -23,15 +26,84 @@ from hpcckpt.storage.filesystems.mounts import mount_of, nearest_existing
 from hpcckpt.storage.filesystems.room import free_room
 
 
-def checks(plan: Plan, thorough: bool = False) -> dict[str, Callable[[], str]]:
-    """Each says what it found, or raises InputError."""
-    return {
-        "commands": lambda: _commands(plan),
-        "python": lambda: check_interpreter(plan, really_import=thorough),
-        "folder": lambda: _folder(plan),
-        "space": lambda: _space(plan),
-        "limits": lambda: _limits(plan),
-    }
+class Checks:
+    """Each check says what it found, or raises InputError or NotChecked."""
+
+    def __init__(self, run: RunDir, thorough: bool = False, probe: Probe | None = None) -> None:
+        """`probe` is that of another run with the same interpreter, since one takes seconds."""
+        self._run, self._plan, self._thorough = run, run.plan, thorough
+        self.probe = probe
+
+    def by_name(self) -> dict[str, Callable[[], str]]:
+        plan = self._plan
+        return {
+            "commands": lambda: _commands(plan),
+            "set-up": self._set_up,
+            "python": lambda: check_interpreter(plan, self._probed()),
+            "launcher": self._launcher,
+            "folder": lambda: _folder(plan),
+            "sharing": lambda: _sharing(plan),
+            "space": lambda: _space(plan),
+            "limits": lambda: _limits(plan),
+            "scripts": self._scripts,
+        }
+
+    def before_submitting(self) -> list[str]:
+        """Refuses the run, or returns what may spoil it."""
+        found = warnings(self._plan)
+        for name, check in self.by_name().items():
+            if name == "scripts":  # Submitting them is that check.
+                continue
+            try:
+                check()
+            except NotChecked:
+                continue
+            except InputError as error:
+                if name != "set-up":  # A line may work only on compute nodes.
+                    raise
+                found[name] = str(error)
+        return list(found.values())
+
+    def _probed(self) -> Probe:
+        self.probe = self.probe or run_probe(self._plan, really_import=self._thorough)
+        return self.probe
+
+    def _set_up(self) -> str:
+        site = self._plan.site
+        if failed := self._probed().failed_lines:
+            lines = "; ".join(f"`{line}` ({said or 'no output'})" for line, said in failed.items())
+            raise InputError(
+                f"these set-up lines fail here, and one that fails stops a job: {lines}"
+            )
+        ran = f"{text.count(len(site.setup), 'line')} ran here" if site.setup else "there is none"
+        if site.mount:
+            raise NotChecked(f"{ran}; the lines that mount the folder run only in jobs")
+        return ran
+
+    def _launcher(self) -> str:
+        found, report = find_launcher(self._plan), self._probed().report
+        if not (report and report.mpi):
+            raise NotChecked("mpi4py's library is unknown")
+        check_fits(found, report.mpi)
+        if not LAUNCHERS[found.family].libraries:
+            raise NotChecked(f"only a job shows whether {found.command} can start mpi4py's library")
+        return f"{found.command} ({found.family}) fits mpi4py's library"
+
+    def _scripts(self) -> str:
+        """Those of a rendered run as they are, edits too. Else the ones that it would have."""
+        run = self._run
+        if not self._plan.settings.walltime:
+            raise NotChecked("there are none without a plan")
+        names = ["job.sh"] if self._plan.settings.one_job else ["write.sh", "read.sh"]
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = run.path if (run.path / names[0]).exists() else Path(scratch)
+            for name, script in scripts(run).items() if folder != run.path else ():
+                (folder / name).write_text(script)
+            verdicts = []
+            for name in names:
+                with located(name):
+                    verdicts.append(f"{name}: {run.scheduler.try_script(folder / name)}")
+        return "; ".join(verdicts)
 
 
 def warnings(plan: Plan) -> dict[str, str]:
@@ -80,14 +152,13 @@ def _commands(plan: Plan) -> str:
             f"{' and '.join(missing)} not found. Is this a login node of site {plan.site.name}? "
             "hpcckpt render writes the scripts anywhere."
         )
-    launcher = find_launcher(plan)
-    return f"{', '.join(needed)}; launcher {launcher.command} ({launcher.family})"
+    return ", ".join(needed)
 
 
 def _folder(plan: Plan) -> str:
     folder, expected = Path(plan.settings.checkpoint_folder), plan.settings.expect_filesystem
     if plan.site.mount:
-        return f"{folder} is mounted only in jobs, and checked there"
+        raise NotChecked(f"{folder} is mounted only in jobs, and checked there")
     existing, mount = nearest_existing(folder), mount_of(folder)
     if expected and not mount.is_a(expected):
         raise InputError(
@@ -103,9 +174,31 @@ def _folder(plan: Plan) -> str:
     return f"{folder} is on {mount.type}, writable{locks}"
 
 
+def _sharing(plan: Plan) -> str:
+    """Whether all nodes see the folder. They must see the run directory, so that is the measure."""
+    if plan.site.is_local:
+        return "one machine does it all"
+    folder = Path(plan.settings.checkpoint_folder)
+    mount, of_run_dir = mount_of(folder), mount_of(Path(plan.settings.run_dir))
+    kind = kind_of(mount)
+    if kind.remote and not plan.site.mount:
+        return f"{mount.type} is a shared file system"
+    is_own_disk = kind.in_memory or (
+        mount.source.startswith("/dev/") and kind_of(of_run_dir).remote
+    )
+    has_several = max(plan.write.nodes, plan.read.nodes) > 1
+    if is_own_disk and has_several and mount != of_run_dir and not plan.site.mount:
+        raise InputError(
+            f"{folder} is on this machine's own {mount.type}, so the nodes would each see another "
+            "folder. Give a --checkpoint-folder that they share. If they do share it, as when only "
+            "they mount it, add --skip-checks."
+        )
+    raise NotChecked(f"only a job shows whether all nodes see the same {folder}")
+
+
 def _space(plan: Plan) -> str:
     if plan.site.mount:
-        return "checked in the job"
+        raise NotChecked("it is checked in the job")
     existing = nearest_existing(Path(plan.settings.checkpoint_folder))
     rooms = [free_room(existing), *lustre.quotas(existing)]
     if problem := space.shortage(plan, rooms, existing):

@@ -4,47 +4,35 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hpcckpt import text
-from hpcckpt.errors import Failure, InputError
+from hpcckpt.errors import InputError
 from hpcckpt.jobs import preflight
-from hpcckpt.jobs.asker import Asker
+from hpcckpt.jobs.interpreter import Probe
 from hpcckpt.jobs.render import check_is_new, discard, render
-from hpcckpt.jobs.submit import (
-    MOST_FAILED_POLLS,
-    SLOWEST_POLL,
-    Say,
-    StillEnding,
-    Unfinished,
-    cannot_start,
-    sleep_until_records_change,
-    submit_missing,
-)
-from hpcckpt.jobs.survey import survey
 from hpcckpt.parsing.keys import located
 from hpcckpt.plan import estimates
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.study import Member, StudyPlan
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.records.standing import Standings
 from hpcckpt.records.stored import encode
-from hpcckpt.records.study import BY_HAND_SCRIPT, STUDY_FILE, Study, is_study
-from hpcckpt.schedulers.base import Refused
+from hpcckpt.records.study import BY_HAND_SCRIPT, STUDY_FILE, Study
 from hpcckpt.storage.durable import write_atomically
 from hpcckpt.storage.filesystems.mounts import mount_of, nearest_existing
 from hpcckpt.storage.filesystems.room import free_room
-from hpcckpt.storage.locks import exclusively
 
 
-def check_all(members: Sequence[Member], plans: Sequence[Plan]) -> None:
-    probed = set()  # Asking an interpreter takes seconds, and its answer depends only on these.
+def check_all(members: Sequence[Member], plans: Sequence[Plan]) -> dict[str, list[str]]:
+    """Refuses the study, or returns each warning with the names of the runs that it concerns."""
+    probes: dict[object, Probe | None] = {}
+    concerned: dict[str, list[str]] = {}
     for member, plan in zip(members, plans, strict=True):
-        checks = preflight.checks(plan)
-        if (interpreter := (plan.settings.python, *plan.packages)) in probed:
-            del checks["python"]
-        probed.add(interpreter)
+        key = (plan.settings.python, *plan.packages, *plan.site.setup)
+        checks = preflight.Checks(RunDir(Path(plan.settings.run_dir), plan), probe=probes.get(key))
         with located(member.name):
-            for check in checks.values():
-                check()
+            for warning in checks.before_submitting():
+                concerned.setdefault(warning, []).append(member.name)
+        probes[key] = checks.probe
     _check_room_for_kept(plans)
+    return concerned
 
 
 def _check_room_for_kept(plans: Sequence[Plan]) -> None:
