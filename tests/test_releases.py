@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import shutil
 import sys
 import tomllib
@@ -15,9 +16,11 @@ from hpcckpt.cli import cli
 from tests.support import (
     QUICK,
     ROOT,
+    checkpoint_folder,
     collected,
     edit_json,
     hpcckpt,
+    in_second_step,
     launch,
     records,
     rendered,
@@ -180,3 +183,33 @@ checkpointer.wait()
 assert bits(checkpointer.restore("again", like)) == bits(v1.load(sys.argv[1], like))
 """
     shell(sys.executable, "-c", script, path).expect(0)
+
+
+@pytest.mark.xdist_group("slurm")
+@pytest.mark.parametrize("fails", [False, True])
+def test_scripts_that_the_second_release_queued_finish(cluster, fails):
+    run = Path(shutil.copytree(ROOT / "tests/release-0.2/queued", "run")).absolute()
+    python = in_second_step("write", "os.kill(os.getpid(), 9)") if fails else sys.executable
+    places = {
+        "/home/user": run.parent,
+        "/env/bin/python": python,
+        "/scratch": cluster.folder / "client",
+    }
+    for path in run.iterdir():
+        path.write_text(
+            re.sub("|".join(places), lambda found: str(places[found[0]]), path.read_text())
+        )
+    (run / "logs").mkdir()
+    write = cluster.sh("sbatch --parsable run/write.sh").out.strip()
+    read = cluster.sh(f"sbatch --parsable --dependency afterok:{write} run/read.sh").out.strip()
+    ledger = {"format": 1, "jobs": [["write", write], ["read", read]], "cancelled": []}
+    (run / "jobs.json").write_text(json.dumps(ledger))
+    outcome = cluster.sh("hpcckpt submit run --skip-checks --wait")
+    cluster.drain()
+    if fails:
+        outcome.expect(1, "a rank was killed")
+        cluster.sh("hpcckpt clean run").expect(0, "Removed")
+    else:
+        writers, readers = ({host for host, *_ in record["hosts"]} for record in records(run))
+        assert outcome.expect(0, "VALID") and not writers & readers
+    assert not cluster.on_server(checkpoint_folder(run)).exists()

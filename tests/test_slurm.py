@@ -181,6 +181,7 @@ def test_a_folder_that_nodes_do_not_share_is_refused_before_timing(cluster):
     cluster.render(f"{QUICK} --checkpoint-folder {private}")
     cluster.run_on("n3,n4", "write")
     assert f"n4 does not see the same {private}" in records("run")[0]["error"]
+    assert "Next:" not in cluster.sh("hpcckpt status run").expect(1, "--checkpoint-folder").text
 
 
 def test_plain_srun_is_caught(cluster):
@@ -206,3 +207,19 @@ def test_what_would_never_run_is_refused(cluster, options, words):
 def test_doctor(cluster):
     outcome = cluster.sh(f"hpcckpt doctor {cluster.options} {SMALL}")
     outcome.expect(0, "sbatch", "MPICH", "takes locks")
+    assert "unknown sharing" in outcome.text and "ok scripts write.sh: Slurm would" in outcome.text
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('setup = ["true", "module load mpich/9.9"]', "FAIL set-up these set-up lines fail here"),
+        ('extra_directives = ["--no-such-option"]', "FAIL scripts write.sh: Slurm refuses it"),
+        ('queue = "mian"', "Did you mean 'main'?"),
+        ('queue = "closed"\naccount = "a"', "FAIL scripts"),
+        ('checkpoint_folder = "/dev/shm/me"', "FAIL sharing /dev/shm/me is on this machine's own"),
+    ],
+)
+def test_doctor_names_what_cannot_run(cluster, line, words):
+    Path("mine.toml").write_text(f'extends = "{cluster.folder}/site.toml"\n{line}')
+    cluster.sh(f"hpcckpt doctor --site mine.toml {QUICK}").expect(1, words)

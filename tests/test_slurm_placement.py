@@ -58,7 +58,7 @@ def test_waiting_ends_on_a_job_beyond_its_partitions_limit_and_only_ours_are_can
     write = cluster.sh("hpcckpt status run --json").json["jobs"][0]["job_id"]
     assert write in Path("run/jobs.json").read_text()
     cluster.sh(f"scontrol update JobId={write} JobName=thesis").expect(0)
-    cluster.sh("hpcckpt cancel run").expect(0)
+    cluster.sh("hpcckpt cancel run").expect(3, "its name is 'thesis'")
     assert cluster.sh("squeue -h -o %j").out == "thesis\n"
 
 
