@@ -36,7 +36,9 @@ def view(line, *more):
         (parsers.size, "1GB", 10**9),
         (parsers.long_duration, "48h", 48 * 3600),
         *((parsers.long_duration, t, 5400) for t in ("90m", "1h 30min", "1.5H", "01:30:00")),
-        (parsers.long_duration, "2-00:00:00", 48 * 3600),
+        *((parsers.long_duration, t, 48 * 3600) for t in ("2-00:00:00", "2-00:00", "2-0", "1-24")),
+        *((parsers.long_duration, t, 131_400) for t in ("1-12:30", "1-12:30:0")),
+        *((parsers.rate, text, 10**10) for text in ("10GB/s", "10 gb/s", "10GBps", "1e4MB/sec")),
         (parsers.seconds, "30.0", 30),
         *((parsers.share, text, 0.1) for text in ("10%", "0.1", "10")),
     ],
@@ -45,9 +47,14 @@ def test_values_are_read_as_meant(parse, typed, value):
     assert parse(typed) == value
 
 
-@pytest.mark.parametrize("size", ["512M", "1,5GiB", "-1GiB", "1e9", "0.5", "GiB", "9" * 30])
+@pytest.mark.parametrize("size", ["512M", "1,5GiB", "-1GiB", "1e99", "0.5", "GiB", "9" * 30])
 def test_an_unclear_size_is_refused_with_the_forms_that_work(size):
     hpcckpt("datasize", f"--size={size}").expect(2, "--size", "Write 512MiB")
+
+
+@pytest.mark.parametrize("rate", ["100gbps", "100GBPS", "100Gb/s", "100 gibps", "100Gbit/s", "100"])
+def test_a_rate_in_bits_or_with_no_unit_is_refused(rate):
+    hpcckpt("render --min-write", rate).expect(2, "is not a rate in bytes")
 
 
 @pytest.mark.parametrize("walltime", ["30", "0", "1:30", "0m", "UNLIMITED", "1:99:00"])

@@ -142,6 +142,11 @@ def test_a_real_runs_steps_are_cut_short_and_it_says_so(configs):
     assert "would save" not in hpcckpt(f"render --site slurm {line} --checkpoints 20").text
 
 
+def test_the_note_on_steps_gives_the_runs_own_number():
+    Path("mine.yml").write_text("checkpoints: 2")
+    hpcckpt("datasize mine.yml").expect(0, "This run saves 2 times")
+
+
 def test_another_decoder_block_needs_its_config(configs):
     hpcckpt("datasize configs/base.yml model_name=gemma2-9b").expect(2, "'gemma2'", "config.json")
     hpcckpt("datasize model_name=gemma2-9b").expect(2, "config.json")

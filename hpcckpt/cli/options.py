@@ -12,7 +12,7 @@ from hpcckpt.config.settings import HEADINGS, KEYS, flag
 from hpcckpt.config.sources import Request, gather
 from hpcckpt.errors import Failure
 from hpcckpt.parsing import parsers
-from hpcckpt.parsing.keys import plain_key
+from hpcckpt.parsing.keys import plain_key, spellings
 from hpcckpt.storage.permissions import no_more_open_than
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ class SettingsCommand(click.Command):
         heading = "Options"
         for parameter in self.get_params(ctx):
             name = parameter.name or ""
-            heading = HEADINGS.get(name, heading) if name in KEYS else "Options"
             if record := parameter.get_help_record(ctx):
+                heading = HEADINGS.get(name, heading) if name in KEYS else "Options"
                 names = f"--[no-]{flag(name)[2:]}" if parameter.secondary_opts else record[0]
                 groups.setdefault(heading, []).append((names, record[1]))
         for heading, records in groups.items():
@@ -74,6 +74,8 @@ def settings_options(*without: str) -> Callable[[F], F]:
             elif name in _PATHS:
                 extra["type"] = click.Path(readable=False)
             command = click.option(names, name, help=key.help, **extra)(command)
+            if key.alias_in_gb:  # It takes another unit, so it cannot stand for the flag.
+                command = click.option(flag(key.alias_in_gb), hidden=True)(command)
         config = click.option(
             "--config", type=click.Path(), help="A TOML file of settings, or MaxText's YAML."
         )
@@ -83,7 +85,9 @@ def settings_options(*without: str) -> Callable[[F], F]:
 
 
 def given_flags(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in KEYS if options.get(name) not in (None, ())}
+    """A flag that may be repeated gives its values as one list."""
+    given = {name: options[name] for name in spellings(KEYS) if options.get(name) not in (None, ())}
+    return {name: ",".join(v) if isinstance(v, tuple) else v for name, v in given.items()}
 
 
 def request_from(options: dict[str, Any], here: bool = False) -> Request:

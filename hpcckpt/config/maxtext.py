@@ -3,14 +3,15 @@
 import math
 import re
 from collections.abc import Collection
-from typing import TypeVar
+from dataclasses import replace
+from typing import TypeVar, cast
 
 from hpcckpt import text
 from hpcckpt.config.maxtext_files import Config, Entries, Entry, known_keys, load
 from hpcckpt.config.settings import DTYPE, KEYS, OPTIMIZER, Settings
 from hpcckpt.errors import InputError, unknown
 from hpcckpt.parsing import parsers
-from hpcckpt.parsing.keys import Table, located, parse_table, spellings
+from hpcckpt.parsing.keys import NULLS, Key, Table, located, parse_table, spellings
 from hpcckpt.workload import maxtext_models
 
 T = TypeVar("T")
@@ -59,8 +60,7 @@ class MaxTextRun:
 
     def settings(self) -> Table:
         found = self._precision() | self._model() | self._checkpoints()
-        if folder := self._get("base_output_directory", parsers.line, ""):
-            found["checkpoint_folder"] = folder
+        found |= self._folder()
         usual, typed = Settings(), settings_decided_by(self._typed)
         for key, entry in self._entries.items():
             if key in spellings(KEYS) and key not in self._used and not _AXIS.fullmatch(key):
@@ -68,8 +68,10 @@ class MaxTextRun:
                 with located(entry.origin):
                     [(name, value)] = parse_table(KEYS, {entry.typed_key: entry.value}).items()
                 # base.yml sets every key, and one that it leaves at its default was not chosen.
-                is_default = key in known_keys() and value == getattr(usual, name)
-                if key in self._typed or not (is_default or name in typed):
+                is_default = key in known_keys() and value in (None, getattr(usual, name))
+                # A null under our name leaves what MaxText's own keys have decided.
+                is_decided = name in typed or (value is None and name in found)
+                if key in self._typed or not (is_default or is_decided):
                     found[name] = value
         return found
 
@@ -97,9 +99,15 @@ class MaxTextRun:
 
         return {"replicas": size_of(_DATA_AXES), "tensor_parallel": size_of(_TENSOR_AXES)}
 
-    def notes(self, chosen: Collection[str]) -> list[str]:
-        """`chosen` names the settings that a later source has replaced."""
-        notes = [] if "checkpoints" in chosen else self._note_on_steps()
+    def stated(self) -> set[str]:
+        """The settings that a word gives, or a key that MaxText does not have."""
+        ours = spellings(KEYS)
+        keys = self._typed | (self._entries.keys() - known_keys())
+        return {ours[key] for key in keys if key in ours}
+
+    def notes(self, checkpoints: int | None) -> list[str]:
+        """`checkpoints` is the run's number of them, unless a later source has given that."""
+        notes = self._note_on_steps(checkpoints) if checkpoints else []
         if passed := [key for key in reversed(self._entries) if key not in self._used]:
             passed.sort(key=lambda key: key not in self._typed)
             notes.append(
@@ -113,12 +121,23 @@ class MaxTextRun:
                 raise InputError(f"{entry.origin}: {unknown('key', entry.typed_key, known)}")
 
     def _get(self, key: str, parse: parsers.Parser[T], default: T) -> T:
+        """An empty value is MaxText's way to leave a key unset."""
+        return self._read(key, Key(parse, nulls=(*NULLS, "")), default)
+
+    def _read(self, key: str, reader: Key, default: T) -> T:
         self._used.add(key)
-        entry = self._entries.get(key)
-        if entry is None or str(entry.value).strip().lower() in ("", "none", "null", "~"):
+        if (entry := self._entries.get(key)) is None:
             return default
         with located(f"{entry.origin}: {entry.typed_key}"):
-            return parse(entry.value)
+            value = reader.read(entry.value)
+        return default if value is None else cast(T, value)
+
+    def _folder(self) -> Table:
+        """base.yml leaves it empty. In a word, that is the mark of an unset variable."""
+        key = "base_output_directory"
+        reader = replace(KEYS["checkpoint_folder"], needs_text=key in self._typed)
+        folder = self._read(key, reader, "")
+        return {"checkpoint_folder": folder} if folder else {}
 
     def _built_in_model(self) -> Entries:
         shape = maxtext_models.PUBLISHED.get(self._model_name, {})
@@ -170,13 +189,12 @@ class MaxTextRun:
         steps = self._get("steps", parsers.whole(-1, 10**15), _USUAL_STEPS if self._is_whole else 0)
         return max(0, math.ceil(steps / period))
 
-    def _note_on_steps(self) -> list[str]:
-        if not (saves := self._saves()) or 1 < saves <= _MOST_CHECKPOINTS:
+    def _note_on_steps(self, checkpoints: int) -> list[str]:
+        if not (saves := self._saves()) or 1 < saves == checkpoints:
             return []
         return [
             f"By its steps and checkpoint_period, MaxText would save {text.count(saves, 'time')}. "
-            f"This run saves {text.count(min(saves, _MOST_CHECKPOINTS), 'time')}; --checkpoints "
-            "changes that."
+            f"This run saves {text.count(checkpoints, 'time')}; --checkpoints changes that."
         ]
 
 

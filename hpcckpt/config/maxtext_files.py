@@ -64,7 +64,8 @@ def _over_its_bases(path: Path, table: dict[str, object], depth: int) -> Config:
     entries = entries_of(table, str(path))
     folders = list(path.absolute().parents)[:4]  # As deep as MaxText nests its files.
     declared = set(entries) if path.name == _BASE else set()
-    if (base := entries.pop("base_config", None)) is None:
+    base = entries.pop("base_config", None)
+    if base is None or base.value is None:
         return Config(entries, folders, declared)
     with located(f"{path}: base_config"):
         name = parsers.line(base.value)

@@ -1,5 +1,6 @@
 """Every setting, once. Flags, config keys, help and `configview` all come from these."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +10,7 @@ import msgspec
 from hpcckpt.engines import DEFAULT_ENGINE, ENGINES
 from hpcckpt.parsing import hosts
 from hpcckpt.parsing import parsers as p
-from hpcckpt.parsing.keys import Key, Table, keyed_fields, keys_of, switch
+from hpcckpt.parsing.keys import NULLS, Key, Table, keyed_fields, keys_of, switch, without_unset
 from hpcckpt.workload.train_state import Precision
 
 MAX_NODES = 100_000
@@ -24,22 +25,32 @@ OPTIMIZER = p.one_of(
 )
 
 
+def _place(help: str, metavar: str, *aliases: str) -> Key:
+    return Key(p.path, help, metavar, aliases, needs_text=True)
+
+
 class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Zero and empty text mean "not set"; planning fills in those that have a derived default."""
 
-    site: Annotated[str, Key(p.line, "A shipped site, or your own profile.", "NAME|FILE")] = "local"
+    site: Annotated[str, _place("A shipped site, or your own profile.", "NAME|FILE")] = "local"
     run_dir: Annotated[
-        str, Key(p.line, "A new folder for scripts, logs and results.", "DIR", ("results_dir",))
+        str, _place("A new folder for scripts, logs and results.", "DIR", "results_dir")
     ] = ""
-    label: Annotated[str, Key(p.line, "Your own words for this run, for its reports.", "TEXT")] = ""
-    checkpoint_folder: Annotated[
-        str, Key(p.line, "A folder on the file system to measure.", "DIR")
+    label: Annotated[
+        str, Key(p.line, "Your own words for this run, for its reports.", "TEXT", is_verbatim=True)
     ] = ""
+    checkpoint_folder: Annotated[str, _place("A folder on the file system to measure.", "DIR")] = ""
     expect_filesystem: Annotated[
         str, Key(p.name, "Fail unless that folder is of this type, such as lustre.", "TYPE")
     ] = ""
     daos: Annotated[
-        str, Key(p.name, "Mount this DAOS container in each job and measure it.", "POOL:CONT")
+        str,
+        Key(
+            p.name,
+            "Mount this DAOS container in each job and measure it.",
+            "POOL:CONT",
+            needs_text=True,
+        ),
     ] = ""
     stripe_count: Annotated[
         int,
@@ -51,8 +62,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     model: Annotated[
         str,
-        Key(
-            p.line,
+        _place(
             "llama3-8b, -70b, -405b, -1t; a hub id, config.json, safetensors or Orbax checkpoint.",
             "NAME|PATH",
         ),
@@ -67,7 +77,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     engine: Annotated[
         tuple[str, ...],
         Key(
-            p.many(p.choice("engine", *ENGINES), ","),
+            p.listed(p.choice("engine", *ENGINES)),
             f"{', '.join(ENGINES)}. Repeat it to compare engines in the same jobs.",
             "NAME",
             ("engines",),
@@ -75,7 +85,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = (DEFAULT_ENGINE,)
     weights_only: Annotated[bool, switch("Leave out the optimizer's state.")] = False
     weight_dtype: Annotated[
-        str, Key(p.or_unset(DTYPE, ""), "Of the weights; else bfloat16, or as stored.", "DTYPE")
+        str, Key(p.or_empty(DTYPE), "Of the weights; else bfloat16, or as stored.", "DTYPE")
     ] = ""
     master_weights: Annotated[bool, switch("Keep a float32 copy of the weights too.")] = True
     optimizer: Annotated[
@@ -89,7 +99,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = "adam"
     optimizer_dtype: Annotated[str, Key(DTYPE, "Of the optimizer's moments.", "DTYPE")] = "float32"
     mu_dtype: Annotated[
-        str, Key(p.or_unset(DTYPE, ""), "Of the first moment, if another.", "DTYPE")
+        str, Key(p.or_empty(DTYPE), "Of the first moment, if another.", "DTYPE")
     ] = ""
     stacked: Annotated[
         bool, switch("One leaf for all layers, not one for each.", "scan_layers")
@@ -98,7 +108,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     keep_last: Annotated[
         int,
         Key(
-            p.or_unset(p.whole(0, MAX_CHECKPOINTS), 0),
+            p.whole(0, MAX_CHECKPOINTS),
             "Hold only the newest N checkpoints on disk, and read those.",
             "N",
             ("max_num_checkpoints_to_keep", "max_to_keep"),
@@ -174,6 +184,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
             p.choice("eviction", "fadvise", "drop-caches", "none"),
             "How to empty the page cache before each restore.",
             "fadvise|drop-caches|none",
+            nulls=("null",),
         ),
     ] = "fadvise"
     drop_page_cache_before_restore: Annotated[bool, switch("Means --evict drop-caches.")] = False
@@ -194,6 +205,11 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     def precision(self) -> Precision:
         precision = Precision(*(getattr(self, name) for name in Precision._fields))
         return precision.without_optimizer() if self.weights_only else precision
+
+    @property
+    def size_flag(self) -> str:
+        """The one that has set the size, or that would."""
+        return "--size-per-node" if self.size_per_node else "--size"
 
     def nodes_named_for(self, script: str, nodes: int) -> list[str]:
         """The part of --nodelist that goes to the job of this script, which has so many nodes."""
@@ -216,7 +232,11 @@ else:
         kw_only=True,
     )
 
-KEYS = keys_of(Settings)
+# Any setting can be unset by a word, except where that word could be meant as its value.
+KEYS = {
+    name: key if key.nulls or key.is_verbatim else dataclasses.replace(key, nulls=NULLS)
+    for name, key in keys_of(Settings).items()
+}
 ENGINE_KEYS = {name: KEYS[name] for name in _ENGINE_OPTIONS}
 # The heading of each group of settings in the help, by its first one.
 HEADINGS = {
@@ -242,6 +262,8 @@ def flag(name: str) -> str:
 
 def typed_form(name: str, value: object) -> str:
     """The value as a user would type it; it parses back to the same value."""
+    if value is None:
+        return "null"
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple | list):
@@ -255,12 +277,12 @@ def typed_form(name: str, value: object) -> str:
     return str(value)
 
 
-def with_files_beside(table: Table, source: Path) -> Table:
-    """Finds the files that a config file or a profile names beside it, if they are not here."""
+def with_files_found(table: Table, folder: Path = Path()) -> Table:
+    """Looks for the files that settings name, here and then in the folder of their own file."""
     found = {}
-    for name in table.keys() & _NAME_FILES:
+    for name in without_unset(table).keys() & _NAME_FILES:
         typed = os.path.expandvars(table[name])
-        beside = source.parent / typed
+        beside = folder / typed
         looks_like_a_path = "/" in typed or "." in typed
         if looks_like_a_path and not os.path.exists(typed) and os.path.exists(beside):
             found[name] = os.path.abspath(beside)

@@ -1,5 +1,6 @@
 """Site profiles: a machine's scheduler, launcher, nodes and queues, and its default settings."""
 
+import dataclasses
 import re
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +12,16 @@ from hpcckpt.config import settings
 from hpcckpt.errors import InputError, unknown
 from hpcckpt.parsing import parsers as p
 from hpcckpt.parsing.files import read_toml
-from hpcckpt.parsing.keys import Key, Table, as_table, keys_of, located, parse_table, plain_key
+from hpcckpt.parsing.keys import (
+    Key,
+    Table,
+    as_table,
+    keys_of,
+    located,
+    parse_table,
+    plain_key,
+    without_unset,
+)
 from hpcckpt.schedulers import SCHEDULERS, scheduler_class
 from hpcckpt.schedulers.base import Scheduler
 from hpcckpt.schedulers.launchers import LAUNCHERS
@@ -94,7 +104,7 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
 
     launcher: Annotated[str, Key(p.choice("launcher", "auto", *LAUNCHERS))] = "auto"
     launcher_command: Annotated[str, Key(p.line)] = ""
-    launcher_args: Annotated[tuple[str, ...], _LINES] = ()
+    launcher_args: Annotated[tuple[str, ...], Key(p.arguments)] = ()
     host_suffix: Annotated[str, Key(p.line)] = ""
 
     setup: Annotated[tuple[str, ...], _LINES] = ()
@@ -123,9 +133,10 @@ _SITE_KEYS = keys_of(Site)
 _APPENDED = ("setup", "directives", "launcher_args")
 _OVERLAYS = ("with_daos", "with_gpus")
 _PROFILE_KEYS = (
-    settings.KEYS
+    # A profile may clear its parent's folder.
+    {name: dataclasses.replace(key, needs_text=False) for name, key in settings.KEYS.items()}
     | _SITE_KEYS
-    | {f"extra_{name}": _LINES for name in _APPENDED}
+    | {f"extra_{name}": _SITE_KEYS[name] for name in _APPENDED}
     | {"extends": Key(p.line)}
     | dict.fromkeys(_OVERLAYS, Key(lambda table: _parse_overlay(table)))
 )
@@ -164,7 +175,7 @@ def load_site(name: str, wanted: Table) -> tuple[Site, Table]:
     own = {key: profile.pop(key) for key in _SITE_KEYS if key in profile}
     queues = tuple(Queue(name=name, **limits) for name, limits in own.pop("queues", {}).items())
     cautions = tuple(Caution(name=name, **keys) for name, keys in own.pop("cautions", {}).items())
-    return Site(name=path.stem, queues=queues, cautions=cautions, **own), profile
+    return Site(name=path.stem, queues=queues, cautions=cautions, **own), without_unset(profile)
 
 
 def _parse_profile(table: object) -> Table:
@@ -181,7 +192,7 @@ def _load(path: Path, depth: int) -> Table:
     table = read_toml(path)
     with located(str(path)):
         profile = _parse_profile(table)
-        profile = settings.with_files_beside(profile, path)
+        profile = settings.with_files_found(profile, path.parent)
         if profile.get("template"):
             profile["template"] = str(path.parent / Path(profile["template"]).expanduser())
         parent = profile.pop("extends", "")

@@ -9,15 +9,27 @@ from msgspec.structs import replace
 
 from hpcckpt.config import maxtext
 from hpcckpt.config.maxtext_files import entries_of, is_yaml, known_keys, load_run
-from hpcckpt.config.settings import KEYS, Settings, flag, with_files_beside
+from hpcckpt.config.settings import KEYS, Settings, flag, with_files_found
 from hpcckpt.config.sites import Site, load_site
+from hpcckpt.config.variables import read_variables
 from hpcckpt.errors import InputError
+from hpcckpt.parsing import parsers
 from hpcckpt.parsing.files import read_toml
-from hpcckpt.parsing.keys import Table, located, parse_table, plain_key, spellings
+from hpcckpt.parsing.keys import (
+    Key,
+    Table,
+    located,
+    name_of,
+    parse_table,
+    plain_key,
+    spellings,
+    without_unset,
+)
 
 Layer = tuple[str, Table]
 FROM_SITE = "site profile"
 _WORD = "KEY=VALUE"
+_CONFIG = Key(parsers.path, needs_text=True)
 # Defaults that place a job on a cluster, or size it for one. Targets and folders hold anywhere.
 _FOR_A_CLUSTER = {
     *("site", "daos", "account", "queue", "reservation", "nodelist", "exclude", "avoid_writers"),
@@ -33,10 +45,19 @@ class Request(NamedTuple):
     settings: Settings
     site: Site
     origins: dict[str, str]
+    site_defaults: Settings
     notes: tuple[str, ...] = ()
+    implied: frozenset[str] = frozenset()  # By a MaxText run, whose user did not name them.
 
     def chosen(self, name: str) -> bool:
         return self.origins.get(name, FROM_SITE) != FROM_SITE
+
+    def stated(self, name: str) -> bool:
+        """Whether the user has given this very setting, and so expects it to have an effect."""
+        return self.chosen(name) and name not in self.implied
+
+    def is_on_command_line(self, name: str) -> bool:
+        return self.origins.get(name) in (flag(name), _WORD)
 
 
 def user_config_path() -> Path:
@@ -51,25 +72,29 @@ def gather(
     here: bool = False,
 ) -> Request:
     """With `here`, a default site that has a scheduler gives way to the local one."""
-    ambient = _ambient_layers()
+    of_variables, notes = read_variables()
+    ambient = [*_user_config(), *of_variables]
     explicit, of_maxtext = _typed_layers(config, assignments)
-    for name, value in flags.items():
-        with located(flag(name)):
-            explicit.append((flag(name), {name: KEYS[name].parse(value)}))
+    for spelling, value in flags.items():
+        name = name_of(KEYS, spelling)
+        with located(flag(spelling)):
+            explicit.append(
+                (flag(name), with_files_found({name: KEYS[name].read(value, spelling)}))
+            )
 
     wanted, _ = _flatten(ambient + explicit)
     site, site_settings = load_site(wanted.get("site", "local"), wanted)
-    notes: tuple[str, ...] = ()
     if here and not site.is_local and "site" not in _flatten(explicit)[0]:
         left_out = [name for name in _flatten(ambient)[0] if name in _FOR_A_CLUSTER]
-        notes = (f"This runs here, not on {site.name}, so without your {', '.join(left_out)}.",)
+        notes.append(f"This runs here, not on {site.name}, so without your {', '.join(left_out)}.")
         ambient = [
             (origin, {name: value for name, value in layer.items() if name not in left_out})
             for origin, layer in ambient
         ]
         site, site_settings = load_site("local", _flatten(ambient + explicit)[0])
 
-    values, origins = _flatten([(FROM_SITE, site_settings), *ambient, *explicit])
+    values, origins = _flatten(ambient + explicit)
+    values, origins = site_settings | values, dict.fromkeys(site_settings, FROM_SITE) | origins
     # A site's size goes with its model, and its expected file system with its folder.
     for leader, follower in (("model", "size"), ("checkpoint_folder", "expect_filesystem")):
         replaced = origins.get(leader, FROM_SITE) != FROM_SITE
@@ -79,7 +104,7 @@ def gather(
     # The closed division needs the default number of checkpoints, which a site may have lowered.
     if values.get("division") == "closed" and origins.get("checkpoints") == FROM_SITE:
         del values["checkpoints"], origins["checkpoints"]
-    request = Request(Settings(**values), site, origins, notes)
+    request = Request(Settings(**values), site, origins, Settings(**site_settings), tuple(notes))
     return _with_mesh_and_notes(request, of_maxtext) if of_maxtext else request
 
 
@@ -87,6 +112,9 @@ def _typed_layers(
     config: str | None, assignments: Sequence[str]
 ) -> tuple[list[Layer], maxtext.MaxTextRun | None]:
     """Of --config and of the words. A YAML file, or a key of MaxText's alone, adds one."""
+    if config is not None:
+        with located("--config"):
+            config = os.path.expanduser(str(_CONFIG.read(config)))
     yaml_files = [word for word in assignments if is_yaml(word) and "=" not in word]
     tables = [(_WORD, _split(word)) for word in assignments if word not in yaml_files]
     if config and is_yaml(config):
@@ -114,7 +142,7 @@ def _typed_layers(
         for origin, layer in layers:
             if origin != _WORD:
                 layer.pop(name, None)
-    found = with_files_beside(run.settings(), Path(yaml_files[0])) if yaml_files else run.settings()
+    found = with_files_found(run.settings(), Path(yaml_files[0]).parent if yaml_files else Path())
     return [(maxtext.ORIGIN, found), *layers], run
 
 
@@ -124,9 +152,14 @@ def _with_mesh_and_notes(request: Request, run: maxtext.MaxTextRun) -> Request:
     mesh = run.mesh(settings.nodes, settings.ranks_per_node * settings.devices_per_rank)
     mesh = {name: size for name, size in mesh.items() if not request.chosen(name)}
     origins |= dict.fromkeys(mesh, maxtext.ORIGIN)
-    replaced = [name for name, origin in origins.items() if origin != maxtext.ORIGIN]
-    notes = (*request.notes, *run.notes(replaced))
-    return Request(replace(settings, **mesh), request.site, origins, notes)
+    from_maxtext = {name for name, origin in origins.items() if origin == maxtext.ORIGIN}
+    checkpoints = settings.checkpoints if "checkpoints" in from_maxtext else None
+    return request._replace(
+        settings=replace(settings, **mesh),
+        origins=origins,
+        notes=(*request.notes, *run.notes(checkpoints)),
+        implied=frozenset(from_maxtext - run.stated()),
+    )
 
 
 def _keep_one_size(values: Table, origins: dict[str, str], order: list[str]) -> None:
@@ -142,26 +175,21 @@ def _keep_one_size(values: Table, origins: dict[str, str], order: list[str]) -> 
 
 
 def _flatten(layers: list[Layer]) -> tuple[Table, dict[str, str]]:
-    values = {name: value for _, layer in layers for name, value in layer.items()}
-    return values, {name: origin for origin, layer in layers for name in layer}
+    """The values that win, and their origins. A null takes back what earlier layers gave."""
+    values = without_unset({name: value for _, layer in layers for name, value in layer.items()})
+    return values, {name: origin for origin, layer in layers for name in layer if name in values}
 
 
 def _layer(origin: str, table: dict[str, object]) -> Layer:
     if origin == _WORD:
-        return origin, parse_table(KEYS, table)
+        return origin, with_files_found(parse_table(KEYS, table))
     with located(origin):
-        return origin, with_files_beside(parse_table(KEYS, table), Path(origin))
+        return origin, with_files_found(parse_table(KEYS, table), Path(origin).parent)
 
 
-def _ambient_layers() -> list[Layer]:
+def _user_config() -> list[Layer]:
     path = user_config_path()
-    layers = [_layer(str(path), read_toml(path))] if os.path.exists(path) else []
-    for name, key in KEYS.items():
-        variable = f"HPCCKPT_{name.upper()}"
-        if value := os.environ.get(variable):
-            with located(f"${variable}"):
-                layers.append((f"${variable}", {name: key.parse(value)}))
-    return layers
+    return [_layer(str(path), read_toml(path))] if os.path.exists(path) else []
 
 
 def _split(assignment: str) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """Reads the small text files that users write: profiles, config files and model configs."""
 
+import functools
 import json
 import re
 import tomllib
@@ -9,9 +10,13 @@ from hpcckpt import text
 from hpcckpt.errors import InputError
 
 MAX_FILE_BYTES = text.MIB
-_MOST_YAML_ITEMS = 256
+MAX_KEY_PARTS = 32  # tomllib's time and memory grow with the square of their number.
+MAX_YAML_VALUES = 20_000  # PyYAML takes about a second for these.
+_YAML_NULLS = ("", "~", "null", "Null", "NULL")
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_TOO_MANY_PARTS = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{MAX_KEY_PARTS}}}")
 _NO_BREAK_SPACE = "\xa0"  # Lines that were pasted from a web page have them.
-_TRUE_OR_FALSE = re.compile(r"(?im)^([\w \t-]+=[ \t]*)(true|false)(?=[ \t]*(#|$))")
+_TRUE_OR_FALSE = re.compile(r"(?im)^([\w. \t-]+=[ \t]*)(true|false)(?=[ \t]*(#|$))")
 
 
 def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
@@ -29,10 +34,17 @@ def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
 
 
 def read_toml(path: Path) -> dict[str, object]:
+    """A decimal number stays text, as it was typed: a label of 1.10 is not 1.1."""
     # MaxText's users write Python's True and False.
     source = _TRUE_OR_FALSE.sub(lambda match: match[1] + match[2].lower(), read_text(path))
+    if found := _TOO_MANY_PARTS.search(source):
+        line = source.count("\n", 0, found.start()) + 1
+        raise InputError(
+            f"{path}: line {line}: a key may have at most {MAX_KEY_PARTS} dotted parts. "
+            "Is it the file?"
+        )
     try:
-        return tomllib.loads(source)
+        return tomllib.loads(source, parse_float=str)
     except RecursionError:
         raise InputError(f"{path}: nested too deeply.") from None
     except ValueError as error:
@@ -44,22 +56,38 @@ def read_toml(path: Path) -> dict[str, object]:
 def read_yaml(path: Path) -> dict[str, object]:
     """Values stay text, as they were typed: YAML would make a number of 01:30:00.
 
-    What is nested below a list or a table of the top level is left out, so that aliases cannot
-    blow a small file up.
+    Only YAML's null is None. What is nested below a list or a table of the top level is left out,
+    so that aliases cannot blow a small file up.
     """
     import yaml  # Most commands read none.
 
-    def value_of(node: yaml.Node, depth: int = 0) -> object:
+    class CountingLoader(yaml.BaseLoader):
+        values = 0
+
+        def compose_node(
+            self, parent: yaml.Node | None, index: yaml.Node | int | None
+        ) -> yaml.Node:
+            self.values += 1
+            if self.values > MAX_YAML_VALUES:
+                raise InputError(
+                    f"{path}: over {MAX_YAML_VALUES:,} keys and values. Is it the file? "
+                    "Write a list of nodes as nid[001-999]."
+                )
+            return super().compose_node(parent, index)
+
+    def text_of(node: yaml.Node) -> str:
+        return str(node.value) if isinstance(node, yaml.ScalarNode) else "..."
+
+    @functools.cache  # Many keys may be aliases of one long list.
+    def value_of(node: yaml.Node) -> object:
         if isinstance(node, yaml.ScalarNode):
-            return node.value
-        if depth:
-            return "..."
+            return None if node.style is None and node.value in _YAML_NULLS else node.value
         if isinstance(node, yaml.SequenceNode):
-            return [value_of(item, 1) for item in node.value[:_MOST_YAML_ITEMS]]
-        return {value_of(key, 1): value_of(own, 1) for key, own in node.value[:_MOST_YAML_ITEMS]}
+            return [text_of(item) for item in node.value]
+        return {text_of(key): text_of(own) for key, own in node.value}
 
     try:
-        top = yaml.compose(read_text(path), yaml.BaseLoader)
+        top = yaml.compose(read_text(path), CountingLoader)
     except RecursionError:
         raise InputError(f"{path}: nested too deeply.") from None
     except yaml.YAMLError as error:
@@ -70,7 +98,7 @@ def read_yaml(path: Path) -> dict[str, object]:
         )
     table: dict[str, object] = {}
     for key_node, node in top.value if top else ():
-        key, value = str(value_of(key_node, 1)), value_of(node)
+        key, value = text_of(key_node), value_of(node)
         if table.setdefault(key, value) != value:
             raise InputError(f"{path}: {key} is given twice, with different values. Keep one.")
     return table

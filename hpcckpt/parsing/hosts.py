@@ -1,7 +1,6 @@
 """Lists of node names, written as Slurm writes them: nid[001-003,007],login2."""
 
 import itertools
-import math
 import re
 
 from hpcckpt.errors import InputError
@@ -10,7 +9,6 @@ from hpcckpt.parsing import parsers
 MAX_HOSTS = 100_000
 _RANGE = r"\d{1,12}(?:-\d{1,12})?"
 _PATTERN = re.compile(rf"\w(?:[\w.-]|\[{_RANGE}(?:,{_RANGE})*\])*", re.ASCII)
-_SEPARATOR = re.compile(r"[\s,]+(?![^\[]*\])")  # A comma inside brackets separates no names.
 
 
 def host_list(value: object) -> str:
@@ -31,22 +29,29 @@ def expand(hosts: str) -> list[str]:
 
 
 def _patterns(hosts: str) -> list[str]:
-    return [pattern for pattern in _SEPARATOR.split(hosts) if pattern]
+    return [pattern for item in parsers.split_list(hosts) for pattern in item.split()]
 
 
 def _names(pattern: str, room: int) -> list[str]:
-    brackets: list[list[str]] = []
-    for ranges in re.findall(r"\[(.*?)\]", pattern):
-        brackets.append([number for each in ranges.split(",") for number in _numbers(each)])
-    if math.prod(map(len, brackets)) > room:
+    brackets = [ranges.split(",") for ranges in re.findall(r"\[(.*?)\]", pattern)]
+    count = 1
+    for spans in brackets:  # Counted before any name is made.
+        count = min(count * sum(len(_numbers(span)) for span in spans), room + 1)
+    if count > room:
         raise InputError(f"the list names more than {MAX_HOSTS:,} nodes.")
     form = re.sub(r"\[.*?\]", "{}", pattern)
-    return [form.format(*numbers) for numbers in itertools.product(*brackets)]
+    choices = ([number for span in spans for number in _padded(span)] for spans in brackets)
+    return [form.format(*numbers) for numbers in itertools.product(*choices)]
 
 
-def _numbers(span: str) -> list[str]:
+def _numbers(span: str) -> range:
     first, _, last = span.partition("-")
     numbers = range(int(first), int(last or first) + 1)
     if not 0 < len(numbers) <= MAX_HOSTS:
         raise InputError(f"[{span}] is not a rising range of at most {MAX_HOSTS:,} nodes.")
-    return [str(number).zfill(len(first)) for number in numbers]
+    return numbers
+
+
+def _padded(span: str) -> list[str]:
+    width = len(span.partition("-")[0])
+    return [str(number).zfill(width) for number in _numbers(span)]

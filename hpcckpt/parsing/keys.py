@@ -13,6 +13,8 @@ from hpcckpt.errors import InputError, unknown
 from hpcckpt.parsing import parsers
 
 Table = dict[str, Any]  # Parsed values by key; each has the type of its struct field.
+NULLS = ("null", "none")  # As YAML and Python write "no value".
+_LONGEST_COMPLAINT = 400
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,31 @@ class Key:
     metavar: str = ""
     aliases: tuple[str, ...] = ()
     alias_in_gb: str = ""  # Another name for a size, under which it is a bare number of GB.
+    nulls: tuple[str, ...] = ()  # The words that unset it.
+    is_verbatim: bool = False  # The user's own text, of which nothing is trimmed.
+    needs_text: bool = False  # Were it left empty, something else would be measured.
+
+    def read(self, value: object, spelling: str = "") -> object:
+        """What a value means, wherever it was typed. None unsets the key."""
+        if isinstance(value, str) and not self.is_verbatim:
+            value = value.strip()
+        if value is None or (isinstance(value, str) and value.lower() in self.nulls):
+            return None
+        is_in_gb = spelling and spelling == self.alias_in_gb
+        try:
+            parsed = self.parse(f"{value}GB" if is_in_gb else value)
+        except InputError as error:
+            raise InputError(_shortened(str(error))) from None
+        if self.needs_text and parsed == "":
+            raise InputError("it is empty; is a variable unset? Give a value, or leave it out.")
+        return parsed
+
+
+def _shortened(complaint: str) -> str:
+    """A complaint quotes the value, which may be most of a file."""
+    half = _LONGEST_COMPLAINT // 2
+    is_short = len(complaint) <= _LONGEST_COMPLAINT
+    return complaint if is_short else f"{complaint[:half]} ... {complaint[-half:]}"
 
 
 def switch(help: str, *aliases: str) -> Key:
@@ -68,16 +95,24 @@ def spellings(keys: Mapping[str, Key]) -> dict[str, str]:
     }
 
 
-def parse_table(keys: Mapping[str, Key], table: object) -> Table:
+def name_of(keys: Mapping[str, Key], typed: str) -> str:
+    """The own name of a key, however it was spelt."""
     names = spellings(keys)
+    if plain_key(typed) not in names:
+        raise unknown("key", typed, names)
+    return names[plain_key(typed)]
+
+
+def parse_table(keys: Mapping[str, Key], table: object) -> Table:
     parsed: Table = {}
     for typed, value in as_table(table).items():
-        spelling = plain_key(typed)
-        name = names.get(spelling)
-        if name is None:
-            raise unknown("key", typed, names)
+        name = name_of(keys, typed)
         with located(typed):
-            result = keys[name].parse(f"{value}GB" if spelling == keys[name].alias_in_gb else value)
+            result = keys[name].read(value, plain_key(typed))
             if parsed.setdefault(name, result) != result:
                 raise InputError(f"{name} is given twice, with different values. Keep one.")
     return parsed
+
+
+def without_unset(table: Table) -> Table:
+    return {name: value for name, value in table.items() if value is not None}

@@ -1,7 +1,8 @@
-"""Values as people type them, on a command line or in TOML."""
+"""Values as people type them, on a command line or in a file."""
 
 import datetime
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import TypeVar
@@ -11,7 +12,7 @@ from hpcckpt.errors import InputError, unknown
 T = TypeVar("T")
 Parser = Callable[[object], T]
 
-_NUMBER = r"(?:\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})"
+_NUMBER = r"(?:\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(?:e[+-]?\d{1,2})?"
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgtp", start=1)
@@ -29,6 +30,10 @@ _SECONDS = {
     for name in names.split()
 }
 _GROUPING = re.compile(r"(?<=\d)_(?=\d{3})")  # As in MaxText's 10_000.
+_CLOCK = re.compile(r"(?:(\d{1,4})-)?(\d{1,5}):([0-5]?\d):([0-5]?\d)")
+_DAYS_AND_HOURS = re.compile(r"\d{1,4}-\d{1,5}(:\d\d?)?")  # Slurm's 1-12 and 2-00:00.
+_BITS = re.compile(r"[KMGTP]i?b|(?i:bps)(?<!Bps)")  # As network people write: 10Gb/s, 100gbps.
+_LIST_ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^,])+")
 _MAX_BYTES = 2**60
 _MAX_SECONDS = 100 * 365 * 86400
 
@@ -37,8 +42,12 @@ def _word(value: object) -> str:
     return str(value).strip().lower()
 
 
+def _figure(value: object) -> str:
+    return _GROUPING.sub("", _word(value)).removeprefix("+")
+
+
 def size(value: object) -> int:
-    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", _GROUPING.sub("", _word(value)))
+    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", _figure(value))
     if match and match[2] in _BYTES:
         exact = Fraction(match[1]) * _BYTES[match[2]]
         if exact <= _MAX_BYTES and (match[2] or exact.denominator == 1):
@@ -50,16 +59,14 @@ def size(value: object) -> int:
 
 def rate(value: object) -> int:
     """Bytes a second. It needs a unit, but for 0: a bare 10 could be anything."""
-    typed = str(value).strip()
-    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]+?)\s*(?:/\s*s(?:ec)?|ps)?", typed.lower())
-    is_in_bits = re.search(r"[KMGTP]i?b", typed)  # As network people write it: 10Gb/s.
-    if typed == "0" or (match and match[2] in _BYTES and not is_in_bits):
+    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]+?)\s*(?:/\s*s(?:ec)?|ps)?", _figure(value))
+    if _figure(value) == "0" or (match and match[2] in _BYTES and not _BITS.search(str(value))):
         return size(f"{match[1]}{match[2]}") if match else 0
     raise InputError(f"{value!r} is not a rate in bytes. Write 10GiB/s, 500MiB/s or 10GB/s.")
 
 
 def _span(text: str) -> float | None:
-    if match := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,5}):([0-5]\d):([0-5]\d)", text):
+    if match := _CLOCK.fullmatch(text):
         days, hours, minutes, whole_seconds = (int(part or 0) for part in match.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + whole_seconds
     term = rf"({_NUMBER})\s*([a-z]+)\s*"
@@ -75,7 +82,7 @@ def _span(text: str) -> float | None:
 
 def seconds(value: object) -> float:
     """A pause or a timeout. A bare number is seconds, as in MaxText."""
-    text = _word(value)
+    text = _figure(value)
     span = _span(text + "s" if re.fullmatch(_NUMBER, text) else text)
     if span is None:
         raise InputError(
@@ -86,7 +93,10 @@ def seconds(value: object) -> float:
 
 def long_duration(value: object) -> int:
     """A walltime or an MTBF. It needs units: Slurm reads 30 as minutes, PBS as seconds."""
-    span = _span(_word(value))
+    text = _figure(value)
+    if short := _DAYS_AND_HOURS.fullmatch(text):
+        text += ":00" if short[1] else ":00:00"
+    span = _span(text)
     if span is None or span < 1:
         raise InputError(
             f"{value!r} is ambiguous, unlimited or not a duration. "
@@ -114,10 +124,11 @@ def switch(value: object) -> bool:
 
 def whole(least: int, most: int) -> Parser[int]:
     def parse(value: object) -> int:
-        match = re.fullmatch(r"([+-]?\d{1,18})(?:\.0*)?", _GROUPING.sub("", _word(value)))
-        if not match or not least <= int(match[1]) <= most:
+        text = _figure(value)
+        number = Fraction(text) if re.fullmatch(f"-?{_NUMBER}", text) else None
+        if number is None or number.denominator != 1 or not least <= number <= most:
             raise InputError(f"{value!r} is not a whole number from {least} to {most:,}.")
-        return int(match[1])
+        return int(number)
 
     return parse
 
@@ -132,9 +143,8 @@ def choice(kind: str, *names: str) -> Parser[str]:
     return parse
 
 
-def or_unset(parse: Parser[T], unset: T) -> Parser[T]:
-    """It also takes None, as Python and YAML write it."""
-    return lambda value: unset if _word(value) in ("", "none", "null", "~") else parse(value)
+def or_empty(parse: Parser[str]) -> Parser[str]:
+    return lambda value: "" if value == "" else parse(value)
 
 
 def one_of(kind: str, names: Mapping[str, str]) -> Parser[str]:
@@ -153,6 +163,24 @@ def line(value: object) -> str:
     return text
 
 
+def path(value: object) -> str:
+    """A file or a folder. Quotes around it are those of a pasted line, and no part of its name."""
+    text = line(value)
+    if quoted := re.fullmatch(r"""(["'])([^"']*)\1""", text):
+        text = quoted[2].strip()
+    if text.startswith("--"):
+        raise InputError(f"{text} is an option, so the value is missing. Is a variable unset?")
+    return text
+
+
+def arguments(value: object) -> tuple[str, ...]:
+    """A list holds one argument in each item, and a string is split as a shell would."""
+    try:
+        return many(line)(shlex.split(value) if isinstance(value, str) else value)
+    except ValueError as error:
+        raise InputError(f"{value!r}: {error}. Write a list, with an argument an item.") from None
+
+
 def name(value: object) -> str:
     text = line(value).strip()
     if not re.fullmatch(r"(\w[\w.@:+-]*)?", text, re.ASCII):
@@ -162,16 +190,19 @@ def name(value: object) -> str:
 
 def names(value: object) -> str:
     """One name, or several that commas join."""
-    return ",".join(filter(None, many(name, ",")(many(line)(value))))
+    return ",".join(listed(name)(value))
 
 
-def many(item: Parser[T], separator: str | None = None) -> Parser[tuple[T, ...]]:
+def many(item: Parser[T]) -> Parser[tuple[T, ...]]:
     """A list, or one item standing for a list of one."""
+    return lambda value: tuple(map(item, value if isinstance(value, list | tuple) else [value]))
 
-    def parse(value: object) -> tuple[T, ...]:
-        items = value if isinstance(value, list | tuple) else [value]
-        if separator:
-            items = [part for each in items for part in str(each).split(separator)]
-        return tuple(map(item, items))
 
-    return parse
+def listed(item: Parser[T]) -> Parser[tuple[T, ...]]:
+    """A list, or text in which commas part the items."""
+    return lambda value: tuple(map(item, split_list(",".join(many(line)(value)))))
+
+
+def split_list(text: str) -> list[str]:
+    """The items between commas, less the empty ones. A comma in brackets parts none: n[1,3]."""
+    return [item.strip() for item in _LIST_ITEM.findall(text) if item.strip()]

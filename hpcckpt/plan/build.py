@@ -110,7 +110,11 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
     changes = [Change({})]
     if sweep is not None:
         copies = estimates.copies_that_fit_a_gpu(site, write)
-        changes = parse_sweep(sweep) if sweep else default_sweep(settings, write, copies)
+        changes = (
+            parse_sweep(sweep, request.site_defaults)
+            if sweep
+            else default_sweep(settings, write, copies)
+        )
     variants = variants_for(settings, changes)
     plan = Plan(
         run_id=run_id,

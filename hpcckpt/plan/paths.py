@@ -19,6 +19,7 @@ from hpcckpt.parsing.keys import located
 
 _VARIABLE = re.compile(r"\$(\w+)|\$\{([^}]*)\}")
 _PLACEHOLDER = re.compile(r"\$\w+|\$\{[^}]*\}|\{\w+\}")
+_COMMAND = re.compile(r"\$\([^)]*\)|`[^`]*`")
 
 
 def with_paths(request: Request, run_id: str, strict: bool) -> tuple[Settings, Site]:
@@ -53,25 +54,30 @@ def _folder(request: Request, name: str, strict: bool) -> str:
     typed: str = getattr(request.settings, name)
     if not typed:
         return ""
-    origin = request.origins[name]
-    # A shell has already seen a flag, so its text stays text. Only a variable at its very start
-    # was surely meant as one, and was quoted by mistake.
-    if origin == flag(name) and not (_VARIABLE.match(typed) and not os.path.exists(typed)):
-        with located(origin):
-            return _absolute(typed)
-
     # Not os.path.expandvars, for which a variable that is empty has a value.
     path = _VARIABLE.sub(lambda found: os.environ.get(found[1] or found[2]) or found[0], typed)
     path = _filled(path, request.settings)
-    missing = _PLACEHOLDER.search(path)
+    missing = _not_on_disk(_PLACEHOLDER, path)
     if missing and not strict:
         return path
-    with located(f"{name} (from {origin})"):
+    with located(f"{name} (from {request.origins[name]})"):
         if missing:
             raise InputError(
-                f"{typed} needs {missing[0]}, which is not set. Set it, or give {flag(name)}."
+                f"{typed} needs {missing}, which is not set on this machine. Set it, or give "
+                f"{flag(name)} without it."
             )
+        if name == "checkpoint_folder" and (command := _not_on_disk(_COMMAND, path)):
+            raise InputError(f"no shell runs {command}. Write its result, a $VARIABLE or {{user}}.")
         return _absolute(path)
+
+
+def _not_on_disk(pattern: re.Pattern[str], path: str) -> str | None:
+    """The first match that is not in the name of an existing folder, where it is plain text."""
+    for found in pattern.finditer(path):
+        folder = path[: found.end()] + path[found.end() :].partition("/")[0]
+        if not os.path.isdir(os.path.expanduser(folder)):
+            return found[0]
+    return None
 
 
 def _filled(template: str, settings: Settings) -> str:

@@ -1,17 +1,17 @@
 """Variants: an engine with its options. Several engines, or a sweep, share the same two jobs."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
-from hpcckpt.config.settings import ENGINE_KEYS, KEYS, Settings, typed_form
+from hpcckpt.config.axes import parse_axes, with_defaults
+from hpcckpt.config.settings import ENGINE_KEYS, Settings, typed_form
 from hpcckpt.engines import ENGINES
 from hpcckpt.engines.spec import EngineSpec, Options
 from hpcckpt.errors import InputError
-from hpcckpt.parsing.keys import keys_of, located, parse_table
+from hpcckpt.parsing.keys import keys_of
 from hpcckpt.workload.layout import Layout
 
 MAX_VARIANTS = 64
@@ -44,7 +44,8 @@ def variants_for(settings: Settings, changes: Sequence[Change]) -> tuple[Variant
             if not any(v.engine == engine and v.options == options for v in variants):
                 label = [f"{k}={typed_form(k, v)}" for k, v in options.items() if v != usual[k]]
                 variants.append(Variant(" ".join([engine, *label]), engine, options))
-    _check_count(len(variants))
+    if len(variants) > MAX_VARIANTS:
+        raise InputError(f"the sweep has {len(variants):,} variants; the limit is {MAX_VARIANTS}.")
     # Advice needs the user's own settings to hold the others against.
     for engine in settings.engine:
         swept = [variant for variant in variants if variant.engine == engine]
@@ -68,22 +69,17 @@ def default_sweep(settings: Settings, written: Layout, copies_that_fit: float) -
     return [*changes, Change({}, joining)]
 
 
-def parse_sweep(axes: Sequence[str]) -> list[Change]:
+def parse_sweep(axes: Sequence[str], defaults: Settings) -> list[Change]:
     """Every combination of `KEY=A,B` axes."""
-    choices = []
-    for axis in axes:
-        with located(f"--sweep {axis}"):
-            key, _, values = axis.partition("=")
-            if not values:
-                raise InputError("write KEY=A,B such as engine=" + ",".join(ENGINES) + ".")
-            tables = [parse_table(KEYS, {key: value}) for value in values.split(",")]
-            if not tables[0].keys() <= {"engine", *ENGINE_KEYS}:
-                raise InputError(f"only engine, {', '.join(ENGINE_KEYS)} can be swept.")
-            choices.append(tables)
-    _check_count(math.prod(map(len, choices)))
+    choices = parse_axes("--sweep", axes, MAX_VARIANTS)
+    for name in choices.keys() - {"engine", *ENGINE_KEYS}:
+        raise InputError(
+            f"--sweep {name}: only engine, {', '.join(ENGINE_KEYS)} can be swept. "
+            "hpcckpt study --vary takes the other settings."
+        )
     changes = []
-    for combination in itertools.product(*choices):
-        chosen = {key: value for table in combination for key, value in table.items()}
+    for values in itertools.product(*choices.values()):
+        chosen = with_defaults(dict(zip(choices, values, strict=True)), defaults)
         engines = chosen.pop("engine", ())
         changes.append(Change(chosen, engines))
     return changes
@@ -91,8 +87,3 @@ def parse_sweep(axes: Sequence[str]) -> list[Change]:
 
 def _options_of(engine: str, settings: Settings) -> Options:
     return {name: getattr(settings, name) for name in keys_of(ENGINES[engine])}
-
-
-def _check_count(number: int) -> None:
-    if number > MAX_VARIANTS:
-        raise InputError(f"the sweep has {number:,} variants; the limit is {MAX_VARIANTS}.")
