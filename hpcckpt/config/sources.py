@@ -25,6 +25,7 @@ from hpcckpt.parsing.keys import (
     spellings,
     without_unset,
 )
+from hpcckpt.workload.train_state import Precision
 
 Layer = tuple[str, Table]
 FROM_SITE = "site profile"
@@ -47,7 +48,7 @@ class Request(NamedTuple):
     origins: dict[str, str]
     site_defaults: Settings
     notes: tuple[str, ...] = ()
-    implied: frozenset[str] = frozenset()  # By a MaxText run, whose user did not name them.
+    implied: frozenset[str] = frozenset()  # The precision that a MaxText run brings unasked.
 
     def chosen(self, name: str) -> bool:
         return self.origins.get(name, FROM_SITE) != FROM_SITE
@@ -158,7 +159,7 @@ def _with_mesh_and_notes(request: Request, run: maxtext.MaxTextRun) -> Request:
         settings=replace(settings, **mesh),
         origins=origins,
         notes=(*request.notes, *run.notes(checkpoints)),
-        implied=frozenset(from_maxtext - run.stated()),
+        implied=frozenset(from_maxtext.intersection(Precision._fields) - run.stated()),
     )
 
 

@@ -29,6 +29,7 @@ class Key:
     nulls: tuple[str, ...] = ()  # The words that unset it.
     is_verbatim: bool = False  # The user's own text, of which nothing is trimmed.
     needs_text: bool = False  # Were it left empty, something else would be measured.
+    needs_gpus: bool = False  # An engine's option that does nothing on CPUs.
 
     def read(self, value: object, spelling: str = "") -> object:
         """What a value means, wherever it was typed. None unsets the key."""

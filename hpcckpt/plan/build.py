@@ -6,14 +6,15 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from hpcckpt import __version__
-from hpcckpt.config.settings import ENGINE_KEYS, KEYS, Settings, flag, typed_form
+from hpcckpt import __version__, text
+from hpcckpt.config.settings import KEYS, Settings, flag, typed_form
 from hpcckpt.config.sites import profile_path, shipped_sites
 from hpcckpt.config.sources import Request
 from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
 from hpcckpt.plan.division import MIN_PROCESSES_PER_HOST, PROCESSES, breaches
+from hpcckpt.plan.effects import notes_on_idle_options, without_precision
 from hpcckpt.plan.paths import with_paths
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.queues import choose_queue
@@ -21,6 +22,8 @@ from hpcckpt.plan.refusals import check_plan
 from hpcckpt.plan.variants import Change, Variant, default_sweep, parse_sweep, variants_for
 from hpcckpt.workload.layout import Layout, lay_out
 from hpcckpt.workload.model_files import find_model
+from hpcckpt.workload.models import Llama, TensorModel
+from hpcckpt.workload.scaling import UnfitSize
 from hpcckpt.workload.tensors import Tensor
 from hpcckpt.workload.train_state import state_of
 
@@ -90,6 +93,8 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
     run_id = secrets.token_hex(4)
     settings, site = with_paths(request, run_id, strict)
     model_name, (model, notes_on_model) = find_model(settings.model)
+    if isinstance(model, TensorModel) and model.whole_state:
+        request = without_precision(request)
     if settings.drop_page_cache_before_restore and settings.evict == "none":
         raise InputError("drop_page_cache_before_restore contradicts --evict none. Keep one.")
     if not settings.engine:
@@ -104,7 +109,7 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
         read_ranks_per_node=settings.read_ranks_per_node or settings.ranks_per_node,
         evict="drop-caches" if settings.drop_page_cache_before_restore else settings.evict,
     )
-    parameters, tensors = state_of(model, settings.size, settings.stacked, settings.precision)
+    parameters, tensors = _state(model, settings)
     write, read = _layouts(settings, tensors)
 
     changes = [Change({})]
@@ -116,12 +121,18 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
             else default_sweep(settings, write, copies)
         )
     variants = variants_for(settings, changes)
+    swept = [name for change in changes[:1] for name in change.options]
     plan = Plan(
         run_id=run_id,
         hpcckpt_version=__version__,
         command=_command(request, settings, sweep),
         tuning=sweep is not None,
-        notes=(*request.notes, *notes_on_model, *_notes(request, variants, write, read)),
+        notes=(
+            *request.notes,
+            *notes_on_model,
+            *notes_on_idle_options(request, model, variants, swept),
+            *_notes(request, variants, write, read),
+        ),
         settings=settings,
         parameters=parameters,
         bytes_per_checkpoint=sum(tensor.nbytes for tensor in tensors),
@@ -133,6 +144,15 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
     )
     timeout = settings.timeout or float(estimates.step_timeout(plan))
     return replace(plan, settings=replace(settings, timeout=timeout))
+
+
+def _state(model: Llama | TensorModel, settings: Settings) -> tuple[int, list[Tensor]]:
+    try:
+        return state_of(model, settings.size, settings.stacked, settings.precision)
+    except UnfitSize as error:
+        typed = typed_form("size", settings.size_per_node or settings.size)
+        nodes = f" on {text.count(settings.nodes, 'node')}" if settings.size_per_node else ""
+        raise InputError(f"{settings.size_flag} {typed}{nodes} {error}") from None
 
 
 def _layouts(settings: Settings, tensors: list[Tensor]) -> tuple[Layout, Layout]:
@@ -161,13 +181,13 @@ def _command(request: Request, settings: Settings, sweep: Sequence[str] | None) 
 def _notes(
     request: Request, variants: tuple[Variant, ...], write: Layout, read: Layout
 ) -> tuple[str, ...]:
-    obeyed = {name for variant in variants for name in variant.options}
-    notes = [
-        f"{flag(name)} has no effect: no engine of this run has that option."
-        for name in ENGINE_KEYS
-        if request.chosen(name) and name not in obeyed
-    ]
-    notes += [note for variant in variants for note in variant.spec.notes(write, read)]
+    notes = [note for variant in variants for note in variant.spec.notes(write, read)]
+    if request.settings.division and request.settings.hpc:
+        notes.append(
+            f"MLPerf's {request.settings.division} division has no HPC exemption, and this run "
+            f"has one (hpc, from {request.origins['hpc']}). To be held to the 30 s gap, add "
+            "--no-hpc --one-job."
+        )
     on_host = sorted({variant.engine for variant in variants if not variant.spec.can_use_gpus})
     if on_host and request.settings.platform == "gpu":
         notes.append(f"The state is in host memory, not on the GPUs, for {' and '.join(on_host)}.")

@@ -56,9 +56,14 @@ def check_memory(plan: Plan, available: int, holder: str) -> None:
 
 def _how_to_shrink(plan: Plan) -> str:
     """No division allows --size, and the closed one fixes the number of ranks."""
-    if plan.settings.division == "closed":
+    settings = plan.settings
+    if settings.division == "closed":
         return "Spread the same ranks over more nodes"
-    return "Use more nodes" if plan.settings.division else "Use more nodes or a smaller --size"
+    if settings.division:
+        return "Use more nodes"
+    if plan.site.is_local or settings.size_per_node:  # More nodes cannot be had, or cannot help.
+        return f"Use a smaller {settings.size_flag}"
+    return "Use more nodes or a smaller --size"
 
 
 def _options(plan: Plan) -> None:
@@ -129,7 +134,9 @@ def _gpus(plan: Plan) -> None:
         fraction = estimates.gpu_pool(site)
         if 0 < site.gpu_memory * fraction < share:
             least = math.ceil(layout.nodes * share / (site.gpu_memory * fraction))
-            cure = f"{_how_to_shrink(plan)} (this size needs {least} nodes or more)"
+            cure = _how_to_shrink(plan)
+            if not plan.settings.size_per_node:
+                cure += f" (this size needs {least} nodes or more)"
             if plan.settings.division == "closed":  # More nodes would bring no more GPUs.
                 cure = "Use --platform cpu"
             if fraction < (enough := math.ceil(100 * share / site.gpu_memory + 2) / 100) <= 0.95:

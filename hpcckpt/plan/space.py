@@ -11,24 +11,30 @@ from hpcckpt.storage.filesystems.room import Room
 def shortage(plan: Plan, rooms: Sequence[Room], folder: object) -> str | None:
     """What is lacking, and the cure."""
     nbytes, files = estimates.disk(plan), estimates.files(plan)
-    # A division fixes the model and the number of checkpoints, so only the folder can change.
-    may_shrink = not plan.settings.division
     for room in rooms:
         if room.bytes is not None and room.bytes < nbytes:
             return (
                 f"the checkpoints need {text.size(nbytes)}, and {folder} has room for "
                 f"{text.size(room.bytes)} {room.limit}. Make room, or use another "
-                f"--checkpoint-folder{', --keep-last 1 or a smaller --size' if may_shrink else ''}."
+                f"--checkpoint-folder{_other_cures(plan, f'a smaller {plan.settings.size_flag}')}."
             )
         if room.files is not None and room.files < files:
             most = max(plan.variants, key=lambda v: v.spec.files_per_checkpoint(plan.write))
             return (
                 f"the checkpoints need up to {text.count(files, 'file')}, and {folder} has room "
                 f"for {text.count(room.files, 'file')} {room.limit}. Remove some, or use another "
-                f"--checkpoint-folder{', --keep-last 1 or fewer ranks' if may_shrink else ''}; "
+                f"--checkpoint-folder{_other_cures(plan, 'fewer ranks')}; "
                 f"{most.name} makes the most."
             )
     return None
+
+
+def _other_cures(plan: Plan, last: str) -> str:
+    if plan.settings.division:  # It fixes the model and the number of checkpoints.
+        return ""
+    # The checkpoint being written is held beside those that are kept.
+    helps = plan.settings.keep_last != 1 and plan.settings.checkpoints > 2
+    return f", --keep-last 1 or {last}" if helps else f" or {last}"
 
 
 def describe(plan: Plan, rooms: Sequence[Room]) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from hpcckpt.errors import InputError
+from hpcckpt.workload.scaling import UnfitSize
 from hpcckpt.workload.tensors import Shape, Tensor, count_parameters
 
 
@@ -85,7 +85,7 @@ class Llama:
             width *= 0.99
             if shape.hidden == 2:
                 if layers == 1:
-                    raise InputError("--size is too small for this model's shape. Raise it.")
+                    raise UnfitSize("is too small for this model's shape. Raise it.")
                 layers //= 2
 
 

@@ -14,6 +14,10 @@ _HALVINGS = 30
 _WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 
 
+class UnfitSize(InputError):
+    """Its message goes on from the option that gave the size, which only the caller knows."""
+
+
 def scaled_to(
     tensors: Sequence[Tensor], size: int, nbytes: Callable[[Tensor], int]
 ) -> list[Tensor]:
@@ -42,9 +46,7 @@ def scaled_to(
             shape=(*longest.shape[:axis], length, *longest.shape[axis + 1 :])
         )
     if abs((found := sum(map(nbytes, scaled))) / size - 1) > _TOLERANCE:
-        raise InputError(
-            f"--size {text.size(size)} does not suit this model's shape; {text.size(found)} would."
-        )
+        raise UnfitSize(f"does not suit this model's shape; {text.size(found)} in all would.")
     return scaled
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hpcckpt import text
 from hpcckpt.errors import InputError
 from hpcckpt.workload.models import Llama, TensorModel
-from hpcckpt.workload.scaling import scaled_to
+from hpcckpt.workload.scaling import UnfitSize, scaled_to
 from hpcckpt.workload.tensors import ITEM_SIZES, Tensor, count_parameters, with_layers_stacked
 
 MIN_SIZE = 64 * 2**10
@@ -23,9 +23,13 @@ class Precision(NamedTuple):
     mu_dtype: str = ""  # Of the first moment, if it is another.
     master_weights: bool = True
 
+    @staticmethod
+    def applies_to(weight: Tensor) -> bool:
+        return "float" in weight.dtype and weight.trained
+
     def leaves_of(self, weight: Tensor) -> dict[str, Tensor]:
         """By the group of the state that each is in."""
-        if "float" not in weight.dtype or not weight.trained:
+        if not self.applies_to(weight):
             return {"params": weight}
         dtypes = {"params": self.weight_dtype or weight.dtype}
         if self.master_weights and self.weight_dtype != "float32":
@@ -51,7 +55,7 @@ def state_of(
 ) -> tuple[int, list[Tensor]]:
     """The parameter count, and the leaves of a checkpoint."""
     if 0 < size < MIN_SIZE:
-        raise InputError(f"--size {size} is below {text.size(MIN_SIZE)}. Is a unit missing?")
+        raise UnfitSize(f"is below {text.size(MIN_SIZE)}. Is a unit missing?")
     if isinstance(model, Llama):
         is_even = precision.optimizer != "muon" and not model.experts
         if size and is_even:
@@ -65,20 +69,23 @@ def state_of(
     def nbytes(tensor: Tensor) -> int:
         return sum(leaf.nbytes for leaf in precision.leaves_of(tensor).values())
 
-    _check_count(len(weights))
+    if (count := sum(len(precision.leaves_of(weight)) for weight in weights)) > MAX_LEAVES:
+        raise InputError(
+            f"the state has {count:,} leaves; the limit is {MAX_LEAVES:,}. "
+            f"{_how_to_have_fewer(model, stacked, len(weights))}."
+        )
     weights = scaled_to(weights, size, nbytes) if size else weights
     groups: dict[str, list[Tensor]] = {"params": [], "master": [], "mu": [], "nu": []}
     for weight in weights:
         for group, leaf in precision.leaves_of(weight).items():
             groups[group].append(leaf._replace(name=f"{group}/{leaf.name}"))
     leaves = [leaf for group in groups.values() for leaf in group]
-    _check_count(len(leaves))
     return count_parameters(weights), leaves
 
 
-def _check_count(leaves: int) -> None:
-    if leaves > MAX_LEAVES:
-        raise InputError(
-            f"the state has {leaves:,} leaves or more; the limit is {MAX_LEAVES:,}. Give the "
-            "model's config.json, whose layers stack, or use --weights-only."
-        )
+def _how_to_have_fewer(model: Llama | TensorModel, stacked: bool, weights: int) -> str:
+    if isinstance(model, TensorModel) and not model.may_stack:
+        cure = "Give the model's config.json, whose layers stack"
+    else:
+        cure = "Use a model with fewer tensors" if stacked else "Use --stacked"
+    return f"{cure}, or use --weights-only" if weights <= MAX_LEAVES else cure

@@ -21,6 +21,7 @@ from hpcckpt.workload.layout import Layout, Leaf
 from hpcckpt.workload.tensors import ITEM_SIZES, Shape
 
 _BROADCAST_LIMIT = 1000 * MIB  # MaxText's. Orbax would size it from the whole node's memory.
+_USUAL_FILE_SIZE = 2**31
 _UNLIMITED_GB = 10**6
 _UNLIMITED_FILE_SIZE = 2**50
 _METADATA_FILES = 12
@@ -50,7 +51,7 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
             "SIZE",
             ("checkpoint_storage_target_data_file_size_bytes",),
         ),
-    ] = 2**31
+    ] = _USUAL_FILE_SIZE
     chunk_size: Annotated[
         int,
         Key(
@@ -66,7 +67,13 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
     ] = False
 
     pinned_transfer: Annotated[
-        bool, switch("On GPUs, copy to pinned host memory.", "enable_pinned_host_transfer")
+        bool,
+        Key(
+            parsers.switch,
+            "On GPUs, copy to pinned host memory.",
+            aliases=("enable_pinned_host_transfer",),
+            needs_gpus=True,
+        ),
     ] = True
     copy_on_device: Annotated[
         bool,
@@ -211,6 +218,8 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
 
     def notes(self, written: Layout, reading: Layout) -> list[str]:
         notes = super().notes(written, reading)
+        if self.chunk_size and not self.ocdbt and self.target_file_size != _USUAL_FILE_SIZE:
+            notes.append("--target-file-size has no effect without OCDBT, given a --chunk-size.")
         if self.single_replica_restore and reading.ranks > _MOST_RANKS_BROADCAST_ON:
             pairs = reading.ranks * (reading.ranks - 1) // 2
             notes.append(

@@ -46,6 +46,15 @@ class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
     def files_per_checkpoint(self, written: Layout) -> int:
         return _METADATA_FILES + _FILES_PER_RANK * written.ranks
 
+    def notes(self, written: Layout, reading: Layout) -> list[str]:
+        notes = super().notes(written, reading)
+        if 0 < self.bytes_in_flight < MIB:
+            notes.append(
+                f"--bytes-in-flight {self.bytes_in_flight} is raised to 1 MiB, the least that "
+                f"{self.name} takes. Is a unit missing?"
+            )
+        return notes
+
     def code_to_paste(self) -> str:
         usual = OrbaxDirectSpec(bytes_in_flight=0).handler_options
         changed = [f"{k}={v}" for k, v in self.handler_options.items() if v != usual[k]]

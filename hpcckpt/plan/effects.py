@@ -1,0 +1,117 @@
+"""Options that were given, and that would change nothing in this run."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from hpcckpt import text
+from hpcckpt.config.settings import ENGINE_KEYS, Settings, flag
+from hpcckpt.config.sources import Request
+from hpcckpt.errors import InputError
+from hpcckpt.plan.variants import Variant
+from hpcckpt.workload.models import Llama, TensorModel
+from hpcckpt.workload.train_state import Precision
+
+Idle = Iterator[tuple[str, str]]  # Settings, each with the reason why it has no effect.
+_PRECISION = ("weights_only", *Precision._fields)
+
+
+def without_precision(request: Request) -> Request:
+    """For an Orbax checkpoint, whose weights cannot be told from its optimizer's state.
+
+    What the user stated is refused. The rest loses its origin, and so stays out of the command that
+    repeats the run.
+    """
+    usual = {name: getattr(Settings(), name) for name in _PRECISION}
+    changed = [name for name in usual if getattr(request.settings, name) != usual[name]]
+    for name in filter(request.stated, changed):
+        raise InputError(
+            f"{name} (from {request.origins[name]}) cannot apply to an Orbax checkpoint, whose "
+            "arrays are taken as they are stored. Leave it out, or give --model the model's "
+            "config.json or safetensors."
+        )
+    origins = sorted({request.origins[name] for name in changed})
+    note = f"The precision from {' and '.join(origins)} has no effect on an Orbax checkpoint."
+    return request._replace(
+        origins={name: origin for name, origin in request.origins.items() if name not in changed},
+        notes=(*request.notes, note) if changed else request.notes,
+    )
+
+
+def notes_on_idle_options(
+    request: Request,
+    model: Llama | TensorModel,
+    variants: Sequence[Variant],
+    swept: Collection[str],
+) -> list[str]:
+    settings = request.settings
+    idle = (
+        *_of_state(settings, model),
+        *_of_jobs(request),
+        *_of_loop(settings, variants),
+        *_of_engines(settings, variants),
+    )
+    reasons: dict[str, str] = {}
+    for name, reason in idle:
+        reasons.setdefault(name, reason)
+    notes = [
+        f"{flag(name)} has no effect: {reason}."
+        for name, reason in reasons.items()
+        if request.stated(name)
+    ]
+    for name in swept:
+        if why := _why_engines_ignore(name, settings, variants):
+            notes.append(f"--sweep {name} has no effect: {why}.")
+    return notes
+
+
+def _of_state(settings: Settings, model: Llama | TensorModel) -> Idle:
+    if isinstance(model, TensorModel):
+        if not model.may_stack:
+            yield "stacked", "a file's tensors are taken as they are stored"
+        if model.whole_state:
+            yield from ((name, "an Orbax checkpoint is taken as stored") for name in _PRECISION)
+        if not any(map(Precision.applies_to, model.tensors)):
+            yield from ((name, "the model has no floating-point weights") for name in _PRECISION)
+    if settings.weights_only:
+        for name in ("optimizer", "optimizer_dtype", "mu_dtype", "master_weights"):
+            yield name, "--weights-only saves nothing but the weights"
+    if settings.optimizer == "sgd":
+        yield from ((name, "sgd has no moments") for name in ("optimizer_dtype", "mu_dtype"))
+    if settings.master_weights and settings.weight_dtype == "float32":
+        yield "master_weights", "float32 weights need no copy"
+
+
+def _of_jobs(request: Request) -> Idle:
+    settings, site = request.settings, request.site
+    if site.is_local:
+        yield from ((name, f"site {site.name} has no scheduler") for name in ("account", "queue"))
+    if settings.reservation and site.traits.reservation_is_a_queue:
+        yield "queue", f"on {site.traits.title}, the reservation is the queue"
+    if not settings.elastic:
+        yield "relaunches", "only --elastic relaunches a write"
+
+
+def _of_loop(settings: Settings, variants: Sequence[Variant]) -> Idle:
+    if settings.keep_last >= settings.checkpoints:
+        yield "keep_last", f"the run writes only {text.count(settings.checkpoints, 'checkpoint')}"
+    if settings.checkpoints == len(variants) == 1:
+        yield "per_step_interval", "the run saves only once"
+    if settings.drop_page_cache_before_restore and settings.evict != "drop-caches":
+        yield "evict", "drop_page_cache_before_restore means --evict drop-caches"
+
+
+def _of_engines(settings: Settings, variants: Sequence[Variant]) -> Idle:
+    if not any(variant.engine in settings.engine for variant in variants):
+        yield "engine", "--sweep names other engines"
+    for name in ENGINE_KEYS:
+        if reason := _why_engines_ignore(name, settings, variants):
+            yield name, reason
+        elif all(variant.options.get(name) != getattr(settings, name) for variant in variants):
+            yield name, "--sweep gives it other values"
+
+
+def _why_engines_ignore(name: str, settings: Settings, variants: Sequence[Variant]) -> str | None:
+    if not any(name in variant.options for variant in variants):
+        return "no engine of this run has that option"
+    if ENGINE_KEYS[name].needs_gpus and settings.platform != "gpu":
+        return "it is for --platform gpu"
+    return None
