@@ -141,9 +141,16 @@ def test_a_profile_can_clear_its_parents_folder(cleared):
     assert (found["checkpoint_folder"], found["expect_filesystem"]) == ("/run/checkpoints", "")
 
 
-@pytest.mark.parametrize("line", ["--config ''", "base_output_directory=", "--site ''", "model="])
+@pytest.mark.parametrize(
+    "line", ["--config ''", "base_output_directory=", "--site ''", "model=", "model_name="]
+)
 def test_an_unset_shell_variable_is_refused(line):
     hpcckpt(f"render {line}").expect(2, "it is empty; is a variable unset?")
+
+
+def test_an_empty_config_is_noted():
+    Path("my.toml").write_text("# size = '1GiB'")
+    hpcckpt("render --config my.toml").expect(0, "my.toml holds no settings")
 
 
 def test_a_dollar_in_the_name_of_an_existing_folder_is_text():

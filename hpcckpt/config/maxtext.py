@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Collection
-from dataclasses import replace
 from typing import TypeVar, cast
 
 from hpcckpt import text
@@ -53,14 +52,15 @@ class MaxTextRun:
         self._entries = config.entries | entries
         self._typed = entries.keys()
         self._refuse_unknown(known_keys() | config.declared | spellings(KEYS).keys())
-        self._model_name = self._get("model_name", parsers.name, "default").lower()
+        self._model_name = self._get_text("model_name", parsers.name, "default").lower()
         self._model_file = config.model_file(self._model_name)
         of_model = load(self._model_file).entries if self._model_file else self._built_in_model()
         self._entries = config.entries | of_model | entries
 
     def settings(self) -> Table:
         found = self._precision() | self._model() | self._checkpoints()
-        found |= self._folder()
+        if folder := self._get_text("base_output_directory", parsers.path, ""):
+            found["checkpoint_folder"] = folder
         usual, typed = Settings(), settings_decided_by(self._typed)
         for key, entry in self._entries.items():
             if key in spellings(KEYS) and key not in self._used and not _AXIS.fullmatch(key):
@@ -132,12 +132,10 @@ class MaxTextRun:
             value = reader.read(entry.value)
         return default if value is None else cast(T, value)
 
-    def _folder(self) -> Table:
-        """base.yml leaves it empty. In a word, that is the mark of an unset variable."""
-        key = "base_output_directory"
-        reader = replace(KEYS["checkpoint_folder"], needs_text=key in self._typed)
-        folder = self._read(key, reader, "")
-        return {"checkpoint_folder": folder} if folder else {}
+    def _get_text(self, key: str, parse: parsers.Parser[str], default: str) -> str:
+        """A file may leave it empty, as base.yml does. In a word, that shows an unset variable."""
+        reader = Key(parse, nulls=NULLS, needs_text=key in self._typed)
+        return self._read(key, reader, default) or default
 
     def _built_in_model(self) -> Entries:
         shape = maxtext_models.PUBLISHED.get(self._model_name, {})

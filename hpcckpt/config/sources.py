@@ -75,7 +75,12 @@ def gather(
     """With `here`, a default site that has a scheduler gives way to the local one."""
     of_variables, notes = read_variables()
     ambient = [*_user_config(), *of_variables]
+    if config is not None:
+        with located("--config"):
+            config = os.path.expanduser(str(_CONFIG.read(config)))
     explicit, of_maxtext = _typed_layers(config, assignments)
+    if (config, {}) in explicit and not of_maxtext:
+        notes.append(f"{config} holds no settings.")
     for spelling, value in flags.items():
         name = name_of(KEYS, spelling)
         with located(flag(spelling)):
@@ -113,9 +118,6 @@ def _typed_layers(
     config: str | None, assignments: Sequence[str]
 ) -> tuple[list[Layer], maxtext.MaxTextRun | None]:
     """Of --config and of the words. A YAML file, or a key of MaxText's alone, adds one."""
-    if config is not None:
-        with located("--config"):
-            config = os.path.expanduser(str(_CONFIG.read(config)))
     yaml_files = [word for word in assignments if is_yaml(word) and "=" not in word]
     tables = [(_WORD, _split(word)) for word in assignments if word not in yaml_files]
     if config and is_yaml(config):
