@@ -134,7 +134,7 @@ class MaxTextRun:
 
     def _get_text(self, key: str, parse: parsers.Parser[str], default: str) -> str:
         """A file may leave it empty, as base.yml does. In a word, that shows an unset variable."""
-        reader = Key(parse, nulls=NULLS, needs_text=key in self._typed)
+        reader = Key(parse, needs_text=key in self._typed)
         return self._read(key, reader, default) or default
 
     def _built_in_model(self) -> Entries:

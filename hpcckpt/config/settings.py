@@ -1,6 +1,5 @@
 """Every setting, once. Flags, config keys, help and `configview` all come from these."""
 
-import dataclasses
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +9,7 @@ import msgspec
 from hpcckpt.engines import DEFAULT_ENGINE, ENGINES
 from hpcckpt.parsing import hosts
 from hpcckpt.parsing import parsers as p
-from hpcckpt.parsing.keys import NULLS, Key, Table, keyed_fields, keys_of, switch, without_unset
+from hpcckpt.parsing.keys import Key, Table, keyed_fields, keys_of, switch, without_unset
 from hpcckpt.workload.train_state import Precision
 
 MAX_NODES = 100_000
@@ -37,7 +36,14 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
         str, _place("A new folder for scripts, logs and results.", "DIR", "results_dir")
     ] = ""
     label: Annotated[
-        str, Key(p.line, "Your own words for this run, for its reports.", "TEXT", is_verbatim=True)
+        str,
+        Key(
+            p.line,
+            "Your own words for this run, for its reports.",
+            "TEXT",
+            nulls=(),
+            is_verbatim=True,
+        ),
     ] = ""
     checkpoint_folder: Annotated[str, _place("A folder on the file system to measure.", "DIR")] = ""
     expect_filesystem: Annotated[
@@ -232,11 +238,7 @@ else:
         kw_only=True,
     )
 
-# Any setting can be unset by a word, except where that word could be meant as its value.
-KEYS = {
-    name: key if key.nulls or key.is_verbatim else dataclasses.replace(key, nulls=NULLS)
-    for name, key in keys_of(Settings).items()
-}
+KEYS = keys_of(Settings)
 ENGINE_KEYS = {name: KEYS[name] for name in _ENGINE_OPTIONS}
 # The heading of each group of settings in the help, by its first one.
 HEADINGS = {

@@ -64,12 +64,17 @@ class Caution(msgspec.Struct, frozen=True, kw_only=True):
     unless_container: Annotated[bool, Key(p.switch)] = False
 
 
+def _without_nulls(keys: dict[str, Key]) -> dict[str, Key]:
+    """Only a setting can be unset. For a site's own key, such as gpu_backend, none is a value."""
+    return {name: dataclasses.replace(key, nulls=()) for name, key in keys.items()}
+
+
 def _named_tables(struct: type[msgspec.Struct]) -> Key:
     def parse(value: object) -> Table:
         tables = {}
         for name, table in as_table(value).items():
             with located(name):
-                tables[p.name(name)] = parse_table(keys_of(struct), table)
+                tables[p.name(name)] = parse_table(_without_nulls(keys_of(struct)), table)
         return tables
 
     return Key(parse)
@@ -132,10 +137,10 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
 _SITE_KEYS = keys_of(Site)
 _APPENDED = ("setup", "directives", "launcher_args")
 _OVERLAYS = ("with_daos", "with_gpus")
-_PROFILE_KEYS = (
-    # A profile may clear its parent's folder.
-    {name: dataclasses.replace(key, needs_text=False) for name, key in settings.KEYS.items()}
-    | _SITE_KEYS
+# A profile may clear its parent's folder.
+_DEFAULTS = {k: dataclasses.replace(key, needs_text=False) for k, key in settings.KEYS.items()}
+_PROFILE_KEYS = _DEFAULTS | _without_nulls(
+    _SITE_KEYS
     | {f"extra_{name}": _SITE_KEYS[name] for name in _APPENDED}
     | {"extends": Key(p.line)}
     | dict.fromkeys(_OVERLAYS, Key(lambda table: _parse_overlay(table)))

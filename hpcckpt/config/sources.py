@@ -30,7 +30,7 @@ from hpcckpt.workload.train_state import Precision
 Layer = tuple[str, Table]
 FROM_SITE = "site profile"
 _WORD = "KEY=VALUE"
-_CONFIG = Key(parsers.path, needs_text=True)
+_CONFIG = Key(parsers.path, nulls=(), needs_text=True)
 # Defaults that place a job on a cluster, or size it for one. Targets and folders hold anywhere.
 _FOR_A_CLUSTER = {
     *("site", "daos", "account", "queue", "reservation", "nodelist", "exclude", "avoid_writers"),

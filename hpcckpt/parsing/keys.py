@@ -26,7 +26,7 @@ class Key:
     metavar: str = ""
     aliases: tuple[str, ...] = ()
     alias_in_gb: str = ""  # Another name for a size, under which it is a bare number of GB.
-    nulls: tuple[str, ...] = ()  # The words that unset it.
+    nulls: tuple[str, ...] = NULLS  # The words that unset it.
     is_verbatim: bool = False  # The user's own text, of which nothing is trimmed.
     needs_text: bool = False  # Were it left empty, something else would be measured.
     needs_gpus: bool = False  # An engine's option that does nothing on CPUs.
