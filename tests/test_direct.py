@@ -2,7 +2,7 @@
 
 import itertools
 import os
-import tempfile
+import shutil
 import threading
 from pathlib import Path
 
@@ -10,44 +10,22 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import tensorstore
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from orbax.checkpoint import v1
 
 from hpcckpt.direct import (
-    DirectArrayHandler,
     DirectCheckpointer,
     direct_context,
     pytree_handler,
     standard_handler,
 )
-from tests.support import files_below, flip_a_bit, truncate
+from tests.direct_support import DTYPES, VALUES, bits, described, saved, sharding, shardings
+from tests.support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 8)
-jax.config.update("jax_enable_x64", True)
-
-DTYPES = ["bool", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float16", "complex64", "complex128"]
-DTYPES += [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
-DTYPES += ["float32", "float64"]
-VALUES = "ocdbt.process_direct0/d/values"
-
-
-def sharding(*spec):
-    return NamedSharding(Mesh(np.reshape(jax.devices(), (2, 4)), ("a", "b")), PartitionSpec(*spec))
-
-
-def shardings(shape):
-    sizes = {None: 1, "a": 2, "b": 4}
-    specs = [
-        spec
-        for spec in itertools.product(sizes, repeat=len(shape))
-        if spec.count("a") <= 1 >= spec.count("b")
-        and all(length % sizes[axis] == 0 for length, axis in zip(shape, spec, strict=True))
-    ]
-    return st.sampled_from(specs[::-1]).map(lambda spec: sharding(*spec))
 
 
 @st.composite
@@ -64,17 +42,6 @@ def leaves(draw):
     return array, jax.ShapeDtypeStruct(shape, dtype, sharding=draw(shardings(shape)))
 
 
-def saved(tree, **options):
-    path, checkpointer = Path(tempfile.mkdtemp(dir="."), "step"), DirectCheckpointer(**options)
-    checkpointer.save(path, tree)
-    checkpointer.wait()
-    return path.absolute()
-
-
-def bits(tree):
-    return jax.tree.map(lambda a: (a.dtype.name, a.shape, np.asarray(a).tobytes()), tree)
-
-
 @settings(max_examples=40)
 @given(st.lists(leaves(), min_size=1, max_size=5), st.booleans(), st.booleans(), st.booleans())
 def test_both_handlers_restore_every_bit_onto_another_mesh(
@@ -82,7 +49,8 @@ def test_both_handlers_restore_every_bit_onto_another_mesh(
 ):
     monkeypatch.setattr("hpcckpt.direct.devices.has_own_memory", lambda _: as_on_gpus)
     monkeypatch.setattr("hpcckpt.direct.devices.MOST_PART_BYTES", 2**16)
-    monkeypatch.setattr("hpcckpt.direct.saving._MOST_CHECKSUMMED_BYTES", 256)
+    monkeypatch.setattr("hpcckpt.direct.plans._kept", [])
+    monkeypatch.setattr("hpcckpt.storage.checksums.block_bytes", lambda _: 256)
     tree, like = ({"layers": list(column)} for column in zip(*pairs, strict=True))
     moved = []
     path = saved(
@@ -116,6 +84,50 @@ def test_a_train_state_with_keys_scalars_and_no_target(tree):
             assert np.array_equal(restored[name], state[name])
 
 
+def test_a_numpy_scalar_stays_one(tree):
+    state = tree | {"rate": np.float32(0.5)}
+    restored = DirectCheckpointer().restore(saved(state), state)["rate"]
+    assert (type(restored), restored) == (np.float32, 0.5)
+
+
+def test_the_index_has_one_entry_for_each_leaf_and_shard():
+    path = saved({"w": jax.device_put(np.zeros((2**11, 2**11)), sharding("a"))})
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": f"file://{path}/"}).result()
+    assert sorted(store.list().result()) == [b"w/c.0.0", b"w/c.1.0", b"w/zarr.json"]
+
+
+def test_the_layout_that_wrote_reads_many_leaves_into_one_buffer(monkeypatch):
+    numbers = np.arange(2**15, dtype="float32")
+    many = {str(n): jax.device_put(numbers + n, sharding()) for n in range(100)}
+    path, calls, real = saved(many), [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *args: calls.append(len(args[1])) or real(*args))
+    assert bits(DirectCheckpointer().restore(path, many)) == bits(many)
+    assert calls == [1]
+
+
+def test_a_resharding_reader_needs_no_merged_index(tree):
+    path, like = saved(tree), {"w": jax.device_put(tree["w"], sharding(None, "a"))}
+    shutil.rmtree(path / "d")
+    assert bits(DirectCheckpointer().restore(path, like)) == bits(tree)
+
+
+@pytest.mark.parametrize("spec", [("a",), (None, "b")], ids=["as saved", "resharded"])
+def test_a_packed_checkpoint_of_the_second_release_restores_and_is_verified(spec):
+    path, moved = Path(shutil.copytree(ROOT / "tests/release-0.2/packed", "step")), []
+    state = {
+        "w": jax.device_put(np.arange(1024, dtype="float32").reshape(32, 32), sharding(*spec)),
+        "count": jax.device_put(np.arange(8, dtype="uint32"), sharding("b")),
+        "key": jax.device_put(jax.random.key(7), sharding()),
+    } | {"step": 3, "name": "run", "host": np.ones(3)}
+    checkpointer = DirectCheckpointer(on_transfer=moved.append)
+    assert described(checkpointer.restore(path, state)) == described(state)
+    assert moved[0].bytes >= state["w"].nbytes
+    content = (path / VALUES).read_bytes()
+    (path / VALUES).write_bytes(content.replace(np.float32(1000).tobytes(), bytes(4)))
+    with pytest.raises(OSError, match="fails its checksum"):
+        checkpointer.restore(path, state)
+
+
 def test_it_falls_back_for_checkpoints_that_it_did_not_write(tree):
     old, new = Path("v0").absolute(), Path("v1").absolute()
     ocp.PyTreeCheckpointer().save(old, tree)
@@ -128,51 +140,6 @@ def test_it_casts_as_stock_orbax_does(tree):
     like = {"w": jax.ShapeDtypeStruct((64, 64), "float32", sharding=sharding("a"))}
     path = saved(tree)
     assert bits(DirectCheckpointer().restore(path, like)) == bits(v1.load(path, like))
-
-
-@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 4096)])
-def test_a_missing_or_short_file_is_an_error(tree, damage):
-    path = saved(tree)
-    damage(path / VALUES)
-    with pytest.raises(OSError, match="d/values"):
-        DirectCheckpointer().restore(path, tree)
-
-
-@pytest.mark.parametrize("damage", [Path.unlink, truncate, flip_a_bit])
-def test_a_damaged_index_is_named(tree, damage):
-    path = saved(tree)
-    damage((path / VALUES).with_name("index"))
-    with pytest.raises(OSError, match=r"index is damaged.*process_direct0"):
-        DirectCheckpointer().restore(path, tree)
-
-
-@pytest.mark.parametrize("damage", [Path.unlink, truncate, flip_a_bit])
-def test_damage_to_any_file_is_an_error_or_does_no_harm(tree, damage):
-    path, harmful = saved(tree), []
-    for file in files_below(path):
-        original = file.read_bytes()
-        damage(file)
-        try:
-            restored = DirectCheckpointer().restore(path, tree)
-        except Exception:
-            harmful.append(str(file.relative_to(path)))
-        else:
-            assert bits(restored) == bits(tree), file
-        file.write_bytes(original)
-    assert {"_METADATA", "manifest.ocdbt"} <= set(harmful)
-
-
-@pytest.mark.parametrize("spec", [("b",), (None, "a")], ids=["as saved", "resharded"])
-def test_a_flipped_bit_is_an_error_here_and_in_stock_orbax(tree, spec):
-    path, like = saved(tree), {"w": jax.device_put(tree["w"], sharding(*spec))}
-    content = bytearray((path / VALUES).read_bytes())
-    content[5000] ^= 1
-    (path / VALUES).write_bytes(content)
-    with pytest.raises(OSError, match=r"chunk w/c\.0\.0 fails its checksum"):
-        DirectCheckpointer().restore(path, like)
-    with pytest.raises(Exception) as raised:
-        v1.load(path, like)
-    assert "DATA_LOSS" in str(raised.getrepr())
 
 
 @pytest.mark.parametrize("rows", [3 * 2**7, 6 * 2**10], ids=["1.5 MiB shards", "24 MiB shards"])
@@ -212,13 +179,6 @@ def test_uncompressed_stock_checkpoints_take_the_fast_path(tree, ocdbt, zarr3):
     assert moved[0].direct_bytes >= state["w"].nbytes + state["bfloat16"].nbytes
 
 
-def folder_of_chunks():
-    """A checkpointer as a script may build it around the handler, with no OCDBT."""
-    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, DirectArrayHandler()))
-    options = {"use_ocdbt": False, "use_zarr3": True, "type_handler_registry": registry}
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options))
-
-
 @pytest.mark.parametrize(
     "names", [["net/~/linear", "net"], ["x/y", "x//y"], ["../up"], ["/absolute"]]
 )
@@ -229,14 +189,6 @@ def test_any_name_restores_and_stays_inside(tree, names, tmp_path):
     assert bits(DirectCheckpointer().restore(path, state)) == bits(state)
     assert bits(v1.load(path, state)) == bits(state)
     assert (os.listdir(), os.listdir(path.parent)) == ([path.parent.name], ["step"])
-
-    if "net" in names:
-        folder_of_chunks().save(tmp_path / "plain", state)
-        assert bits(DirectCheckpointer().restore("plain", state)) == bits(state)
-        assert bits(v1.load(tmp_path / "plain", state)) == bits(state)
-    else:
-        with pytest.raises(ValueError, match="cannot be stored as a folder"):
-            folder_of_chunks().save(tmp_path / "plain", state)
 
 
 def test_leaves_that_would_share_a_name_are_refused(tree):

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from jax.sharding import AxisType
 from orbax.checkpoint import v1
 
 from hpcckpt.direct import DirectCheckpointer, direct_context, restoring, saving, standard_handler
 from hpcckpt.text import MIB
-from tests.test_direct import bits, saved, sharding
+from tests.direct_support import bits, described, saved, sharding
 
 LIMIT = 4 * MIB
 
@@ -20,8 +21,7 @@ LIMIT = 4 * MIB
 @pytest.fixture(autouse=True)
 def _as_on_gpus(monkeypatch):
     monkeypatch.setattr("hpcckpt.direct.devices.has_own_memory", lambda _: True)
-    monkeypatch.setattr("hpcckpt.direct.saving._MOST_CHECKSUMMED_BYTES", MIB)
-    monkeypatch.setattr("hpcckpt.direct.saving._MOST_UNCHECKED_BYTES", MIB)
+    monkeypatch.setattr("hpcckpt.direct.plans._kept", [])
 
 
 @pytest.fixture
@@ -147,6 +147,25 @@ def test_a_write_that_fails_before_the_save_returns_commits_nothing(state, monke
     with pytest.raises(OSError, match="No space left"):
         saved(state, bytes_in_flight=LIMIT)
     assert not list(Path().glob("*/step"))
+
+
+@pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit])
+def test_a_shard_is_sliced_under_the_scripts_mesh(state, axes):
+    mesh = jax.make_mesh((2, 4), ("a", "b"), (axes, axes))
+    with jax.set_mesh(mesh):
+        state = {"large": jax.device_put(np.asarray(state["large"]), jax.P("a"))}
+        for limit in (LIMIT, 0):
+            path = saved(state, bytes_in_flight=limit)
+            restored = DirectCheckpointer(bytes_in_flight=limit).restore(path, state)
+            assert described(restored) == described(state)
+
+
+def test_orbaxs_limit_holds_where_a_context_sets_it(state, pinned):
+    context = direct_context()
+    context.memory.transfer_concurrent_bytes = LIMIT
+    with context:
+        v1.save(Path("step").absolute(), state)
+    assert max(map(len, pinned)) <= LIMIT / 2
 
 
 def test_a_limit_in_gigabytes_is_refused():

@@ -18,9 +18,9 @@ CONTENT = bytes(range(256)) * 1000
 STRETCHES = st.builds(Stretch, st.just("d/values"), st.integers(0, 200_000), st.integers(1, 50_000))
 
 
-def opened(folder, context=None, **config):
+def opened(folder, **config):
     spec = {"driver": "ocdbt", "base": f"file://{folder}/", "config": config}
-    return tensorstore.KvStore.open(spec, context=context).result()
+    return tensorstore.KvStore.open(spec).result()
 
 
 def bytes_of(folder, value):
@@ -46,11 +46,8 @@ def test_tensorstore_reads_any_index_of_ours(values):
 @example(writers=1000, keys=100_000, seed=0)
 @example(writers=1, keys=100_000, seed=0)
 @given(writers=st.integers(1, 30), keys=st.integers(30, 3000), seed=st.integers(0, 2**32))
-def test_the_indexes_of_many_writers_merge_as_orbax_merges_them(monkeypatch, writers, keys, seed):
-    monkeypatch.setattr("hpcckpt.storage.durable.fsync", lambda path: 0)
+def test_the_indexes_of_many_writers_merge(writers, keys, seed):
     root, draw, values = Path(tempfile.mkdtemp(dir=".")).absolute(), random.Random(seed), {}
-    context = tensorstore.Context()  # Only stores that share one can be merged.
-    merged, transaction = opened(root, context), tensorstore.Transaction(atomic=True)
     for writer in range(writers):
         folder = root / f"ocdbt.process_direct{writer}"
         (folder / "d").mkdir(parents=True)
@@ -62,10 +59,11 @@ def test_the_indexes_of_many_writers_merge_as_orbax_merges_them(monkeypatch, wri
             for n in range(writer, keys, writers)
         }
         ocdbt.write_index(folder, own)
-        own_store = opened(folder, context)
-        own_store.experimental_copy_range_to(merged.with_transaction(transaction)).result()
         values |= {key: v._replace(file=f"{folder.name}/{v.file}") for key, v in own.items()}
-    transaction.commit_sync()
+    ocdbt.merge(root)
+    merged = opened(root)
+    height = tensorstore.ocdbt.dump(merged.base).result()["versions"][-1]["root_height"]
+    assert (height > 0) == (keys == 100_000)  # A reader of one key then decodes a small part.
     assert {key.decode() for key in merged.list().result()} == values.keys()
     assert ocdbt.look_up(root, values) == values
     for key in draw.sample(sorted(values), 5):

@@ -166,7 +166,7 @@ def test_a_training_script_of_the_release_restores_a_checkpoint_of_the_release(s
     script = """
 import pathlib, sys, jax, numpy
 from orbax.checkpoint import v1
-from hpcckpt.direct import DirectArrayHandler, DirectCheckpointer, pytree_handler
+from hpcckpt.direct import DirectCheckpointer, pytree_handler
 device = jax.numpy.zeros(()).sharding
 like = jax.tree.map(
     lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=device),
@@ -174,9 +174,9 @@ like = jax.tree.map(
 )
 bits = lambda tree: [numpy.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
 options, transfers = {"replica_parallel": True, "insist_on_direct": True}, []
-DirectArrayHandler(**options), pytree_handler(**options)
+pytree_handler(**options)
 checkpointer = DirectCheckpointer(timeout_seconds=60, on_transfer=transfers.append, **options)
-state = checkpointer.restore(path=sys.argv[1], like=like, pad=False)
+state = checkpointer.restore(path=sys.argv[1], abstract_state=like, pad=False)
 assert transfers[0].direct_bytes == transfers[0].bytes >= sum(map(len, bits(state)))
 checkpointer.save(path="again", tree=state)
 checkpointer.wait()

@@ -14,10 +14,10 @@ DIES_IN_A_SAVE = """
 import os, runpy, signal, sys
 from hpcckpt.storage.transfer import Transfer
 real = Transfer.sync
-def sync(self, sizes):
+def sync(self, sizes, others):
     if any(part.startswith("9.") for path in sizes for part in path.parts):
         os.kill(os.getpid(), signal.SIGKILL)
-    real(self, sizes)
+    real(self, sizes, others)
 Transfer.sync = sync
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0])

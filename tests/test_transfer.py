@@ -10,7 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcckpt.storage import checksums
 from hpcckpt.storage.boxes import extent, whole, within
+from hpcckpt.storage.chunks import Chunk, copying_tasks, mirrors
 from hpcckpt.storage.memory import PAGE, allocate, packed
 from hpcckpt.storage.reads import StoredBox
 from hpcckpt.storage.transfer import IoOptions, Transfer
@@ -23,33 +25,32 @@ def empty(shape, misalignment):
     return allocate(4 * (count + misalignment)).view(np.uint32)[misalignment:].reshape(shape)
 
 
-def round_trip(shape, box, misalignment=0, checksums=False, options=SMALL_BLOCKS):
+def round_trip(shape, box, misalignment=0, options=SMALL_BLOCKS):
     data, path = empty(shape, misalignment), Path(tempfile.mkdtemp(dir="."), "file")
     data[...] = np.arange(1, data.size + 1).reshape(shape)
-    trailer = 4 if checksums else 0
-    (_, offset), size = packed([3 + trailer, data.nbytes + trailer])
+    (_, offset), size = packed([3, data.nbytes])
     writing, target, first = Transfer(options), empty(extent(box), misalignment), allocate(3)
-    writing.write({path: [np.ones(3, np.uint8), data]}, checksums)
+    writing.write({path: [np.ones(3, np.uint8), data]})
     Transfer(options).read(
         [
-            (StoredBox(path, size, offset, whole(shape), checksums), box, target),
-            (StoredBox(path, size, 0, whole([3]), checksums), whole([3]), first),
+            (StoredBox(path, size, offset, whole(shape)), box, target),
+            (StoredBox(path, size, 0, whole([3])), whole([3]), first),
         ]
     )
-    assert path.read_bytes()[offset : size - trailer] == data.tobytes()
+    assert path.read_bytes()[offset:] == data.tobytes()
     assert np.array_equal(target, data[within(box, whole(shape))]) and first.tolist() == [1, 1, 1]
     return writing
 
 
-@given(st.lists(st.integers(1, 50), max_size=3), st.integers(0, 1), st.booleans(), st.data())
-def test_any_box_of_any_array_at_any_alignment(shape, misalignment, checksums, data):
+@given(st.lists(st.integers(1, 50), max_size=3), st.integers(0, 1), st.data())
+def test_any_box_of_any_array_at_any_alignment(shape, misalignment, data):
     starts = [data.draw(st.integers(0, length - 1)) for length in shape]
     box = tuple((n, data.draw(st.integers(n + 1, m))) for n, m in zip(starts, shape, strict=True))
     options = IoOptions(
         block=data.draw(st.sampled_from([2, 512])) * PAGE, buffered=data.draw(st.booleans())
     )
     for part in (box, whole(shape)):
-        written = round_trip(shape, part, misalignment, checksums, options)
+        written = round_trip(shape, part, misalignment, options)
         assert written.direct_bytes == (0 if options.buffered else written.bytes)
 
 
@@ -62,7 +63,7 @@ def test_short_reads_and_writes(monkeypatch, most):
 
     monkeypatch.setattr(os, "pwritev", lambda *args: short(pwritev, *args))
     monkeypatch.setattr(os, "preadv", lambda *args: short(preadv, *args))
-    assert round_trip((9001,), ((0, 9001),), checksums=True).bytes == 4 * 9001 + 3
+    assert round_trip((9001,), ((0, 9001),)).bytes == 4 * 9001 + 3
 
 
 @pytest.mark.parametrize("size", [0, 5, 5 * PAGE + 1])
@@ -84,22 +85,40 @@ def test_nothing_is_overwritten():
 @given(
     st.lists(st.tuples(st.integers(1, 40 * PAGE), st.integers(0, PAGE)), min_size=1), st.booleans()
 )
-def test_appended_arrays_of_any_length_and_address(spans, checksums):
-    path, size, stored = Path(tempfile.mkdtemp(dir="."), "file"), 0, []
-    transfer, trailer = Transfer(IoOptions(block=8 * PAGE)), 4 if checksums else 0
-    for batch in (spans[:2], spans[2:6]):
+def test_appended_chunks_of_any_length_and_address(monkeypatch, spans, summed):
+    monkeypatch.setattr(checksums, "block_bytes", lambda _: 3 * PAGE)
+    path, size, stored = Path(tempfile.mkdtemp(dir="."), "file"), 0, {}
+    transfer = Transfer(IoOptions(block=8 * PAGE))
+    for batch in (spans[:2], spans[2:8]):
         arrays = [allocate(length + skipped)[skipped:] for length, skipped in batch]
         for array in arrays:
             array[:] = np.random.default_rng(array.size).integers(0, 256, array.size)
-        for array, offset in zip(
-            arrays, transfer.append(path, size, arrays, checksums), strict=True
-        ):
-            stored.append((StoredBox(path, None, offset, whole(array.shape), checksums), array))
-            size = offset + array.size + trailer
+        offsets, size = transfer.append(path, size, arrays, summed)
+        for array, at in zip(arrays, offsets, strict=True):
+            stored[Chunk(path, at, array.size, "key", whole(array.shape), 3 * PAGE * summed)] = (
+                array
+            )
     transfer.sync({path: size})
-    assert transfer.direct_bytes == transfer.bytes and path.stat().st_size == size
-    for source, array in stored:
-        for skipped in (0, source.offset % PAGE):
-            target = allocate(array.size + skipped)[skipped:]
-            Transfer(SMALL_BLOCKS).read([(source, source.box, target)])
-            assert np.array_equal(target, array)
+    assert transfer.direct_bytes == transfer.bytes == sum(chunk.nbytes for chunk in stored)
+    assert path.stat().st_size == size
+
+    for mirror in mirrors(stored, 60 * PAGE):
+        memory = allocate(mirror.nbytes)
+        transfer.run(mirror.tasks(memory, transfer))
+        for chunk in mirror.chunks:
+            assert np.array_equal(
+                memory[chunk.offset - mirror.offset :][: chunk.nbytes], stored[chunk]
+            )
+    for chunk, array in stored.items():
+        for start, stop in ((0, array.size), (array.size // 3, array.size // 2 + 1)):
+            target = allocate(stop - start)
+            transfer.run(copying_tasks(chunk, ((start, stop),), target, transfer))
+            assert np.array_equal(target, array[start:stop])
+
+
+@pytest.mark.parametrize("length", [100, 17 * PAGE])
+def test_more_chunks_than_a_call_takes_buffers(length):
+    arrays = [np.full(length, number % 251, np.uint8) for number in range(1500)]
+    offsets, _ = Transfer(IoOptions(block=2**30)).append(Path("file"), 0, arrays, True)
+    content = Path("file").read_bytes()
+    assert [content[at : at + length] for at in offsets] == [array.tobytes() for array in arrays]

@@ -1,97 +1,88 @@
-"""The direct handler for Orbax's v1 API, through its public CheckpointableHandler."""
+"""The direct path for Orbax's v1 API."""
 
-import asyncio
 import dataclasses
-import itertools
+import functools
 from collections.abc import Awaitable
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 from orbax.checkpoint import v1
+from orbax.checkpoint.experimental.v1._src.context.context import get_context
+from orbax.checkpoint.experimental.v1._src.handlers.pytree_handler import create_v0_restore_args
 
-from hpcckpt.direct.checkpointer import all_processes, pytree_handler, restore_arguments
+from hpcckpt.direct import leaves
+from hpcckpt.direct.options import DirectOptions
+from hpcckpt.direct.shortcut import restore_tree
+from hpcckpt.direct.trees import DirectTrees
 
-_saves = itertools.count()  # Every process saves in the same order, so this names a barrier.
+_STOCK = v1.handlers.PyTreeHandler
 
 
 def direct_context(**options: Any) -> v1.Context:
-    """A v1 Context in which trees of arrays take the direct path. Options are the handler's."""
-    context = v1.Context()
-    if options.get("bytes_in_flight"):
-        # The save then writes before it returns, and v1 would make the folder only after that.
-        context.asynchronous.create_directories_asynchronously = False
+    """A child of the current Context, in which trees take the direct path. See DirectOptions."""
+    own = DirectOptions(**options)
+    context = v1.Context(get_context())
+    context.array.saving.use_compression = False
 
-    class DirectPyTreeHandler(_TreeHandler):
+    class WithOptions(DirectPyTreeHandler):
         """Orbax makes a handler itself, with no arguments."""
 
         def __init__(self) -> None:
-            super().__init__(pytree_handler(**options), context)
+            super().__init__(get_context(), own)
 
     # Orbax records a handler's name in the checkpoint. What this one writes is an ordinary tree,
     # so it bears the stock name, which a reader without hpcckpt knows.
-    stock = v1.handlers.PyTreeHandler
-    DirectPyTreeHandler.__module__ = stock.__module__
-    DirectPyTreeHandler.__qualname__ = stock.__qualname__
+    WithOptions.__module__, WithOptions.__qualname__ = _STOCK.__module__, _STOCK.__qualname__
 
-    usual = v1.handlers.global_registry()
+    inherited = context.checkpointables.registry
     registry = v1.handlers.local_registry(include_global_registry=False)
-    for handler, name in usual.get_all_entries():
+    for handler, name in inherited.get_all_entries():
+        is_replaced = handler is _STOCK or issubclass(handler, DirectPyTreeHandler)
         registry.add(
-            DirectPyTreeHandler if handler is stock else handler,
+            WithOptions if is_replaced else handler,
             checkpointable_name=name,
-            secondary_typestrs=usual.get_secondary_typestrs(handler),
+            secondary_typestrs=inherited.get_secondary_typestrs(handler),
         )
     context.checkpointables.registry = registry
     return context
 
 
-class _TreeHandler:
-    """Saves and loads with a v0 PyTree handler, and leaves everything else to v1's own."""
+class DirectPyTreeHandler(v1.handlers.PyTreeHandler):  # type: ignore[misc]
+    """v1's own handler, which resolves targets and options, on top of ours."""
 
-    def __init__(self, direct: ocp.PyTreeCheckpointHandler, context: v1.Context) -> None:
-        self._direct, self._context = direct, context
-        self._stock = v1.handlers.PyTreeHandler()
+    def __init__(self, context: v1.Context, options: DirectOptions) -> None:
+        super().__init__(context=context)
+        if (replica_parallel := context.array.saving.use_replica_parallel) is not None:
+            options = dataclasses.replace(options, replica_parallel=replica_parallel)
+        stock: Any = vars(self)["_handler_impl"]
+        registry = stock._type_handler_registry
+        for of_type in {handler._leaf_handler for _, handler in registry._type_registry}:
+            if hasattr(of_type, "_handler_impl"):
+                of_type._handler_impl = leaves.wrapped(of_type._handler_impl, options)
+        arrays = registry.get(jax.Array)._leaf_handler._handler_impl
+        self.trees = self._handler_impl = DirectTrees(stock, arrays, options)
 
-    async def save(self, directory: v1.path.PathAwaitingCreation, tree: object) -> Awaitable[None]:
-        commits = await self._direct.async_save(directory.path, args=ocp.args.PyTreeSave(tree))
-        barrier = f"hpcckpt_direct_{next(_saves)}"
-
-        def finish() -> None:
-            for commit in commits:
-                commit.result()
-            self._wait_for_all(f"{barrier}_written")
-            if jax.process_index() == 0:
-                self._direct.finalize(directory.path)
-            self._wait_for_all(f"{barrier}_merged")
-
-        async def in_background() -> None:
+    async def save(self, directory: v1.path.PathAwaitingCreation, checkpointable: object) -> Any:
+        if self.trees.save_limit:  # It may write before it returns, which is when v1 would begin.
             await directory.await_creation()
-            await asyncio.to_thread(finish)
+        return await super().save(directory, checkpointable)
+
+    async def load(
+        self, directory: v1.path.Path, abstract_checkpointable: object = None
+    ) -> Awaitable[object]:
+        self.validate_abstract_leaves_handleable(abstract_checkpointable)
+
+        async def in_background() -> object:
+            return self.restore(directory, abstract_checkpointable)
 
         return in_background()
 
-    async def load(self, directory: v1.path.Path, target: object = None) -> Awaitable[object]:
-        stored = self._direct.metadata(directory).tree if target is None else None
-        pad = self._context.array.loading.enable_padding_and_truncation
-        arguments = restore_arguments(target, stored, pad)
-        if target is not None:
-            partial = self._context.pytree.loading.partial_load
-            arguments = dataclasses.replace(arguments, partial_restore=partial)
-        return asyncio.to_thread(self._direct.restore, directory, args=arguments)
+    def restore(self, directory: v1.path.Path, target: object) -> Any:
+        arguments = functools.partial(create_v0_restore_args, self._context)
+        return restore_tree(self.trees, directory, target, arguments)
 
-    async def metadata(self, directory: v1.path.Path) -> object:
-        return await self._stock.metadata(directory)
-
-    def is_handleable(self, tree: object) -> bool:
-        return bool(self._stock.is_handleable(tree))
-
-    def is_abstract_handleable(self, target: object) -> bool:
-        return bool(self._stock.is_abstract_handleable(target))
-
-    def _wait_for_all(self, name: str) -> None:
-        ocp.multihost.sync_global_processes(
-            name,
-            timeout=self._context.asynchronous.timeout_secs,
-            processes=all_processes().active_processes,
-        )
+    def validate_abstract_leaves_handleable(self, abstract_checkpointable: object) -> None:
+        """Orbax's check is slow, is made several times, and depends only on a leaf's type."""
+        flat = jax.tree.leaves(abstract_checkpointable)
+        by_type = {leaf if isinstance(leaf, type) else type(leaf): leaf for leaf in flat}
+        super().validate_abstract_leaves_handleable(list(by_type.values()))

@@ -1,23 +1,25 @@
 """Reads parts of stored arrays into host memory."""
 
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from hpcckpt.direct.stores import FolderStore, Store
-from hpcckpt.storage.boxes import Box, extent, overlap, within
-from hpcckpt.storage.memory import PAGE, Array, allocate, round_up
+from hpcckpt.direct.stores import SavedTree
+from hpcckpt.storage import checksums
+from hpcckpt.storage.boxes import Box, cut, extent, overlap, whole, within
+from hpcckpt.storage.chunks import Chunk, Mirror, Task, copying_tasks, mirrors
+from hpcckpt.storage.groups import in_groups
+from hpcckpt.storage.memory import JAX_ALIGNMENT, Array, allocate, packed
 from hpcckpt.storage.ocdbt import Stretch
-from hpcckpt.storage.reads import StoredBox
 from hpcckpt.storage.transfer import Transfer
 from hpcckpt.storage.zarr import Trailer, ZarrArray
 
 # Small shards share memory, so that they too get huge pages. It is freed when all of them are.
-_ARENA_BYTES = 64 * 2**20
-_JAX_ALIGNMENT = 64  # On the CPU, JAX takes over memory that is aligned so, and copies any other.
+_ARENA_BYTES = 128 * 2**20
 
 
 class Shard(NamedTuple):
@@ -31,90 +33,101 @@ class Shard(NamedTuple):
         return math.prod(extent(self.box)) * np.dtype(self.array.dtype).itemsize
 
 
-class _HasBytes(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-
-T = TypeVar("T", bound=_HasBytes)
-
-
 class Reader:
     """Looks up once where some shards are stored. It then reads them, or any parts of them."""
 
-    def __init__(self, store: Store, shards: Iterable[Shard]) -> None:
+    def __init__(self, tree: SavedTree, shards: Iterable[Shard]) -> None:
+        wanted = {key: (array, box) for array, part in shards for key, box in array.chunks(part)}
         lengths: dict[str, int] = {}
-        for array, box in shards:
-            length = math.prod(array.chunk_shape) * np.dtype(array.dtype).itemsize
-            lengths |= {key: length + (array.trailer or 0) for key, _ in array.chunks(box)}
-        self._has_a_file_for_each_chunk = isinstance(store, FolderStore)
-        self._places = store.locate(lengths)
-        names = {place.file for place in self._places.values() if isinstance(place, Stretch)}
-        self._paths = {name: store.folder / name for name in names}
+        writers: dict[int, list[str]] = {}
+        for key, (array, box) in wanted.items():
+            lengths[key] = _chunk_bytes(array.chunk_shape, array.dtype) + (array.trailer or 0)
+            if (writer := tree.catalogue.writer(array.name, box)) is not None:
+                writers.setdefault(writer, []).append(key)
+
+        path_of = functools.cache(tree.folder.joinpath)
+        self._chunks: dict[str, Chunk | bytes] = {}  # The index holds the smallest itself.
+        for key, place in tree.locate(lengths, writers).items():
+            if isinstance(place, Stretch):
+                array, box = wanted[key]
+                nbytes = block = place.length - (array.trailer or 0)
+                if array.trailer is not Trailer.CHECKSUM:
+                    block = 0
+                elif array.name in tree.catalogue.kind_of_leaf:  # Earlier releases kept one CRC.
+                    block = checksums.block_bytes(nbytes)
+                self._chunks[key] = Chunk(
+                    path_of(place.file), place.offset, nbytes, key, box, block
+                )
+            else:
+                self._chunks[key] = place
 
     @property
     def files(self) -> list[Path]:
         """Those that hold the shards. Without OCDBT, also those of compressed arrays."""
-        return list(self._paths.values())
+        return list({c.path: None for c in self._chunks.values() if isinstance(c, Chunk)})
 
-    def read_into_fresh_memory(self, shards: Sequence[Shard], transfer: Transfer) -> list[Array]:
-        targets: list[Array] = []
-        for group in in_groups(shards, _ARENA_BYTES):
-            targets += self.lay_out(group, allocate)
-        self.read(shards, targets, transfer)
-        return targets
+    def parts(self, shard: Shard, most_bytes: int) -> list[Box]:
+        """Cut between chunks where that is enough, and never through one that is verified whole."""
+        array = shard.array
+        most = most_bytes // np.dtype(array.dtype).itemsize
+        parts = cut(shard.box, array.chunk_shape, most)
+        chunks = (self._chunks[key] for key, _ in array.chunks(shard.box))
+        if any(isinstance(c, Chunk) and c.checked_block >= c.nbytes for c in chunks):
+            return parts
+        return [small for part in parts for small in cut(part, [1] * len(array.shape), most)]
 
-    def lay_out(self, shards: Sequence[Shard], memory_of: Callable[[int], Array]) -> list[Array]:
-        """An array for each shard, in the page-aligned bytes that `memory_of(a length)` gives.
+    def read(
+        self,
+        shards: Sequence[Shard],
+        transfer: Transfer,
+        buffer: Callable[[int], Array] | None = None,
+    ) -> list[Array]:
+        """Into fresh memory, or into the page-aligned bytes that `buffer(a length)` gives."""
+        same = [self._chunk_that_is(shard) for shard in shards]
+        areas: list[Mirror | Shard] = [*mirrors(filter(None, same), _ARENA_BYTES)]
+        areas += [shard for shard, chunk in zip(shards, same, strict=True) if not chunk]
+        found: dict[str | Shard, tuple[Array, int]] = {}  # Some memory, and an offset in it.
+        tasks: list[Task] = []
+        for arena in in_groups(areas, math.inf if buffer else _ARENA_BYTES):
+            offsets, size = packed([area.nbytes for area in arena])
+            memory = (buffer or allocate)(size)
+            for area, at in zip(arena, offsets, strict=True):
+                if isinstance(area, Mirror):
+                    found |= {c.key: (memory, at + c.offset - area.offset) for c in area.chunks}
+                    tasks += area.tasks(memory[at : at + area.nbytes], transfer)
+                else:
+                    found[area] = memory, at
+                    tasks += self._copying_tasks(area, _view(area, memory, at), transfer)
+        transfer.run(tasks)
+        pairs = zip(shards, same, strict=True)
+        return [_view(shard, *found[chunk.key if chunk else shard]) for shard, chunk in pairs]
 
-        Each begins as far into a page as it does in its file, so that reading it takes no copy.
-        """
-        spans, end = [], 0
-        for shard in shards:
-            start = round_up(end) + self._lead(shard)
-            end = start + shard.nbytes
-            spans.append(slice(start, end))
-        memory = memory_of(end)
-        return [
-            memory[span].view(shard.array.dtype).reshape(extent(shard.box))
-            for shard, span in zip(shards, spans, strict=True)
-        ]
+    def _chunk_that_is(self, shard: Shard) -> Chunk | None:
+        """If the shard can be used where it is read to, as on the layout that wrote it."""
+        for key, box in shard.array.chunks(shard.box)[:1]:
+            chunk = self._chunks[key]
+            if box == shard.box and isinstance(chunk, Chunk) and not chunk.offset % JAX_ALIGNMENT:
+                return chunk
+        return None
 
-    def read(self, shards: Sequence[Shard], targets: Sequence[Array], transfer: Transfer) -> None:
-        """It leaves alone what reaches past the stored arrays."""
-        wanted = []
-        for (array, shard_box), target in zip(shards, targets, strict=True):
-            checksummed = array.trailer is Trailer.CHECKSUM
-            for key, box in array.chunks(shard_box):
-                place = self._places[key]
-                if isinstance(place, Stretch):
-                    file_size = place.length if self._has_a_file_for_each_chunk else None
-                    path = self._paths[place.file]
-                    stored = StoredBox(path, file_size, place.offset, box, checksummed, key)
-                    wanted.append((stored, shard_box, target))
-                elif (common := overlap(box, shard_box)) is not None:
-                    chunk = np.ndarray(extent(box), target.dtype, place)
-                    target[within(common, shard_box)] = chunk[within(common, box)]
-        transfer.read(wanted)
-
-    def _lead(self, shard: Shard) -> int:
-        for key, _ in shard.array.chunks(shard.box)[:1]:
-            place = self._places[key]
-            if isinstance(place, Stretch) and place.offset % _JAX_ALIGNMENT == 0:
-                return place.offset % PAGE
-        return 0
+    def _copying_tasks(self, shard: Shard, target: Array, transfer: Transfer) -> list[Task]:
+        if overlap(shard.box, whole(shard.array.shape)) != shard.box:
+            target[...] = 0  # A reused buffer holds an earlier part where this one is padding.
+        tasks: list[Task] = []
+        for key, box in shard.array.chunks(shard.box):
+            chunk = self._chunks[key]
+            if isinstance(chunk, Chunk):
+                tasks += copying_tasks(chunk, shard.box, target, transfer)
+            elif (common := overlap(box, shard.box)) is not None:
+                inline = np.ndarray(extent(box), target.dtype, chunk)
+                target[within(common, shard.box)] = inline[within(common, box)]
+        return tasks
 
 
-def in_groups(items: Iterable[T], most_bytes: float) -> Iterator[list[T]]:
-    """In their order. An item that is larger than that is a group of its own."""
-    group: list[T] = []
-    filled = 0
-    for item in items:
-        nbytes = item.nbytes
-        if group and filled + nbytes > most_bytes:
-            yield group
-            group, filled = [], 0
-        group.append(item)
-        filled += nbytes
-    if group:
-        yield group
+@functools.lru_cache(256)
+def _chunk_bytes(shape: tuple[int, ...], dtype: str) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def _view(shard: Shard, memory: Array, offset: int) -> Array:
+    return np.ndarray(extent(shard.box), shard.array.dtype, memory, offset)

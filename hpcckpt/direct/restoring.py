@@ -4,18 +4,22 @@ import functools
 import math
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh
 
 from hpcckpt.direct import devices
-from hpcckpt.direct.reading import Reader, Shard, in_groups
-from hpcckpt.direct.stores import Store
-from hpcckpt.storage.boxes import Box, cut, extent, from_slices, overlap, whole
+from hpcckpt.direct.options import DirectOptions
+from hpcckpt.direct.pieces import PLAIN_DTYPES
+from hpcckpt.direct.reading import Reader, Shard
+from hpcckpt.direct.stores import SavedTree
+from hpcckpt.storage.boxes import Box, extent, from_slices
+from hpcckpt.storage.groups import in_groups
 from hpcckpt.storage.memory import Array, allocate
 from hpcckpt.storage.transfer import Transfer, in_parallel
-from hpcckpt.storage.zarr import Trailer, ZarrArray
+from hpcckpt.storage.zarr import ZarrArray
 
 _RING_BUFFERS = 3  # One is uploaded while two are read into.
 _WITH_PADDING = 1.03  # Each part begins on a page of its own.
@@ -29,24 +33,59 @@ class Target(NamedTuple):
     sharding: jax.sharding.Sharding
 
 
+def target_if_readable(
+    array: ZarrArray,
+    shape: Sequence[int] | None,
+    dtype: Any,
+    sharding: object,
+    is_strict: bool,
+    orbax_limit: int | None,
+) -> Target | None:
+    """None if it takes a codec or a cast, or if stock Orbax would refuse it."""
+    shape = array.shape if shape is None else tuple(shape)
+    fits = shape == array.shape or (not is_strict and len(shape) == len(array.shape))
+    if array.trailer is None or not fits or not isinstance(sharding, jax.sharding.Sharding):
+        return None
+    shard_bytes = _shard_bytes(array.dtype, dtype, shape, sharding, jax.enable_x64.value)
+    return Target(array, shape, sharding) if 0 < shard_bytes < (orbax_limit or math.inf) else None
+
+
+@functools.lru_cache(256)
+def _shard_bytes(
+    stored: str, wanted: Any, shape: tuple[int, ...], sharding: jax.sharding.Sharding, x64: bool
+) -> int:
+    """0 if it cannot be read as it lies. Without `x64`, JAX narrows the types of 64 bits."""
+    is_native_zarr2 = stored[0] in "<|"  # Its types are spelt as in "<f4".
+    name = np.dtype(stored).name if is_native_zarr2 else stored
+    if name not in PLAIN_DTYPES or isinstance(getattr(sharding, "mesh", None), AbstractMesh):
+        return 0
+    dtype = np.dtype(name)
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype or not (wanted is None or wanted == dtype):
+        return 0
+    return math.prod(sharding.shard_shape(shape)) * dtype.itemsize
+
+
 def restore(
-    store: Store, targets: Sequence[Target], transfer: Transfer, bytes_in_flight: int
+    tree: SavedTree, targets: Sequence[Target], options: DirectOptions, orbax_limit: int | None
 ) -> list[jax.Array]:
-    holders = functools.cache(_holders)
+    if not targets:
+        return []
+    holders, transfer = functools.cache(_holders), Transfer(options.io)
     wanted = {
         Shard(array, box): holding
         for array, shape, sharding in targets
         for box, holding in holders(sharding, shape).items()
     }
-    reader = Reader(store, wanted)
+    reader = Reader(tree, wanted)
     if any(devices.has_own_memory(holding[0]) for holding in wanted.values()):
-        return _Ring(reader, transfer, bytes_in_flight).restore(targets, wanted)
-
-    # On the CPU, the memory that is read into becomes the arrays.
-    on_host: dict[str, dict[Box, Array]] = {target.array.name: {} for target in targets}
-    for shard, data in zip(wanted, reader.read_into_fresh_memory([*wanted], transfer), strict=True):
-        on_host[shard.array.name][shard.box] = data
-    return [assemble(shape, sharding, on_host[array.name]) for array, shape, sharding in targets]
+        arrays = _Ring(reader, transfer, options.limit(orbax_limit)).restore(targets, wanted)
+    else:  # On the CPU, the memory that is read into becomes the arrays.
+        on_host: dict[str, dict[Box, Array]] = {target.array.name: {} for target in targets}
+        for shard, data in zip(wanted, reader.read([*wanted], transfer), strict=True):
+            on_host[shard.array.name][shard.box] = data
+        arrays = [assemble(shape, sharding, on_host[a.name]) for a, shape, sharding in targets]
+    options.on_transfer(transfer)
+    return arrays
 
 
 def assemble(
@@ -101,7 +140,7 @@ class _Ring:
         parts = (
             _Part(Shard(shard.array, box), shard, holding, kinds[shard.array.name])
             for shard, holding in wanted.items()
-            for box in self._cut(shard)
+            for box in self._reader.parts(shard, self._buffer_bytes)
         )
         in_parallel(self._move, in_groups(parts, self._buffer_bytes), _RING_BUFFERS)
         shards: dict[str, list[jax.Array]] = {name: [] for name in kinds}
@@ -114,19 +153,8 @@ class _Ring:
             for array, shape, sharding in targets
         ]
 
-    def _cut(self, shard: Shard) -> list[Box]:
-        """Not through a checksummed chunk, which each of the two parts would read whole."""
-        array = shard.array
-        grid = array.chunk_shape if array.trailer is Trailer.CHECKSUM else [1] * len(array.shape)
-        return cut(shard.box, grid, self._buffer_bytes // np.dtype(array.dtype).itemsize)
-
     def _move(self, parts: list[_Part]) -> None:
-        own = [part.own for part in parts]
-        on_host = self._reader.lay_out(own, self._own_buffer)
-        for (array, box), data in zip(own, on_host, strict=True):
-            if overlap(box, whole(array.shape)) != box:
-                data[...] = 0  # The buffer holds an earlier part where this one is padding.
-        self._reader.read(own, on_host, self._transfer)
+        on_host = self._reader.read([part.own for part in parts], self._transfer, self._own_buffer)
         copies = [
             [_upload(data, device) for device in part.devices]
             for part, data in zip(parts, on_host, strict=True)

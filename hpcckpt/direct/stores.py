@@ -1,46 +1,108 @@
 """Where the arrays of one tree lie: packed in OCDBT's large files, or a file for each chunk."""
 
-import abc
+import contextlib
 import errno
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import tensorstore
 
-from hpcckpt.storage import durable, ocdbt
+from hpcckpt.direct.catalogue import Catalogue
+from hpcckpt.storage import ocdbt
+from hpcckpt.storage.checksums import CHECKSUM_BYTES
+from hpcckpt.storage.groups import in_groups
 from hpcckpt.storage.memory import Array
 from hpcckpt.storage.ocdbt import Stretch, Value
-from hpcckpt.storage.reads import CHECKSUM_BYTES
 from hpcckpt.storage.transfer import Transfer, in_parallel
 from hpcckpt.storage.zarr import HEADER_NAMES, ZarrArray, key_prefix
 
 _VALUES_FILE = "d/values"
 
 
-class Store(abc.ABC):
-    """One process's view of a tree's folder."""
+def own_folder_name(process: int) -> str:
+    # Not ocdbt.process_N, where stock Orbax keeps the leaves that it writes.
+    return f"{ocdbt.PROCESS_PREFIX}direct{process}"
 
-    driver: str
 
-    def __init__(self, folder: Path, process: int) -> None:
-        self.folder, self._process = folder, process
+class OwnStore:
+    """What one process writes: its values, their index and its manifest."""
 
-    @abc.abstractmethod
-    def add(self, chunks: Mapping[str, Array], transfer: Transfer, checksums: bool) -> None:
-        """Writes some of this process's chunks. Their memory is free once it returns."""
+    def __init__(self, tree: Path, process: int, checksums: bool, most_file_bytes: int) -> None:
+        self._folder = tree / own_folder_name(process)
+        self._checksums, self._most_file_bytes = checksums, most_file_bytes or float("inf")
+        self._index: dict[str, Value] = {}
+        self._sizes: dict[str, int] = {}
 
-    @abc.abstractmethod
-    def finish(self, headers: Sequence[ZarrArray], transfer: Transfer) -> None:
-        """Writes this process's share of the headers, and makes all of its part durable."""
+    def add(self, chunks: Mapping[str, Array], transfer: Transfer) -> None:
+        """Their memory is free once it returns."""
+        keys, trailer = iter(chunks), CHECKSUM_BYTES if self._checksums else 0
+        (self._folder / _VALUES_FILE).parent.mkdir(parents=True, exist_ok=True)
+        for group in in_groups(chunks.values(), self._most_file_bytes):
+            file = self._file_with_room(sum(chunk.nbytes for chunk in group))
+            offsets, self._sizes[file] = transfer.append(
+                self._folder / file, self._sizes.get(file, 0), group, self._checksums
+            )
+            for chunk, offset in zip(group, offsets, strict=True):
+                self._index[next(keys)] = Stretch(file, offset, chunk.nbytes + trailer)
 
-    @abc.abstractmethod
-    def locate(self, lengths: Mapping[str, int]) -> dict[str, Value]:
-        """Where each of these chunks is, given the length that each should have."""
+    def finish(self, headers: dict[str, bytes], transfer: Transfer) -> None:
+        """Makes all of it durable."""
+        if self._index or headers:
+            (self._folder / _VALUES_FILE).parent.mkdir(parents=True, exist_ok=True)
+            index = ocdbt.write_index(self._folder, self._index | headers)
+            transfer.sync({self._folder / file: size for file, size in self._sizes.items()}, index)
+
+    def _file_with_room(self, nbytes: int) -> str:
+        if not self._sizes:
+            return _VALUES_FILE
+        file, size = next(reversed(self._sizes.items()))
+        fits = size + nbytes <= self._most_file_bytes
+        return file if fits else f"{_VALUES_FILE}.{len(self._sizes)}"
+
+
+class SavedTree:
+    """A tree's folder, whoever wrote it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.catalogue = Catalogue.read(folder)
+        self._is_packed = bool(self.catalogue.kinds) or (folder / ocdbt.MANIFEST).exists()
 
     def arrays(self, names: Sequence[str]) -> list[ZarrArray | None]:
         """None for a name that has no header."""
+        kinds, listed = self.catalogue.kinds, self.catalogue.kind_of_leaf
+        others = [name for name in names if name not in listed]
+        found = self._from_headers(others) if others else {}
+        return [kinds[listed[n]].array(n) if n in listed else found.get(n) for n in names]
+
+    def locate(
+        self, lengths: Mapping[str, int], writers: Mapping[int, list[str]]
+    ) -> dict[str, Value]:
+        """Where each chunk is, given the length that it should have, and who wrote some."""
+        if not self._is_packed:
+            return {key: Stretch(key, 0, length) for key, length in lengths.items()}
+        found: dict[str, Value] = {}
+        for own in in_parallel(lambda writer: self._look_up_own(writer, writers[writer]), writers):
+            found |= own
+        if missing := lengths.keys() - found.keys():
+            found |= ocdbt.look_up(self.folder, missing)
+        for key, expected in lengths.items():
+            value = found.get(key)
+            length = value.length if isinstance(value, Stretch) else len(value or b"")
+            if length != expected:
+                problem = f"chunk {key} holds {length} bytes, not {expected}"
+                raise OSError(errno.EIO, problem, str(self.folder / ocdbt.MANIFEST))
+        return found
+
+    def _look_up_own(self, writer: int, keys: list[str]) -> dict[str, Value]:
+        name = own_folder_name(writer)
+        with contextlib.suppress(OSError):  # The merged index has the same entries.
+            return ocdbt.look_up(self.folder / name, keys, f"{name}/")
+        return {}
+
+    def _from_headers(self, names: Sequence[str]) -> dict[str, ZarrArray]:
         spec: dict[str, object] = {"driver": "file", "path": f"{self.folder}/"}
-        if self.driver == "ocdbt":
+        if self._is_packed:
             spec = {"driver": "ocdbt", "base": spec}
         # With a cache, the index is read once, and not once for each leaf.
         context = tensorstore.Context({"cache_pool": {"total_bytes_limit": 2**28}})
@@ -56,92 +118,4 @@ class Store(abc.ABC):
             for name, read in reads.items():
                 if read.result().state == "value":
                     found[name] = ZarrArray.parse(name, read.result().value)
-        return [found.get(name) for name in names]
-
-
-class PackedStore(Store):
-    """Each process writes three files, which Orbax then merges into the tree's own index."""
-
-    driver = "ocdbt"
-
-    def __init__(self, folder: Path, process: int) -> None:
-        super().__init__(folder, process)
-        self._index: dict[str, Value] = {}  # Of what this process has written so far.
-        self._size = 0
-
-    @property
-    def _own_folder(self) -> Path:
-        # Not ocdbt.process_N, where stock handlers keep the leaves that are no jax.Array.
-        return self.folder / f"ocdbt.process_direct{self._process}"
-
-    def add(self, chunks: Mapping[str, Array], transfer: Transfer, checksums: bool) -> None:
-        path = self._own_folder / _VALUES_FILE
-        path.parent.mkdir(parents=True, exist_ok=True)
-        offsets = transfer.append(path, self._size, list(chunks.values()), checksums)
-        for (key, data), offset in zip(chunks.items(), offsets, strict=True):
-            length = data.nbytes + (CHECKSUM_BYTES if checksums else 0)
-            self._index[key], self._size = Stretch(_VALUES_FILE, offset, length), offset + length
-
-    def finish(self, headers: Sequence[ZarrArray], transfer: Transfer) -> None:
-        if self._size:
-            transfer.sync({self._own_folder / _VALUES_FILE: self._size})
-        self._index |= {key_prefix(a.name) + HEADER_NAMES[0]: a.header() for a in headers}
-        if self._index:
-            (self._own_folder / _VALUES_FILE).parent.mkdir(parents=True, exist_ok=True)
-            ocdbt.write_index(self._own_folder, self._index)
-
-    def locate(self, lengths: Mapping[str, int]) -> dict[str, Value]:
-        # The tree's index grows with the job. One that reads what it wrote needs only its own.
-        found = self._look_up_own(lengths)
-        if missing := lengths.keys() - found.keys():
-            found |= ocdbt.look_up(self.folder, missing)
-        for key, expected in lengths.items():
-            value = found.get(key)
-            length = value.length if isinstance(value, Stretch) else len(value or b"")
-            if length != expected:
-                problem = f"chunk {key} holds {length} bytes, not {expected}"
-                raise OSError(errno.EIO, problem, str(self.folder))
         return found
-
-    def _look_up_own(self, keys: Collection[str]) -> dict[str, Value]:
-        if not (self._own_folder / ocdbt.MANIFEST).exists():
-            return {}
-        return {
-            key: value._replace(file=f"{self._own_folder.name}/{value.file}")
-            for key, value in ocdbt.look_up(self._own_folder, keys).items()
-            if isinstance(value, Stretch)
-        }
-
-
-class FolderStore(Store):
-    """A folder for each leaf and a file for each chunk: Orbax's layout without OCDBT."""
-
-    driver = "file"
-
-    def add(self, chunks: Mapping[str, Array], transfer: Transfer, checksums: bool) -> None:
-        files = {self.folder / key: [data] for key, data in chunks.items()}
-        folders = _make_parents(files)
-        transfer.write(files, checksums)
-        in_parallel(durable.fsync, folders)
-
-    def finish(self, headers: Sequence[ZarrArray], transfer: Transfer) -> None:
-        files = {self.folder / array.name / HEADER_NAMES[0]: array.header() for array in headers}
-        folders = _make_parents(files)
-        for path, header in files.items():
-            path.write_bytes(header)
-        in_parallel(durable.fsync, [*files, *folders])
-
-    def locate(self, lengths: Mapping[str, int]) -> dict[str, Value]:
-        return {key: Stretch(key, 0, length) for key, length in lengths.items()}
-
-
-def _make_parents(files: Iterable[Path]) -> set[Path]:
-    folders = {path.parent for path in files}
-    in_parallel(lambda folder: folder.mkdir(parents=True, exist_ok=True), folders)
-    return folders
-
-
-def store_in(folder: Path, process: int) -> Store:
-    """The store of a tree that has been saved."""
-    is_packed = (folder / ocdbt.MANIFEST).exists()
-    return (PackedStore if is_packed else FolderStore)(folder, process)

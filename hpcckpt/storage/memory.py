@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 PAGE = mmap.PAGESIZE
+JAX_ALIGNMENT = 64  # On the CPU, JAX takes over memory that is aligned so, and copies any other.
 _HUGE_PAGE = 2 * 2**20
 
 

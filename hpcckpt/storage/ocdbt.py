@@ -6,24 +6,26 @@ write an index for files that it has not written itself.
 
 import bisect
 import errno
+import re
 import struct
 import time
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorstore
 from fastcrc import crc32
 
-from hpcckpt.storage import durable
-
 MANIFEST = "manifest.ocdbt"
 _NODE_FILE = "d/index"
 _MANIFEST_MAGIC, _NODE_MAGIC = 0x0CDB3A2A, 0x0CDB20DE
-# Orbax's configuration, which it requires of every store that it merges.
+# Orbax's configuration of a process's store.
 _MOST_INLINE_BYTES, _MOST_NODE_BYTES, _VERSION_TREE_ARITY_LOG2 = 1024, 100_000_000, 4
 _SINGLE_MANIFEST, _ZSTD, _ZSTD_LEVEL = 0, 1, 0
+# With Orbax's 100 MB, a reader of one key would decode the entries of thousands of writers.
+_MOST_MERGED_NODE_BYTES = 2**20
+PROCESS_PREFIX = "ocdbt.process_"  # Of the folder of a process's own store.
 
 
 class Stretch(NamedTuple):
@@ -37,8 +39,8 @@ class Stretch(NamedTuple):
 Value = Stretch | bytes  # The index holds small values itself.
 
 
-def write_index(folder: Path, values: Mapping[str, Value]) -> None:
-    """Writes a store of one node, whose files are in `folder/d`, and fsyncs it with its folders."""
+def write_index(folder: Path, values: Mapping[str, Value]) -> list[Path]:
+    """Writes a store of one node, whose files are in `folder/d`. Returns what to fsync."""
     node = _leaf_node({key.encode(): value for key, value in values.items()})
     stretches = [value for value in values.values() if isinstance(value, Stretch)]
     config = (
@@ -57,32 +59,45 @@ def write_index(folder: Path, values: Mapping[str, Value]) -> None:
     manifest = config + _file_table([_NODE_FILE]) + only_version + _varints([older_versions])
     (folder / _NODE_FILE).write_bytes(node)
     (folder / MANIFEST).write_bytes(_framed(_MANIFEST_MAGIC, manifest))
-    for path in (folder / _NODE_FILE, folder / MANIFEST, folder / "d", folder):
-        durable.fsync(path)
+    return [folder / _NODE_FILE, folder / MANIFEST, folder / "d", folder]
 
 
-def look_up(folder: Path, keys: Collection[str]) -> dict[str, Value]:
+def merge(folder: Path) -> None:
+    """Makes the folder's own index from those of its processes. It copies no large value."""
+    context = tensorstore.Context()  # Only stores that share one can be merged.
+
+    def begin_opening(path: Path, **config: object) -> tensorstore.Future:
+        spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path}/"}}
+        known = {"config": config, "assume_config": True} if config else {}
+        return tensorstore.KvStore.open(spec | known, context=context)
+
+    merged = begin_opening(
+        folder,
+        max_inline_value_bytes=_MOST_INLINE_BYTES,
+        max_decoded_node_bytes=_MOST_MERGED_NODE_BYTES,
+        manifest_kind="single",
+    )
+    stores = [begin_opening(path) for path in sorted(folder.glob(f"{PROCESS_PREFIX}*"))]
+    with tensorstore.Transaction(atomic=True) as transaction:
+        into = merged.result().with_transaction(transaction)
+        for copy in [store.result().experimental_copy_range_to(into) for store in stores]:
+            copy.result()
+
+
+def look_up(folder: Path, keys: Collection[str], file_prefix: str = "") -> dict[str, Value]:
     """Those of the keys that the store has. It reads only the nodes that may hold one."""
-    try:
-        return _look_up(folder, keys)
-    except ValueError as error:  # TensorStore's, which may name no file.
-        reason = str(error).partition(" [")[0]  # The rest is places in its source.
-        raise OSError(errno.EIO, f"the index is damaged ({reason})", str(folder)) from error
-
-
-def _look_up(folder: Path, keys: Collection[str]) -> dict[str, Value]:
     base = tensorstore.KvStore.open({"driver": "file", "path": f"{folder}/"}).result()
-    root = tensorstore.ocdbt.dump(base).result()["versions"][-1]["root"]
+    root = _dump(base, None)["versions"][-1]["root"]
     found: dict[str, Value] = {}
     wanted = sorted(key.encode() for key in keys)
     pending = [(root["location"], b"", wanted)] if "location" in root else []
     while pending:
         location, prefix, wanted = pending.pop()
-        node = tensorstore.ocdbt.dump(base, location).result()
+        node = _dump(base, location)
         entries = node["entries"]
         if node["height"] == 0:
             by_key = {prefix + entry["key"]: entry for entry in entries}
-            found |= {key.decode(): _value(by_key[key]) for key in wanted if key in by_key}
+            found |= {k.decode(): _value(by_key[k], file_prefix) for k in wanted if k in by_key}
             continue
         # A child holds the keys from its own up to its right neighbour's.
         starts = [bisect.bisect_left(wanted, prefix + entry["key"]) for entry in entries]
@@ -93,11 +108,32 @@ def _look_up(folder: Path, keys: Collection[str]) -> dict[str, Value]:
     return found
 
 
-def _value(entry: Mapping[str, str | bytes]) -> Value:
+def reason_of(error: BaseException) -> str:
+    """TensorStore's message, without the specs and the places in its source that follow it."""
+    return re.split(r" \[[\w ]+='", str(error))[0]
+
+
+def _dump(base: tensorstore.KvStore, location: str | None) -> Any:
+    """A node, or the manifest."""
+    try:
+        if (dumped := tensorstore.ocdbt.dump(base, location).result()) is not None:
+            return dumped
+        reason = "it is missing"
+    except ValueError as error:  # TensorStore's, which may name no file.
+        reason = reason_of(error)
+    file = _stretch(location).file if location else MANIFEST
+    raise OSError(errno.EIO, f"the index is damaged ({reason})", base.path + file)
+
+
+def _value(entry: Mapping[str, Any], file_prefix: str) -> Value:
     if isinstance(inline := entry.get("inline_value"), bytes):
         return inline
-    _, base_path, relative_path, offset, length = str(entry["indirect_value"]).split(":")
-    return Stretch(base_path + relative_path, int(offset), int(length))
+    return _stretch(entry["indirect_value"], file_prefix)
+
+
+def _stretch(location: str, file_prefix: str = "") -> Stretch:
+    _, base_path, relative_path, offset, length = location.split(":")
+    return Stretch(file_prefix + base_path + relative_path, int(offset), int(length))
 
 
 def _leaf_node(values: dict[bytes, Value]) -> bytes:
@@ -106,6 +142,7 @@ def _leaf_node(values: dict[bytes, Value]) -> bytes:
     ordered = [values[key] for key in keys]
     stretches = [value for value in ordered if isinstance(value, Stretch)]
     files = sorted({stretch.file for stretch in stretches})
+    numbers = {file: number for number, file in enumerate(files)}
     height = 0
     columns = [
         bytes([height]),
@@ -116,7 +153,7 @@ def _leaf_node(values: dict[bytes, Value]) -> bytes:
         *keys,
         _varints(v.length if isinstance(v, Stretch) else len(v) for v in ordered),
         _varints(isinstance(value, Stretch) for value in ordered),
-        _varints(files.index(stretch.file) for stretch in stretches),
+        _varints(numbers[stretch.file] for stretch in stretches),
         _varints(stretch.offset for stretch in stretches),
         *(value for value in ordered if isinstance(value, bytes)),
     ]

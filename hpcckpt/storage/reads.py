@@ -1,18 +1,15 @@
 """Works out which stretches of a file fill an array, and puts what was read in its place."""
 
-import errno
 import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from fastcrc import crc32
 
 from hpcckpt.storage.boxes import Box, extent, overlap, within
 from hpcckpt.storage.memory import Array, as_bytes
 
-CHECKSUM_BYTES = 4
 _NOWHERE = np.empty(0, np.uint8)
 
 
@@ -23,8 +20,6 @@ class StoredBox(NamedTuple):
     file_size: int | None  # If it is known, the file must have it.
     offset: int
     box: Box
-    checksummed: bool = False  # Its CRC-32C follows it.
-    label: str = ""  # Names it in an error.
 
 
 class Read(NamedTuple):
@@ -32,7 +27,7 @@ class Read(NamedTuple):
 
     source: StoredBox
     offset: int
-    data_length: int
+    length: int
     target: Array
     start: int = 0  # Of the first wanted element, within the stretch.
     strides: tuple[int, ...] | None = None  # None if `target` is the bytes of the whole stretch.
@@ -42,28 +37,18 @@ class Read(NamedTuple):
         return self.source.path
 
     @property
-    def length(self) -> int:
-        return self.data_length + (CHECKSUM_BYTES if self.source.checksummed else 0)
-
-    @property
     def landing(self) -> Array:
         """The memory into which the stretch can be read as it is, if there is any."""
         return self.target if self.strides is None else _NOWHERE
 
     def finish(self, start: int, stop: int, rest: Array) -> None:
         """The bytes from `start` to `stop` are in the target. `rest` begins with the others."""
-        outside = self.data_length - (stop - start)
-        data, after = rest[:outside], rest[outside:]
+        data = rest[: self.length - (stop - start)]
         if self.strides is None:
             self.target[:start], self.target[stop:] = data[:start], data[start:]
-            data = self.target
         else:
             shape, dtype = self.target.shape, self.target.dtype
             self.target[...] = np.ndarray(shape, dtype, data.data, self.start, self.strides)
-        if self.source.checksummed:
-            stored = int.from_bytes(after[:CHECKSUM_BYTES].tobytes(), "little")
-            if crc32.iscsi(data.data) != stored:
-                raise OSError(errno.EIO, f"chunk {self.source.label} fails its checksum")
 
 
 def plan_reads(source: StoredBox, box: Box, array: Array, block: int) -> Iterator[Read]:
@@ -75,8 +60,7 @@ def plan_reads(source: StoredBox, box: Box, array: Array, block: int) -> Iterato
 def _cut(source: StoredBox, part: Box, box: Box, array: Array, block: int) -> Iterator[Read]:
     """Halves the part until the stretch of file under each piece fits one block."""
     target = array if part == box else array[within(part, box)]
-    is_one_read = source.checksummed or target.nbytes <= block
-    if part == source.box and target.flags.c_contiguous and is_one_read:
+    if part == source.box and target.flags.c_contiguous and target.nbytes <= block:
         yield Read(source, source.offset, target.nbytes, as_bytes(target))
         return
     shape = extent(source.box)
@@ -85,9 +69,7 @@ def _cut(source: StoredBox, part: Box, box: Box, array: Array, block: int) -> It
     start = sum(n * stride for n, stride in zip(corner, strides, strict=True))
     steps = sum((n - 1) * stride for n, stride in zip(target.shape, strides, strict=True))
     length = steps + array.itemsize
-    if source.checksummed:  # Only all of it can be checked.
-        yield Read(source, source.offset, math.prod(shape) * array.itemsize, target, start, strides)
-    elif target.flags.c_contiguous and target.nbytes == length:
+    if target.flags.c_contiguous and target.nbytes == length:
         data = as_bytes(target)
         for first in range(0, length, block):
             piece = data[first : first + block]

@@ -2,11 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
-from fastcrc import crc32
-
 from hpcckpt.storage.memory import PAGE, Array
-from hpcckpt.storage.reads import CHECKSUM_BYTES
 
 
 class Route(NamedTuple):
@@ -28,7 +24,7 @@ class Route(NamedTuple):
         head = self.lead + self.start if self.middle.size else 0
         return self.scratch[:head], self.middle, self.scratch[head:]
 
-    def fill(self, data: Array, with_checksum: bool) -> None:
+    def fill(self, data: Array) -> None:
         """Readies the scratch buffer for a write."""
         lead, start, stop, _, scratch = self
         tail = lead + start
@@ -36,9 +32,6 @@ class Route(NamedTuple):
         if lead:
             scratch[:lead], scratch[lead:tail] = 0, data[:start]
         scratch[tail:end], scratch[end:] = data[stop:], 0
-        if with_checksum:
-            checksum = crc32.iscsi(data.data).to_bytes(CHECKSUM_BYTES, "little")
-            scratch[end : end + CHECKSUM_BYTES] = np.frombuffer(checksum, np.uint8)
 
 
 def in_place(offset: int, data: Array, must_be_aligned: bool) -> tuple[int, int]:

@@ -1,12 +1,13 @@
 """Moves arrays between memory and files in large blocks, on several threads, with O_DIRECT.
 
 O_DIRECT takes whole pages at aligned addresses. What is so moves with no copy; the rest, such as
-the two ends of an array and its checksum, goes through a scratch buffer in the same system call.
+the two ends of an array, goes through a scratch buffer in the same system call.
 """
 
 import contextlib
 import ctypes
 import errno
+import functools
 import itertools
 import os
 import sys
@@ -19,17 +20,18 @@ from typing import NamedTuple, TypeVar
 from hpcckpt.storage import durable
 from hpcckpt.storage.boxes import Box
 from hpcckpt.storage.memory import PAGE, Array, allocate, as_bytes, packed, round_up
-from hpcckpt.storage.reads import CHECKSUM_BYTES, Read, StoredBox, plan_reads
+from hpcckpt.storage.packing import Call, Packing
+from hpcckpt.storage.reads import Read, StoredBox, plan_reads
 from hpcckpt.storage.routes import Route, in_place
 from hpcckpt.storage.stages import BeginStage, Stage
 
 _MOST_PARTS_IN_A_CALL = 340  # Each takes three of the 1,024 buffers that Linux allows.
-_WORTH_A_PAGE = 16 * PAGE  # From this size, a page of padding costs less than a copy.
 _MOST_HELD_OPEN = 64  # A checkpoint can have more files than a process may hold open.
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 _libc = ctypes.CDLL(None)
 T = TypeVar("T")
 R = TypeVar("R")
+_SystemCall = Callable[[int, list[memoryview], int], int]
 
 
 class IoOptions(NamedTuple):
@@ -42,7 +44,7 @@ class IoOptions(NamedTuple):
 class _Write(NamedTuple):
     path: Path
     offset: int
-    length: int  # In the file: the data's, and the checksum's if it has one.
+    length: int
     data: Array
 
 
@@ -58,64 +60,85 @@ class Transfer:
         self.bytes = 0
         self.direct_bytes = 0
         self.synced_bytes = 0
-        self._options = options or IoOptions()
+        self.calls = 0  # Of preadv and pwritev.
+        self.options = options or IoOptions()
         self._begin_stage = begin_stage
-        self._direct = bool(_O_DIRECT) and not self._options.buffered
+        self._direct = bool(_O_DIRECT) and not self.options.buffered
         self._lock = threading.Lock()
         self._thread = threading.local()
         self._held_open: dict[tuple[Path, int], int] = {}
         self._calls_under_way = 0
-        if self._options.insist_on_direct and not self._direct:
+        if self.options.insist_on_direct and not self._direct:
             raise OSError(errno.ENOTSUP, "O_DIRECT is required, and this transfer is buffered")
 
-    def write(self, files: Mapping[Path, Sequence[Array]], checksums: bool = False) -> None:
-        """Creates and fsyncs each file. Its arrays lie as `packed` says, each with its CRC-32C."""
-        writes, sizes, trailer = [], {}, CHECKSUM_BYTES if checksums else 0
+    def write(self, files: Mapping[Path, Sequence[Array]]) -> None:
+        """Creates and fsyncs each file. Its arrays lie as `packed` says."""
+        writes, sizes = [], {}
         for path, arrays in files.items():
-            offsets, sizes[path] = packed([array.nbytes + trailer for array in arrays])
+            offsets, sizes[path] = packed([array.nbytes for array in arrays])
             for offset, array in zip(offsets, arrays, strict=True):
-                writes += self._cut(_Write(path, offset, array.nbytes + trailer, as_bytes(array)))
+                writes += self._cut(_Write(path, offset, array.nbytes, as_bytes(array)))
         self._begin_stage(Stage.CREATE)
         self._in_parallel(lambda path: self._extend(path, 0, sizes[path]), files)
-        self._write_all(writes)
+        self._begin_stage(Stage.TRANSFER)
+        self.run(functools.partial(self._write_run, run) for run in self._runs(writes))
         self.sync(sizes)
 
-    def append(self, path: Path, size: int, arrays: Sequence[Array], checksums: bool) -> list[int]:
-        """Adds arrays to a file of this size, which is new if that is 0. Returns their offsets.
+    def append(
+        self, path: Path, size: int, chunks: Sequence[Array], checksums: bool
+    ) -> tuple[list[int], int]:
+        """Adds to a file of this size, which is new if that is 0. Returns offsets and the size."""
+        packing = Packing(chunks, size, self.options.block, checksums)
 
-        Each begins as far into a page as it does in memory, so that none needs a copy.
-        """
-        writes, offsets, end, trailer = [], [], size, CHECKSUM_BYTES if checksums else 0
-        for data in map(as_bytes, arrays):
-            lead = data.ctypes.data % PAGE if data.size >= _WORTH_A_PAGE else 0
-            offsets.append(round_up(end) + lead)
-            end = offsets[-1] + data.size + trailer
-            writes += self._cut(_Write(path, offsets[-1], data.size + trailer, data))
+        def write(call: Call) -> None:
+            call.add_checksums()
+            self._move(os.pwritev, path, call.buffers, call.offset, sum(map(len, call.buffers)))
+            self._count(call.data_bytes)
+
         self._begin_stage(Stage.CREATE)
-        self._extend(path, size, end)
-        self._write_all(writes)
-        return offsets
+        self._extend(path, size, packing.size)
+        self._begin_stage(Stage.TRANSFER)
+        self.run(functools.partial(write, call) for call in packing.calls)
+        return packing.offsets, packing.size
 
-    def sync(self, sizes: Mapping[Path, int]) -> None:
-        """Cuts each file to its size, since writes end on a page, and fsyncs it."""
+    def sync(self, sizes: Mapping[Path, int], others: Sequence[Path] = ()) -> None:
+        """Cuts each file to its size, since writes end on a page, and fsyncs it and the others."""
         self._begin_stage(Stage.FSYNC)
-        self.synced_bytes += sum(self._in_parallel(lambda path: _finish(path, sizes[path]), sizes))
+        synced = self._in_parallel(
+            lambda path: _finish(path, sizes.get(path, 0)), [*sizes, *others]
+        )
+        self.synced_bytes += sum(synced[: len(sizes)])
 
     def read(self, wanted: Iterable[tuple[StoredBox, Box, Array]]) -> None:
-        """Copies what each stored box shares with the box that an array holds.
-
-        Several threads may call it at once.
-        """
-        reads = [read for each in wanted for read in plan_reads(*each, self._options.block)]
+        """Copies what each stored box shares with the box that an array holds."""
+        reads = [read for each in wanted for read in plan_reads(*each, self.options.block)]
         reads.sort(key=lambda read: (str(read.path), read.offset))
+        self.run(functools.partial(self._read_run, run) for run in self._runs(reads))
+
+    def run(self, tasks: Iterable[Callable[[], None]]) -> None:
+        """Starts them in order. Several threads may call it at once."""
         with self._closing_files():
-            self._in_parallel(self._read_run, self._runs(reads))
+            self._in_parallel(lambda task: task(), tasks)
+
+    @contextlib.contextmanager
+    def reading(self, path: Path, nbytes: int) -> Iterator[Callable[[memoryview, int, int], None]]:
+        """For a task that reads `nbytes` of arrays: fill(whole pages, offset, bytes needed)."""
+        with _naming(path):
+            yield lambda pages, offset, needed: self._move(os.preadv, path, [pages], offset, needed)
+        self._count(nbytes)
+
+    def scratch(self, nbytes: int) -> Array:
+        """Page-aligned memory that is this thread's until its next call."""
+        if getattr(self._thread, "size", -1) < nbytes:
+            self._thread.size, self._thread.buffer = nbytes, allocate(nbytes)
+        buffer: Array = self._thread.buffer
+        return buffer[:nbytes]
 
     def _cut(self, whole: _Write) -> list[_Write]:
-        """Into blocks that share no page. What has a checksum stays whole."""
+        """Into blocks that share no page."""
         path, offset, length, data = whole
-        block = self._options.block
-        if length > data.size or length <= block:
+        block = self.options.block
+        if length <= block:
             return [whole] if length else []
         starts = [0, *range(block - offset % PAGE, length, block)]
         return [
@@ -127,14 +150,9 @@ class Transfer:
         with path.open("r+b" if size else "xb", buffering=0) as file:
             # Writes that extend a file take turns; into allocated space they run side by side.
             # Not posix_fallocate, which writes every block where the file system has no support.
-            if new_size - size > self._options.block and sys.platform == "linux":
+            if new_size - size > self.options.block and sys.platform == "linux":
                 added = round_up(new_size) - size
                 _libc.fallocate(file.fileno(), 0, ctypes.c_int64(size), ctypes.c_int64(added))
-
-    def _write_all(self, writes: list[_Write]) -> None:
-        self._begin_stage(Stage.TRANSFER)
-        with self._closing_files():
-            self._in_parallel(self._write_run, self._runs(writes))
 
     def _runs(self, parts: Sequence[Part]) -> list[list[Part]]:
         """Groups parts that follow each other in a file, so that small ones share a call."""
@@ -152,46 +170,35 @@ class Transfer:
             part.offset - part.offset % PAGE == round_up(last.offset + last.length)
             and part.path == last.path
             and part.offset - first.offset + part.length
-            <= self._options.block + 2 * PAGE * (len(run) + 1)
+            <= self.options.block + 2 * PAGE * (len(run) + 1)
             and len(run) < _MOST_PARTS_IN_A_CALL
         )
 
     def _write_run(self, run: list[_Write]) -> None:
-        def write(descriptor: int, direct: bool) -> int:
-            routes = self._routes(run, [part.data for part in run], direct)
-            for part, route in zip(run, routes, strict=True):
-                route.fill(part.data, with_checksum=part.length > part.data.size)
-            start, end = run[0].offset - routes[0].lead, round_up(run[-1].offset + run[-1].length)
-            _move_all(os.pwritev, descriptor, routes, start, end - start)
-            return sum(part.data.size for part in run)
-
-        self._with_file(run[0].path, os.O_WRONLY, write)
+        routes = self._routes(run, [part.data for part in run])
+        for part, route in zip(run, routes, strict=True):
+            route.fill(part.data)
+        start, end = run[0].offset - routes[0].lead, round_up(run[-1].offset + run[-1].length)
+        self._move(os.pwritev, run[0].path, _buffers(routes), start, end - start)
+        self._count(sum(part.length for part in run))
 
     def _read_run(self, run: list[Read]) -> None:
-        def read(descriptor: int, direct: bool) -> int:
-            expected = run[0].source.file_size
-            if expected is not None and (size := os.fstat(descriptor).st_size) != expected:
-                raise OSError(errno.EIO, f"holds {size} bytes, not {expected}")
-            routes = self._routes(run, [part.landing for part in run], direct)
-            start, end = run[0].offset - routes[0].lead, run[-1].offset + run[-1].length
-            _move_all(os.preadv, descriptor, routes, start, end - start)
-            for part, route in zip(run, routes, strict=True):
-                part.finish(route.start, route.stop, route.scratch[route.lead :])
-            return sum(part.data_length for part in run)
+        routes, source = self._routes(run, [part.landing for part in run]), run[0].source
+        start, end = run[0].offset - routes[0].lead, run[-1].offset + run[-1].length
+        self._move(os.preadv, source.path, _buffers(routes), start, end - start, source.file_size)
+        for part, route in zip(run, routes, strict=True):
+            part.finish(route.start, route.stop, route.scratch[route.lead :])
+        self._count(sum(part.length for part in run))
 
-        self._with_file(run[0].path, os.O_RDONLY, read)
-
-    def _routes(self, run: list[Part], memory: list[Array], direct: bool) -> list[Route]:
-        """Their scratch buffers are this thread's until its next call."""
+    def _routes(self, run: list[Part], memory: list[Array]) -> list[Route]:
+        direct = self._direct
         spans = [in_place(part.offset, own, direct) for part, own in zip(run, memory, strict=True)]
         lengths = [
             round_up(part.offset % PAGE + part.length - (stop - start))
             for part, (start, stop) in zip(run, spans, strict=True)
         ]
         offsets, total = packed(lengths)
-        if getattr(self._thread, "size", -1) < total:
-            self._thread.size, self._thread.buffer = total, allocate(total)
-        scratch: Array = self._thread.buffer
+        scratch = self.scratch(total)
         return [
             Route(part.offset % PAGE, start, stop, own[start:stop], scratch[at : at + length])
             for part, own, (start, stop), at, length in zip(
@@ -199,22 +206,38 @@ class Transfer:
             )
         ]
 
-    def _with_file(self, path: Path, flags: int, move: Callable[[int, bool], int]) -> None:
-        direct = self._direct
+    def _move(
+        self,
+        call: _SystemCall,
+        path: Path,
+        buffers: list[memoryview],
+        offset: int,
+        needed: int,
+        file_size: int | None = None,
+    ) -> None:
+        direct = self._thread.was_direct = self._direct
+        flags = (os.O_RDONLY if call is os.preadv else os.O_WRONLY) | (_O_DIRECT if direct else 0)
         try:
-            with self._opened(path, flags | (_O_DIRECT if direct else 0)) as descriptor:
-                moved = move(descriptor, direct)
+            with _naming(path), self._opened(path, flags) as descriptor:
+                if file_size is not None and (size := os.fstat(descriptor).st_size) != file_size:
+                    raise OSError(errno.EIO, f"holds {size} bytes, not {file_size}")
+                _move_all(call, descriptor, buffers.copy(), offset, needed)
         except OSError as error:
             if not direct or error.errno not in (errno.EINVAL, errno.ENOTSUP):
-                raise OSError(error.errno, error.strerror, str(path)) from None
-            if self._options.insist_on_direct:
+                raise
+            if self.options.insist_on_direct:
                 raise OSError(error.errno, "the file system refuses O_DIRECT", str(path)) from None
             self._direct = False
-            self._with_file(path, flags, move)
+            self._move(call, path, buffers, offset, needed, file_size)
         else:
             with self._lock:
-                self.bytes += moved
-                self.direct_bytes += moved if direct else 0
+                self.calls += 1
+
+    def _count(self, nbytes: int) -> None:
+        """Of arrays, in this thread's last move."""
+        with self._lock:
+            self.bytes += nbytes
+            self.direct_bytes += nbytes if self._thread.was_direct else 0
 
     @contextlib.contextmanager
     def _opened(self, path: Path, flags: int) -> Iterator[int]:
@@ -243,7 +266,7 @@ class Transfer:
                     os.close(self._held_open.popitem()[1])
 
     def _in_parallel(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        return in_parallel(work, items, self._options.threads)
+        return in_parallel(work, items, self.options.threads)
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 8) -> list[R]:
@@ -255,15 +278,23 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 8) ->
         pool.shutdown(cancel_futures=True)
 
 
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _buffers(routes: list[Route]) -> list[memoryview]:
+    return [buffer.data for route in routes for buffer in route.buffers if buffer.size]
+
+
 def _move_all(
-    call: Callable[[int, list[memoryview], int], int],
-    descriptor: int,
-    routes: list[Route],
-    offset: int,
-    needed: int,
+    call: _SystemCall, descriptor: int, views: list[memoryview], offset: int, needed: int
 ) -> None:
     """Repeats preadv or pwritev until `needed` bytes have moved."""
-    views, done = [buffer.data for route in routes for buffer in route.buffers if buffer.size], 0
+    done = 0
     while done < needed:
         count = call(descriptor, views, offset + done)
         if count == 0:

@@ -30,7 +30,7 @@ class ZarrArray(NamedTuple):
     dtype: str
     trailer: Trailer | None  # None if a chunk is not its bare bytes, as when it is compressed.
     key_prefix: tuple[str, ...] = ("c",)
-    separator: str = "."  # With dots, a leaf in a plain folder is one folder, whatever its rank.
+    separator: str = "."
 
     @classmethod
     def parse(cls, name: str, content: bytes) -> "ZarrArray":
@@ -113,9 +113,7 @@ def contiguous_chunk_shape(shape: Sequence[int], item_size: int, target: int) ->
         small = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
         divisors = {*small, *(length // n for n in small)}
         fitting = [n for n in divisors if n * row_bytes <= target]
-        # Whole pages can be written from where they lie, with no copy.
-        near = [n for n in fitting if n * row_bytes >= target // 8]
-        rows = max([n for n in near if n * row_bytes % 4096 == 0] or near or [0])
+        rows = max([n for n in fitting if n * row_bytes >= target // 8], default=0)
         if length in fitting:
             rows = length
         elif not rows:  # A prime length: one large chunk is better than thousands of tiny ones.

@@ -13,7 +13,7 @@ import numpy as np
 
 from hpcckpt.direct.reading import Reader, Shard
 from hpcckpt.direct.restoring import assemble
-from hpcckpt.direct.stores import store_in
+from hpcckpt.direct.stores import SavedTree
 from hpcckpt.engines.engine import Engine, Spec, TrainingWork
 from hpcckpt.engines.jax_common import training
 from hpcckpt.engines.jax_common.runtime import shardings
@@ -60,7 +60,7 @@ class JaxTree(Engine[Spec, Tree]):
 
     def chunk_files(self, folder: Path) -> list[Path]:
         """The files that hold this rank's shards, unless they are packed and compressed."""
-        store = store_in(folder, self.ranks.rank)
+        store = SavedTree(folder)
         arrays = store.arrays([leaf.name.replace("/", ".") for leaf in self.reading.leaves])
         shards = []
         for leaf, array in zip(self.reading.leaves, arrays, strict=True):

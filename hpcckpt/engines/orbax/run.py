@@ -8,21 +8,35 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import orbax.checkpoint as ocp
 import tensorstore
 from orbax.checkpoint import type_handlers, v1
 
-from hpcckpt.direct.checkpointer import ReportingHandler, all_processes, sync_metadata
+from hpcckpt.direct.trees import all_processes
 from hpcckpt.engines.engine import Moved, PendingSave, Restored
 from hpcckpt.engines.jax_common.tree import JaxTree, Tree
 from hpcckpt.engines.orbax.spec import OrbaxSpec
-from hpcckpt.storage.stages import Stage
+from hpcckpt.storage import durable
+from hpcckpt.storage.stages import BeginStage, Stage
 from hpcckpt.workload.layout import source_ranks
 
 _TREE_FOLDER = "state"
+_SMALL_FILES = ("_CHECKPOINT_METADATA", "commit_success.txt", "orbax.checkpoint", "_METADATA")
+
+
+class _ReportingHandler(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
+    """Says when the first process begins to merge the indexes, which Orbax tells only later."""
+
+    def __init__(self, *, on_stage: BeginStage, **options: Any) -> None:
+        super().__init__(**options)
+        self._on_stage = on_stage
+
+    def finalize(self, directory: object) -> None:
+        self._on_stage(Stage.COMMIT)
+        super().finalize(directory)
 
 
 class Orbax(JaxTree[OrbaxSpec]):
@@ -46,7 +60,7 @@ class Orbax(JaxTree[OrbaxSpec]):
             with watching:
                 self._checkpointer.wait_until_finished()
             self.begin_stage(Stage.COMMIT)
-            sync_metadata(path, path / _TREE_FOLDER)
+            _sync_metadata(path)
             moved = _file_bytes("written") - before
             return Moved(moved, synced_bytes=moved if self._tensorstore_fsyncs else 0)
 
@@ -92,7 +106,7 @@ class Orbax(JaxTree[OrbaxSpec]):
             ),
         }
         # The outer handler takes its limit only in whole GB, and cannot do without one.
-        inner = ReportingHandler(
+        inner = _ReportingHandler(
             on_stage=self.begin_stage,
             save_concurrent_bytes=spec.bytes_in_flight or None,
             save_device_host_concurrent_bytes=spec.transfer_limit or None,
@@ -145,6 +159,16 @@ class Orbax(JaxTree[OrbaxSpec]):
             getattr(owner, attribute)  # Orbax would accept a name that it does not know.
             setattr(owner, attribute, value)
         return context
+
+
+def _sync_metadata(checkpoint: Path) -> None:
+    """Orbax fsyncs its arrays, but neither its small files nor the rename that commits them."""
+    if jax.process_index() == 0:
+        for folder in (checkpoint / _TREE_FOLDER, checkpoint):
+            for path in (*(folder / name for name in _SMALL_FILES), folder):
+                if path.exists():
+                    durable.fsync(path)
+        durable.fsync(checkpoint.parent)
 
 
 def _file_bytes(direction: Literal["read", "written"]) -> int:

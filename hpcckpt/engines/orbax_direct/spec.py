@@ -11,7 +11,7 @@ from hpcckpt.parsing.keys import switch
 from hpcckpt.text import MIB
 from hpcckpt.workload.layout import Layout
 
-_METADATA_FILES = 9
+_METADATA_FILES = 11
 _FILES_PER_RANK = 5  # The values, their index, its manifest, and two folders.
 
 

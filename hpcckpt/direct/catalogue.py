@@ -1,0 +1,59 @@
+"""A tree's file that says how each of our arrays is stored, and who wrote each piece of it.
+
+A reader then needs only the indexes of those writers, and not the merged one, which grows with
+the job. Stock Orbax ignores the file.
+"""
+
+import errno
+from pathlib import Path
+
+import msgspec
+
+from hpcckpt.storage.boxes import Box
+from hpcckpt.storage.zarr import Trailer, ZarrArray
+
+FILE = "_hpcckpt_catalogue.json"
+
+
+class StoredKind(msgspec.Struct, frozen=True):
+    """What the leaves of one shape, type and sharding have in common."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    piece_shape: tuple[int, ...]  # What one device writes. It is one chunk, or several.
+    chunk_shape: tuple[int, ...]
+    has_checksums: bool
+
+    def array(self, name: str) -> ZarrArray:
+        trailer = Trailer.CHECKSUM if self.has_checksums else Trailer.NONE
+        return ZarrArray(name, self.shape, self.chunk_shape, self.dtype, trailer)
+
+    def piece_number(self, part: Box) -> int:
+        """Of the piece that holds this part, in C order."""
+        number = 0
+        for (start, _), length, piece in zip(part, self.shape, self.piece_shape, strict=True):
+            number = number * (length // piece) + start // piece
+        return number
+
+
+class Catalogue(msgspec.Struct):
+    kinds: list[StoredKind] = []
+    writer_lists: list[tuple[int, ...]] = []  # Each has the process that wrote each piece.
+    writer_list_of_kind: list[int] = []
+    kind_of_leaf: dict[str, int] = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> "Catalogue":
+        """An empty one for a tree of stock Orbax's, or of an earlier release."""
+        try:
+            return msgspec.json.decode((folder / FILE).read_bytes(), type=cls)
+        except FileNotFoundError:
+            return cls()
+        except ValueError as error:
+            raise OSError(errno.EIO, f"is damaged ({error})", str(folder / FILE)) from None
+
+    def writer(self, name: str, part: Box) -> int | None:
+        if (kind := self.kind_of_leaf.get(name)) is None:
+            return None
+        writers = self.writer_lists[self.writer_list_of_kind[kind]]
+        return writers[self.kinds[kind].piece_number(part)]

@@ -1,0 +1,39 @@
+"""Handlers for Orbax's v0 Checkpointer and CheckpointManager."""
+
+import copy
+import functools
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from orbax.checkpoint._src.serialization.type_handler_registry import GLOBAL_TYPE_HANDLER_REGISTRY
+
+from hpcckpt.direct import leaves
+from hpcckpt.direct.options import DirectOptions
+from hpcckpt.direct.trees import DirectTrees, all_processes
+
+
+def pytree_handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
+    """For PyTreeSave and PyTreeRestore. Options are those of DirectOptions."""
+    own = DirectOptions(**options)
+    wrap = functools.cache(lambda stock: leaves.wrapped(stock, own))
+    registry = copy.copy(GLOBAL_TYPE_HANDLER_REGISTRY)  # With the types that a script has added.
+    registry._type_registry = [(takes, wrap(stock)) for takes, stock in registry._type_registry]
+    registry._typestr_registry = {n: wrap(stock) for n, stock in registry._typestr_registry.items()}
+    # A subclass would not do: Orbax records the handler's class in the checkpoint, and a reader
+    # without hpcckpt must know it.
+    handler = ocp.PyTreeCheckpointHandler(
+        use_zarr3=True,
+        use_compression=False,
+        type_handler_registry=registry,
+        multiprocessing_options=all_processes(),
+    )
+    handler._handler_impl = DirectTrees(handler._handler_impl, registry.get(jax.Array), own)
+    return handler
+
+
+def standard_handler(**options: Any) -> ocp.StandardCheckpointHandler:
+    """The same for StandardSave and StandardRestore."""
+    handler = ocp.StandardCheckpointHandler()
+    handler._impl = pytree_handler(**options)
+    return handler

@@ -1,0 +1,41 @@
+"""Orbax's reading of a tree's structure, and its last step of a save, each with our seal."""
+
+import asyncio
+import errno
+from pathlib import Path
+from typing import Any
+
+from orbax.checkpoint._src.metadata.metadata_manager import MetadataManager
+
+from hpcckpt.direct import catalogue, seal
+from hpcckpt.direct.leaves import is_local
+from hpcckpt.storage import ocdbt
+from hpcckpt.storage.stages import BeginStage, Stage
+
+TREE_METADATA = "_METADATA"
+
+
+class SealedMetadata(MetadataManager):  # type: ignore[misc]
+    def __init__(self, stock: MetadataManager, on_stage: BeginStage) -> None:
+        self.__dict__ = dict(vars(stock))
+        self._array_metadata_store = None  # It would expect every array in a file of each process.
+        self._on_stage = on_stage
+
+    async def read_metadata_file(self, directory: Path, **options: Any) -> Any:
+        if is_local(directory):
+            await asyncio.to_thread(seal.verify, Path(directory))
+        try:
+            return await super().read_metadata_file(directory, **options)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            file = str(directory / TREE_METADATA)
+            raise OSError(errno.EIO, f"is damaged ({error!r})", file) from error
+
+    async def finalize_async(self, directory: Path) -> None:
+        """On the first process, once all have written."""
+        self._on_stage(Stage.COMMIT)
+        if is_local(directory) and (directory / catalogue.FILE).exists():
+            await asyncio.to_thread(ocdbt.merge, Path(directory))
+        else:
+            await super().finalize_async(directory)
+        if is_local(directory):
+            await asyncio.to_thread(seal.write, Path(directory))

@@ -1,0 +1,50 @@
+"""Checksums of a tree's files that have none of their own: its structure, strings and the like."""
+
+import errno
+import os
+from pathlib import Path
+
+import msgspec
+from fastcrc import crc32
+
+from hpcckpt.storage import ocdbt
+from hpcckpt.storage.zarr import HEADER_NAMES
+
+FILE = "_hpcckpt_checksums.json"
+# OCDBT checksums its own index, and Orbax writes the last two after the tree is complete.
+_NOT_SEALED = {"d", ocdbt.MANIFEST, FILE, "_CHECKPOINT_METADATA", "commit_success.txt"}
+
+
+def write(folder: Path) -> None:
+    files = []
+    for name in sorted(set(os.listdir(folder))):
+        is_an_array = any((folder / name / header).exists() for header in HEADER_NAMES)
+        if is_an_array or not (name in _NOT_SEALED or name.startswith(ocdbt.PROCESS_PREFIX)):
+            files += [
+                path for path in (folder / name, *(folder / name).rglob("*")) if path.is_file()
+            ]
+    arrays = {file.parent for file in files if file.name in HEADER_NAMES}
+    sums = {
+        str(file.relative_to(folder)): crc32.iscsi(file.read_bytes())
+        for file in files
+        if file.name in HEADER_NAMES or arrays.isdisjoint(file.parents)  # A chunk has its own.
+    }
+    (folder / FILE).write_bytes(msgspec.json.encode(sums))
+
+
+def verify(folder: Path) -> None:
+    """A tree of stock Orbax's, or of an earlier release, has nothing to verify against."""
+    try:
+        sums = msgspec.json.decode((folder / FILE).read_bytes(), type=dict[str, int])
+    except FileNotFoundError:
+        return
+    except ValueError as error:
+        raise OSError(errno.EIO, f"is damaged ({error})", str(folder / FILE)) from None
+    for name, expected in sums.items():
+        file = folder / name
+        if not file.is_file() or crc32.iscsi(file.read_bytes()) != expected:
+            problem = (
+                f"this file is missing or fails its checksum in {FILE}. Restore another step, or "
+                "delete that list if you changed the checkpoint on purpose"
+            )
+            raise OSError(errno.EIO, problem, str(file))
