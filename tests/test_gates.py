@@ -8,7 +8,7 @@ import pytest
 
 from hpcckpt.records.study import Study
 from tests.support import QUICK, collected, edit_json, hpcckpt, rendered, with_own_mounts
-from tests.synthetic import make_run
+from tests.synthetic import add_records, make_run
 from tests.test_study import run_dirs, synthetic
 from tests.test_trend import DAYS, nightly
 
@@ -79,6 +79,65 @@ def test_each_workload_of_a_night_is_judged():
         night()
     gate().expect(1, "REGRESSION", "No regression")
     night()  # The other is no longer run.
+    gate().expect(0)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("engine=orbax", "engine=raw"),
+        ("stripe_count=1", "stripe_count=8"),
+        ("checkpoint_folder=/scratch/a", "checkpoint_folder=/scratch/b"),
+        ("checkpoint_folder=/scratch/{} nodes=4", "checkpoint_folder=/scratch/{}"),
+    ],
+)
+def test_runs_of_a_night_that_differ_in_one_setting_are_each_held_to_their_own(first, second):
+    codes = []
+    for day, seconds in enumerate([*DAYS[:4], 8.0]):
+        night(seconds, first.format(day))
+        night(8.0, second.format(day))
+        codes += [gate().code] if day >= 3 else []
+    assert codes == [0, 1]
+
+
+def test_a_single_experiment_is_not_a_part_of_the_night():
+    nightly(DAYS[:4])
+    night(8.0, "stripe_count=1")
+    night()
+    gate().expect(0)
+
+
+def nightly_study(name, first_seconds, vary):
+    hpcckpt(f"study --site slurm --vary {vary} --run-dir runs/{name} --render-only").expect(0)
+    for (_, run), each in zip(Study.open(f"runs/{name}").runs, (first_seconds, 2.0), strict=True):
+        add_records(run, seconds=lambda _, __, n, s=each: s * (1 + n / 1000))
+    return Path("runs", name, "study.json")
+
+
+@pytest.mark.parametrize("vary", ["engine=orbax,raw", "label=a,b"])
+def test_every_run_of_the_newest_study_is_judged(vary):
+    studies = [
+        nightly_study(day, seconds, vary) for day, seconds in zip("abcd", DAYS, strict=False)
+    ]
+    studies[-2].write_text("")
+    gate().expect(0, "study.json is damaged")
+    studies[-1].write_text("")
+    gate().expect(1, "cannot be judged")
+    nightly_study("e", 8.0, vary)
+    gate().expect(1, "REGRESSION")
+
+
+def test_a_nights_first_run_counts_if_it_is_damaged_or_has_not_started():
+    for seconds in DAYS[:4]:
+        first = night(seconds, "nodes=4")
+        night()
+    (first / "plan.json").write_text("")
+    gate().expect(1, f"{first} may be the newest run")
+    rendered("--site slurm --nodes 4 --no-hpc", at="runs/tonight")
+    night()
+    gate().expect(3, "tonight, is not finished")
+    night(2.0, "nodes=4")
+    night()
     gate().expect(0)
 
 

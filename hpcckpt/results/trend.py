@@ -1,6 +1,5 @@
 """Every run below a folder in time order, and whether the newest have fallen behind their like."""
 
-import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -12,12 +11,12 @@ import msgspec
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.plan.plan import FORMAT
 from hpcckpt.records.history import History
-from hpcckpt.records.launch import Launch
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.study import STUDY_FILE, Study
 from hpcckpt.results import nightly, overlap
 from hpcckpt.results.advice.compare import differing_settings
 from hpcckpt.results.collect import collect, tell_interpreters_apart
+from hpcckpt.results.latest_round import Round, latest_round, shape_of
 from hpcckpt.results.report import Answer, Report, Result, Verdict
 from hpcckpt.results.storage import place_of, storage_change, storage_of
 
@@ -77,12 +76,17 @@ def trend_of(folder: Path, threshold: float | None) -> tuple[Trend, list[Workloa
         folder=str(folder), runs=[run.entry for run in runs], unreadable=list(unreadable.values())
     )
     if threshold is not None:
-        judged = _latest_round(runs)
-        answers = [_judge(run, runs, workloads, threshold) for run in judged]
+        latest = latest_round(reports)
+        judged = {report.run_dir for report in latest.runs}
+        answers = [
+            _judge(run, runs, workloads, latest, threshold)
+            for run in runs
+            if run.report.run_dir in judged
+        ]
         answers += [
             (Answer.FAIL, [f"{path} may be the newest run, and cannot be judged: {problem}"])
             for path, problem in unreadable.items()
-            if not (judged and _is_older(path, judged[0].report))
+            if latest.may_include(path)
         ]
         trend.judgement = [sentence for _, sentences in answers for sentence in sentences]
         trend.exit_code = Answer.worst(answer for answer, _ in answers)
@@ -103,42 +107,12 @@ def _run_dirs(top: Path, unreadable: dict[Path, str]) -> Iterator[Path]:
         elif "hpcckpt-run-id" in files:  # Checkpoints, which may be millions of files.
             below.clear()
         elif STUDY_FILE in files:
-            with contextlib.suppress(Failure):
-                if lost := Study.open(name).lost:
-                    unreadable[Path(name)] = " ".join(lost)
-
-
-def _is_older(unreadable: Path, report: Report) -> bool:
-    """By what is left of its records; failing that, by when its folder last changed."""
-    starts = []
-    with contextlib.suppress(OSError, Failure):
-        launches = [*unreadable.glob("invocations/*"), *unreadable.glob("*/invocations/*")]
-        starts = [Launch(path).load().invocation_start_time for path in launches]
-    if starts and report.start_time:
-        return max(starts) < report.start_time
-    return unreadable.stat().st_mtime < _rendered_at(report)
-
-
-def _rendered_at(report: Report) -> float:
-    return Path(report.run_dir, "plan.json").stat().st_mtime
-
-
-def _latest_round(runs: Sequence[Run]) -> list[Run]:
-    """The newest run, after that of each other workload that has come round again since its last.
-
-    The newest is the last to start, unless one that was rendered after it has not started.
-    """
-    started = [run for run in runs if run.report.start_time]
-    candidates = started[-1:] + [run for run in runs if not run.report.start_time]
-    if not candidates:
-        return []
-    newest = max(candidates, key=lambda run: _rendered_at(run.report))
-    before = [run for run in started if run.report.run_id != newest.report.run_id]
-    keys = [(_shape_of(run.report), place_of(run.report)) for run in before]
-    own_key = (_shape_of(newest.report), place_of(newest.report))
-    last_own = max((n for n, key in enumerate(keys) if key == own_key), default=len(keys))
-    others = dict(zip(keys[last_own + 1 :], before[last_own + 1 :], strict=True))
-    return [*(run for key, run in others.items() if key in keys[:last_own]), newest]
+            try:
+                problems = Study.open(name).lost
+            except Failure as error:
+                problems = [str(error)]
+            if problems:
+                unreadable[Path(name)] = " ".join(problems)
 
 
 def _entry(report: Report) -> Entry:
@@ -146,13 +120,8 @@ def _entry(report: Report) -> Entry:
     return Entry(**{name: getattr(report, name) for name in shared})
 
 
-def _shape_of(report: Report) -> str:
-    """The number of checkpoints, which comes first, does not make another workload."""
-    return report.workload.partition(" x ")[2]
-
-
 def _name_of_workload(report: Report) -> str:
-    return f"{_shape_of(report)}, on {storage_of(report)}"
+    return f"{shape_of(report)}, on {storage_of(report)}"
 
 
 def _workloads(runs: Sequence[Run]) -> list[Workload]:
@@ -170,7 +139,7 @@ def _workloads(runs: Sequence[Run]) -> list[Workload]:
 
 
 def _judge(
-    run: Run, runs: Sequence[Run], workloads: list[Workload], threshold: float
+    run: Run, runs: Sequence[Run], workloads: list[Workload], latest: Round, threshold: float
 ) -> tuple[Answer, list[str]]:
     entry, report = run
     names = [workload.name for workload in workloads]
@@ -186,10 +155,7 @@ def _judge(
         return Answer.FAIL, [*sentences, f"{moved} {cure}"]
 
     gate = nightly.Gate(threshold)
-    distinct = {each.report.run_id: each.report for each in workloads[index].runs}  # Copies go.
-    for earlier in distinct.values():
-        if earlier.run_id == report.run_id:
-            break
+    for earlier in latest.forerunners(report, [each.report for each in workloads[index].runs]):
         gate.judge(earlier)
     judgements = gate.judge(report)
     entry.regression = any(each.kind is nightly.Kind.REGRESSION for each in judgements)
