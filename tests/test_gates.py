@@ -176,6 +176,24 @@ def test_the_same_folder_on_another_file_system_fails_until_it_is_back():
     gate().expect(0)
 
 
+def test_a_lost_mount_fails_though_each_night_has_a_folder_of_its_own():
+    def night_on(kind, point, folder):
+        seen = {"fetched_bytes": None} if kind == "ext4" else {}
+        run = night(2.0, f"checkpoint_folder={folder}", filesystem=kind, **seen)
+        for path in run.glob("invocations/*/metadata.json"):
+            edit_json(path, lambda record: record["filesystem"].update(point=point))
+
+    for day in range(3):
+        night_on("lustre", "/scratch", f"/scratch/me/{day}")
+    for day in range(3, 8):
+        night_on("ext4", "/", f"/scratch/me/{day}")
+        gate().expect(1, "is on another file system: ext4 at /,", "Is it mounted?")
+    night_on("lustre", "/scratch", "/scratch/me/8")
+    gate().expect(0)
+    night_on("ext4", "/scratch/fast", "/scratch/fast/9")
+    gate().expect(3, "Needs 3 good earlier runs")
+
+
 def test_an_unproven_read_is_marked_and_passes_no_gate():
     base = nightly(DAYS)
     fast = night(0.2, **UNPROVEN)

@@ -1,6 +1,7 @@
 """Whether two runs measured the same storage."""
 
 import os
+from pathlib import PurePath
 from typing import NamedTuple
 
 from hpcckpt.results.report import Report
@@ -34,10 +35,21 @@ def place_of(report: Report) -> Place:
     )
 
 
+def was_mounted_for(earlier: Report, later: Report) -> bool:
+    """Whether the later run's folder would be on the earlier one's mount, were it there."""
+    site, folder = place_of(later)
+    if not (earlier.machine and later.machine) or site != place_of(earlier).site:
+        return False
+    mount = PurePath(earlier.machine.mount_point)
+    is_below = bool(mount.name) and PurePath(folder).is_relative_to(mount)
+    return is_below and mount.is_relative_to(later.machine.mount_point)  # Else it has its own.
+
+
 def storage_change(earlier: Report, later: Report) -> str:
-    """A sentence, if the same folder of the same site was on two file systems."""
+    """A sentence, if the same folder or mount point of the same site had two file systems."""
     before, after = storage_of(earlier), storage_of(later)
-    if not (before and after) or before == after or place_of(earlier) != place_of(later):
+    is_same_place = place_of(earlier) == place_of(later) or was_mounted_for(earlier, later)
+    if not (before and after and is_same_place) or before == after:
         return ""
     return (
         f"{place_of(later).folder} is on another file system: {after}, where {earlier.run_dir} had "

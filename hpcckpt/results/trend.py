@@ -18,7 +18,7 @@ from hpcckpt.results.advice.compare import differing_settings
 from hpcckpt.results.collect import collect, tell_interpreters_apart
 from hpcckpt.results.latest_round import Round, latest_round, shape_of
 from hpcckpt.results.report import Answer, Report, Result, Verdict
-from hpcckpt.results.storage import place_of, storage_change, storage_of
+from hpcckpt.results.storage import place_of, storage_change, storage_of, was_mounted_for
 
 
 class Entry(Verdict, kw_only=True):
@@ -164,7 +164,13 @@ def _judge(
 
 
 def _change_of_storage(report: Report, runs: Sequence[Run]) -> str:
-    """Against the first run in the same folder, so that a second night without it fails too."""
-    sound = (run.report for run in runs if run.report.is_sound and run.report.machine)
-    first = next(each for each in sound if place_of(each) == place_of(report))
-    return storage_change(first, report)
+    """Against the first run in the folder and on each mount, so that a second night fails too."""
+    sound = [run.report for run in runs if run.report.is_sound and run.report.machine]
+    in_folder = next(each for each in sound if place_of(each) == place_of(report))
+    on_mounts = {
+        each.machine.mount_point: each
+        for each in reversed(sound)
+        if each.machine and was_mounted_for(each, report)
+    }
+    changes = (storage_change(first, report) for first in (in_folder, *on_mounts.values()))
+    return next(filter(None, changes), "")
