@@ -58,6 +58,14 @@ def test_a_fall_that_lasts_never_becomes_the_usual(earlier, bad, codes):
     gate().expect(0)
 
 
+def test_a_fast_first_night_that_keeps_all_others_from_counting_is_named():
+    fluke = nightly([1.0])
+    nightly([2.0] * 4)
+    gate().expect(3, f"far below {fluke}", "move it out of this folder")
+    shutil.rmtree(fluke)
+    gate().expect(0)
+
+
 def test_stalls_are_a_doubt_once_and_a_regression_when_they_recur():
     nightly(DAYS)
     for code, words in ((3, "Stalled checkpoints lower it"), (1, "REGRESSION")):

@@ -34,6 +34,7 @@ class _Measured(NamedTuple):
     rate: float
     typical_time: float  # For a GiB, without stalled checkpoints.
     is_upper_bound: bool
+    run_dir: str
 
 
 _Key = tuple[str, Phase]  # A variant's name, and a phase.
@@ -48,6 +49,7 @@ class Judgement(NamedTuple):
     kind: Kind
     rate: float
     earlier_rates: list[float]
+    outdone_by: str  # An earlier run so much faster that this one will not count as good.
 
     @property
     def answer(self) -> Answer:
@@ -76,15 +78,18 @@ class Gate:
 
     def judge(self, report: Report) -> list[Judgement]:
         run = dict(_rates_of(report))
-        judgements = [
-            Judgement(*key, self._kind(key, run), own.rate, [e.rate for e in self._earlier(key)])
-            for key, own in run.items()
-        ]
+        judgements = [self._judgement(key, run) for key in run]
         if report.was_alone:  # One that shared the file system is no measure of the usual.
             answer = Answer.worst([report.exit_code, *(each.answer for each in judgements)])
             self._learn(run, judgements, has_failed=answer is Answer.FAIL)
         self._runs_seen += 1
         return judgements
+
+    def _judgement(self, key: _Key, run: _Run) -> Judgement:
+        own, earlier = run[key], self._earlier(key)
+        is_outdone = earlier and not _is_moderate(own, earlier)
+        fastest = max(earlier, key=lambda each: each.rate).run_dir if is_outdone else ""
+        return Judgement(*key, self._kind(key, run), own.rate, [e.rate for e in earlier], fastest)
 
     def _earlier(self, key: _Key) -> list[_Measured]:
         return self._good[key][-_MOST_EARLIER:]
@@ -166,7 +171,7 @@ def _rates_of(report: Report) -> Iterator[tuple[tuple[str, Phase], _Measured]]:
             typical = significance.typical(rates.seconds_per_gib)
             yield (
                 (result.name, phase),
-                _Measured(rates.gib_per_s or 0, typical, rates.is_upper_bound),
+                _Measured(rates.gib_per_s or 0, typical, rates.is_upper_bound, report.run_dir),
             )
 
 
@@ -181,7 +186,7 @@ _REMARKS = {
 
 
 def sentence(judgement: Judgement) -> str:
-    name, phase, kind, rate, earlier = judgement
+    name, phase, kind, rate, earlier, outdone_by = judgement
     words = f"{name}, {phase}: {text.rate(rate, kind is Kind.UNPROVEN)} GiB/s"
     if earlier:
         change = judgement.share_of_usual - 1
@@ -193,4 +198,9 @@ def sentence(judgement: Judgement) -> str:
             f"({text.count(len(earlier), 'earlier run')}: {least} to {most})"
         )
     too_few = f"Needs {FEWEST_EARLIER} good earlier runs of this workload, and has {len(earlier)}."
+    if outdone_by:
+        too_few += (
+            f" A run that is this far below {outdone_by} does not count as good. If that one was "
+            "unusually fast, move it out of this folder."
+        )
     return f"{words}. {_REMARKS.get(kind, too_few)}"
