@@ -94,6 +94,13 @@ def test_a_job_is_absent_only_if_pbs_says_so(monkeypatch, qstat, numbers, count,
     assert (len(found), gap is None) == (count, is_whole)
 
 
+@pytest.mark.parametrize("number", ["4711[].pbs01", "4711[3].pbs01", "4711[]"])
+def test_an_array_job_of_the_user_is_passed_over(monkeypatch, number):
+    stand_ins(monkeypatch, qselect=f"echo '{number}'", qstat="exit 1")
+    listing = RunDir.open(rendered(POLARIS)).scheduler.list_jobs({}, ["name"])
+    assert (listing.jobs, listing.gap) == ([], None)
+
+
 @pytest.mark.parametrize(("job", "number", "code"), [("running", 1, 0), ("finished", 2, 153)])
 def test_a_server_without_history(monkeypatch, job, number, code):
     with_x, without = replay(f"nohistory-{job}", 0), replay(f"nohistory-{job}-without-x", code)

@@ -14,6 +14,7 @@ from hpcckpt.schedulers.pbs_states import field, read_qstat
 from hpcckpt.schedulers.states import JobId, JobState, ListedJob, Listing, State, unanswered
 
 _JOB_ID = re.compile(r"^(\d+(?:\.[\w.-]+)?)\s*$", re.MULTILINE)
+_ARRAY_ID = re.compile(r"^\d+\[\d*\](?:\.[\w.-]+)?\s*$", re.MULTILINE)  # Never one of our jobs.
 _FINISHED, _UNKNOWN_ID = 35, 153
 # What qsub says of a script that it cannot read, and the server of a job that it rejects.
 _REFUSALS = re.compile(
@@ -117,7 +118,7 @@ def _select(*filters: str) -> tuple[list[str], JobState | None]:
     """The ids of the user's live jobs, and the state of all others if the list is in doubt."""
     reply = call("qselect", "-u", getpass.getuser(), *filters)
     ids = _JOB_ID.findall(reply.out)
-    if reply.ok and (ids or not (reply.out + reply.err).strip()):
+    if reply.ok and (ids or _ARRAY_ID.search(reply.out) or not (reply.out + reply.err).strip()):
         return ids, None
     return ids, unanswered(f"qselect: {reply.complaint[:300]}", reply.was_started)
 
