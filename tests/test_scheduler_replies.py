@@ -9,6 +9,7 @@ from hpcckpt.commands import Reply
 from hpcckpt.jobs.ledger import Ledger, Queued
 from hpcckpt.records.metadata import Cause
 from hpcckpt.records.rundir import RunDir
+from hpcckpt.schedulers.base import Refused, Waits
 from hpcckpt.schedulers.launchers import killed_task
 from hpcckpt.schedulers.slurm_states import job_state, read_squeue
 from hpcckpt.schedulers.states import Reason, State
@@ -106,6 +107,27 @@ def test_a_job_that_may_have_been_queued_keeps_its_run_and_is_not_queued_again(s
     hpcckpt("submit run --skip-checks").expect(3, "may have been queued")
     slurm.cache = None
     hpcckpt("submit run --skip-checks").expect(0, "the read job: 8, after 7")
+
+
+@pytest.mark.parametrize(
+    ("site", "words", "may_have_queued"),
+    [
+        ("slurm", "sbatch: No partition specified\nsbatch: error: Socket timed out", True),
+        ("slurm", "sbatch: No partition specified\nsbatch: error: new words", True),
+        ("slurm", "sbatch: error: Connection reset\nsbatch: error: Invalid account", True),
+        ("slurm", "Welcome!\nsbatch: error: Invalid account\nSee the user guide.", False),
+        ("slurm", "sbatch: unrecognized option '--x'\nTry sbatch --help", False),
+        ("pbs", "A project is required from May.\nqsub: cannot connect to server", True),
+        ("pbs", "A project is required from May.\nqsub: End of File", True),
+        ("pbs", "qsub: invalid option\nusage: qsub [-a date_time]\n\t[-c interval]", False),
+    ],
+)
+def test_only_the_last_error_can_be_a_refusal(monkeypatch, site, words, may_have_queued):
+    run = RunDir.open(rendered(f"--site {site}"))
+    monkeypatch.setattr(f"hpcckpt.schedulers.{site}.call", lambda *_, **__: Reply(1, "", words))
+    with pytest.raises(Refused) as refusal:
+        run.scheduler.submit(run.script("write"), "name", Waits(), ())
+    assert refusal.value.may_have_queued == may_have_queued
 
 
 def test_a_job_whose_id_was_lost_is_found_by_its_name(slurm, monkeypatch):

@@ -11,6 +11,14 @@ from hpcckpt.commands import Reply
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.schedulers.states import JobId, Listing
 
+_SILENCE = re.compile(
+    r"timed out|timeout|unable to contact|zero bytes|\bconnect|communication|try again",
+    re.IGNORECASE,
+)
+_ERROR_LINE = re.compile(
+    r"^(?:(?:sbatch|qsub|usage):|.*\b(?:error|failure):).*", re.IGNORECASE | re.MULTILINE
+)
+
 
 class Waits(NamedTuple):
     """The jobs that a new one waits for."""
@@ -33,13 +41,23 @@ class Demand(NamedTuple):
     node_memory: int
 
 
+def says_no(reply: Reply, known_refusals: re.Pattern[str]) -> bool:
+    """Only the last error counts, since a site's notices use the same words.
+
+    After a timeout or a lost connection, the scheduler may have taken the job whatever was said.
+    """
+    said = reply.err or reply.out
+    errors = _ERROR_LINE.findall(said) or said.strip().splitlines()
+    is_answered = reply.code and errors and not _SILENCE.search(reply.out + reply.err)
+    return bool(is_answered and known_refusals.search(errors[-1]))
+
+
 class Refused(Failure):
     """The scheduler gave no job id. Unless it said no in known words, the job may be queued."""
 
     def __init__(self, reply: Reply, known_refusals: re.Pattern[str]) -> None:
         super().__init__(reply.complaint)
-        said_no = bool(reply.code and known_refusals.search(reply.complaint))
-        self.may_have_queued = reply.was_started and not said_no
+        self.may_have_queued = reply.was_started and not says_no(reply, known_refusals)
 
 
 class NotChecked(Exception):

@@ -15,7 +15,7 @@ from hpcckpt.commands import Reply, call
 from hpcckpt.errors import Failure, InputError, unknown
 from hpcckpt.parsing.hosts import expand
 from hpcckpt.schedulers import slurm_states
-from hpcckpt.schedulers.base import Demand, NotChecked, Refused, Scheduler, Waits
+from hpcckpt.schedulers.base import Demand, NotChecked, Refused, Scheduler, Waits, says_no
 from hpcckpt.schedulers.slurm_variables import (
     directives_of,
     environment_for,
@@ -30,10 +30,11 @@ _REFUSALS = re.compile(
     r"|invalid (feature|node|generic resource|license|time limit)|mutually exclusive|batch script"
     r"|requested (node|partition|time|reservation|GRES)|violates accounting|permission denied"
     r"|specification (invalid|can not be satisfied)|more processors requested|dependency problem"
-    r"|no partition specified|not permitted to use|access denied to|partition not available",
+    r"|no partition specified|not permitted to use|access denied to|partition not available"
+    r"|for instance: #!|unix line breaks",  # The last lines of two longer errors.
     re.IGNORECASE,
 )
-_SILENCE = re.compile("timed out|unable to contact|zero bytes|connect|try again", re.IGNORECASE)
+_TRIAL_REFUSALS = re.compile(f"{_REFUSALS.pattern}|allocation failure", re.IGNORECASE)
 _JOB_ID = re.compile(
     r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE
 )
@@ -166,8 +167,7 @@ class Slurm(Scheduler):
         start = re.search(r"to start at (\S+)", reply.err)
         if reply.ok and start:
             return f"Slurm would take it, and expects it to start at {start[1]}"
-        is_verdict = _REFUSALS.search(reply.complaint) or "allocation failure" in reply.err
-        if reply.code and is_verdict and not _SILENCE.search(reply.err):
+        if says_no(reply, _TRIAL_REFUSALS):
             raise InputError(f"Slurm refuses it: {reply.complaint}")
         raise NotChecked(f"sbatch --test-only gave no verdict: {reply.complaint}")
 
