@@ -72,6 +72,8 @@ def test_one_of_several_partitions_may_still_start_a_job():
     ("reply", "is_whole"),
     [
         (Reply(0, f"Welcome!\n{HEADER}\n", "warning: your quota is nearly full"), True),
+        (Reply(0, f"CLUSTER: other\n{HEADER}\n", ""), True),
+        (Reply(0, "", ""), False),
         (Reply(0, f"{HEADER}\n7 R main\n", ""), False),
         (Reply(0, f"{HEADER}\n", "squeue: error: cluster b does not answer"), False),
         *((reply, False) for reply in FAULTS.values()),

@@ -49,7 +49,8 @@ _DEPENDENCY_FAILED = "DependencyNeverSatisfied"
 def read_squeue(reply: Reply) -> tuple[list[ListedJob], JobState | None]:
     """The jobs, and the state of all others if this may not be the whole list.
 
-    Sites wrap squeue and add text, so it is the header that shows an answer to be one.
+    Sites wrap squeue and add text, so it is the header that shows an answer to be one. squeue
+    prints it for an empty queue too.
     """
     jobs, cluster, has_header, is_whole = [], "", False, reply.ok and "error" not in reply.err
     for line in filter(None, map(str.strip, reply.out.splitlines())):
@@ -63,7 +64,7 @@ def read_squeue(reply: Reply) -> tuple[list[ListedJob], JobState | None]:
             has_header = True
         elif has_header and line[0].isdigit():
             is_whole = False
-    if is_whole and (has_header or not (reply.out + reply.err).strip()):
+    if is_whole and has_header:
         return jobs, None
     return jobs, unanswered(f"squeue: {reply.complaint[:300]}", reply.was_started)
 
