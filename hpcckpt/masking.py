@@ -18,7 +18,9 @@ _WORD = r"""(?:
     \\".*?\\" | "(?:\\.|[^"\\])*" | '[^']*' | `[^`]*` | \$?\((?:[^()]|\([^()]*\))*\) | \$\{[^}]*\}
     | \\. | [^\s;&|<>()'"`\\]
 )++ | ["'`(].*"""
-_NAME = r"(?<![\w.-])(?P<name>[A-Za-z_]\w*)(?:\[\w*\])?[+:]?="
+# Where it begins a word, a name may hold dots and dashes, or follow a short option: -eNAME=VALUE.
+_NAME = r"""(?P<name>(?<![^\s'"=,])-?[A-Za-z_][\w.-]*|(?<![\w.-])[A-Za-z_]\w*)(?:\[\w*\])?[+:]?="""
+_ARGUMENTS = rf"(?>{_WORD})(?:\s+(?>{_WORD}))*+"
 _SECRET_OPTION = rf"(?<![\w-])--?[\w-]*(?:{SECRET_NAME}|pass\b|auth\b)[\w-]*"
 
 
@@ -31,9 +33,10 @@ _VARIABLES = _patterns(
     rf"(?<!['\"])(?P<quote>['\"]){_NAME}(?P<value>.*?)(?=(?P=quote)(?:\s|$)|$)",  # 'NAME=a b'
     rf"{_NAME}(?P<value>{_WORD})",
     rf"(?<!\S)(?:-g?env|-{{0,2}}setenv)\s+(?P<name>\w+)\s+(?P<value>{_WORD})",
+    rf"\bprintf\s+-v\s*(?P<name>\w+)\s+(?P<value>{_ARGUMENTS})",
 )
 _PASSWORDS = _patterns(
-    r"(?<=://)(?P<value>[^\s/]+)(?=@)",
+    r"(?<=://)(?P<value>[^\s/:]*:\S*|[^\s/]+)(?=@)",  # A password may hold a slash.
     r"(?<![\w/])[\w.-]+:(?P<value>[^\s/@:,]+)(?=@[A-Za-z][\w-]*\.)",  # user:password@host.domain
     rf"(?<![\w-])(?:\w*(?:{SECRET_NAME})\w*|pass)=(?P<value>[^\s,]+)",  # Of a mount, or a URL.
     r"(?:authorization:\s*(?:\w+\s+)?|bearer\s+|(?:token|api-key):\s+)(?P<value>[^\s'\"]+)",
@@ -42,9 +45,12 @@ _PASSWORDS_IN_COMMANDS = _patterns(
     rf"{_SECRET_OPTION}(?:=|\s+(?!-))(?P<value>{_WORD})",
     rf"(?<!\S)(?:-u|--user)[=\s]*(?=\S*:)(?P<value>{_WORD})",
     rf"\b(?:sshpass|login)\b[^;&|]*?\s-p\s*(?P<value>{_WORD})",
-    rf"\w\s+login\s+(?:--\S+\s+)*(?P<value>(?!-)(?:{_WORD}))(?=\s*(?:[;&|]|$))",
+    rf"\w\s+login\s+(?:--\S+\s+)*(?P<value>(?!-)(?:{_WORD}))(?=\s*(?:[;&|]|$)|\s+--?\w)",
+    rf"\b(?:mysql|mariadb)[^;&|]*?\s(?-i:-p)(?P<value>{_WORD})",
+    r"""(?<!\S)(?:-H|--header)[=\s]*(?P<quote>['"])[\w-]+:\s*(?:(?:basic|bearer)\s+)?
+        (?P<value>.*?)(?=(?P=quote)(?:[\s;&|]|$)|$)""",
     # What is piped to a command, or into a file.
-    rf"\b(?:echo|printf)\s+(?P<value>(?>{_WORD})(?:\s+(?>{_WORD}))*+)(?=\s*(?:\|(?!\|)|>))",
+    rf"\b(?:echo|printf)\s+(?P<value>{_ARGUMENTS})(?=\s*(?:\|(?!\|)|>))",
     rf"<<<\s*(?P<value>{_WORD})",
 )
 _IN_COMMANDS = _VARIABLES + _PASSWORDS_IN_COMMANDS + _PASSWORDS
