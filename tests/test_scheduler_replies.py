@@ -281,6 +281,18 @@ def test_waiting_ends_for_a_job_that_will_not_start_and_leaves_it_queued(slurm, 
     assert slurm.live == [write, read]
 
 
+@pytest.mark.parametrize("words", ["does not answer", "is held"])
+def test_waiting_for_a_study_looks_past_a_run_that_is_complete(slurm, words):
+    hpcckpt(f"study {SMALLEST} --vary nodes=1,2 --run-dir study").expect(0)
+    write, read, next_write, _ = slurm.live
+    for job in (write, read):
+        slurm.start(job)
+        slurm.finish(job)
+    read.state, next_write.reason = "COMPLETING", "JobHeldAdmin"
+    slurm.fault = FAULTS["times out"] if words == "does not answer" else None
+    hpcckpt("submit study --wait --skip-checks").expect(3, words)
+
+
 def test_one_call_serves_all_the_jobs_of_a_study(slurm):
     hpcckpt(f"study {SMALLEST} --vary nodes=1,2,3,4 --run-dir study").expect(0)
     assert slurm.calls == ["squeue", *["sbatch"] * 8]

@@ -51,7 +51,8 @@ class StudyQueue:
             if live:
                 # A run that is tried again goes last, and the one at work is the one to show.
                 member, run = min(live, key=lambda each: self._waits_for_another(each[1]))
-                watch.has_changed(self._seen[run.path], member.name)
+                others = [self._seen[other.path] for _, other in live if other is not run]
+                watch.has_changed(self._seen[run.path], member.name, others)
                 waiting.sleep_until_records_change(run, pause)
             elif not obstacle:
                 return

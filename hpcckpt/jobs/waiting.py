@@ -1,6 +1,7 @@
 """--wait: polls until nothing more will happen, or until waiting cannot help."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from hpcckpt.jobs.submit import Say, Submission, Unfinished
@@ -21,23 +22,35 @@ class Watch:
     def __init__(self, folder: Path, say: Say) -> None:
         self._folder, self._say = folder, say
         self._last_seen, self._silent_polls = "", 0
+        self._stuck: set[str] = set()
 
-    def has_changed(self, seen: Survey, name: str = "") -> bool:
+    def has_changed(self, seen: Survey, name: str = "", others: Sequence[Survey] = ()) -> bool:
+        """Only `seen` is shown. The `others` are a study's live runs, which are waited for too."""
         summary = (name and f"{name}: ") + seen.standings.summary
         has_changed, self._last_seen = summary != self._last_seen, summary
         if has_changed:
             self._say(f"{time.strftime('%H:%M:%S')}  {summary}")
-        elif stuck := stuck_phase(seen.standings):  # Twice, since it may last only a moment.
-            raise Unfinished(what_holds_it(stuck, self._folder))
-        reasons = {each.reason for each in seen.standings if each.in_doubt}
-        is_at_work = any(not each.record.is_overdue for each in seen.history.running)
-        is_silent = bool(reasons & {Reason.NO_ANSWER, Reason.CANNOT_ASK}) and not is_at_work
-        self._silent_polls = self._silent_polls + 1 if is_silent else 0
+        self._check_none_is_stuck([seen, *others])
+        self._check_scheduler_answers([seen, *others])
+        return has_changed
+
+    def _check_none_is_stuck(self, surveys: Sequence[Survey]) -> None:
+        stuck = [phase for each in surveys if (phase := stuck_phase(each.standings))]
+        for phase in stuck:
+            if phase.job_id in self._stuck:  # Twice, since it may last only a moment.
+                raise Unfinished(what_holds_it(phase, self._folder))
+        self._stuck = {phase.job_id for phase in stuck}
+
+    def _check_scheduler_answers(self, surveys: Sequence[Survey]) -> None:
+        states = [job.state for each in surveys for job in each.live_jobs]
+        silences = [s.detail for s in states if s.reason in (Reason.NO_ANSWER, Reason.CANNOT_ASK)]
+        running = [launch for each in surveys for launch in each.history.running]
+        is_at_work = any(not each.record.is_overdue for each in running)
+        self._silent_polls = self._silent_polls + 1 if silences and not is_at_work else 0
         if self._silent_polls > MOST_FAILED_POLLS:
             raise Unfinished(
-                f"the scheduler does not answer ({summary}). Try hpcckpt status later."
+                f"the scheduler does not answer ({silences[0]}). Try hpcckpt status later."
             )
-        return has_changed
 
 
 def wait(run: RunDir, say: Say, read_is_queued: bool) -> None:
