@@ -95,6 +95,17 @@ def test_while_slurm_does_not_answer_nothing_is_done(slurm, fault):
     assert slurm.live == list(jobs)
 
 
+def test_waiting_submits_once_slurm_answers_again(slurm, monkeypatch):
+    def recover_and_run_the_jobs(*_):
+        slurm.fault = None
+        slurm.run_all()
+
+    rendered(SMALLEST.removesuffix("--skip-checks"))
+    slurm.fault = FAULTS["times out"]
+    monkeypatch.setattr("hpcckpt.jobs.waiting.sleep_until_records_change", recover_and_run_the_jobs)
+    hpcckpt("submit run --skip-checks --wait").expect(0, "Socket timed out", "Queued the write job")
+
+
 def test_waiting_ends_when_slurm_never_answers(slurm):
     submitted(slurm)
     slurm.fault = FAULTS["times out"]

@@ -195,8 +195,10 @@ def _launch(rendered: "RunDir", as_json: bool, wait: bool, fresh: bool) -> None:
     local, path = rendered.plan.site.is_local, shlex.quote(str(rendered.path))
     tell = say if as_json or wait or local else click.echo
     unfinished, was_missing = None, True
+    seen = jobs.before_any_job(rendered) if fresh else None
+    if wait and not (fresh or local):
+        seen = waiting.until_states_are_known(rendered, say)
     try:
-        seen = jobs.before_any_job(rendered) if fresh else None
         was_missing = jobs.Submission(rendered, tell).queue_missing(seen)
     except Refused as refusal:
         if refusal.may_have_queued:

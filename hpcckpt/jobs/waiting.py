@@ -53,6 +53,18 @@ class Watch:
             )
 
 
+def until_states_are_known(run: RunDir, say: Say) -> Survey:
+    """Or until a launch is seen at work. Before that, nobody can say what the run lacks."""
+    pause, watch = 1.0, Watch(run.path, say)
+    while True:
+        seen = survey(run)
+        if seen.history.running or not any(each.in_doubt for each in seen.standings):
+            return seen
+        watch.has_changed(seen)
+        sleep_until_records_change(run, pause)
+        pause = min(pause * 1.5, SLOWEST_POLL)
+
+
 def wait(run: RunDir, say: Say, read_is_queued: bool) -> None:
     """It queues a missing read, but never a second try."""
     pause, refusals, watch = 1.0, 0, Watch(run.path, say)
