@@ -329,6 +329,19 @@ def test_on_a_machine_without_the_scheduler_the_records_decide(slurm):
     hpcckpt("collect run").expect(1, "it got error")
 
 
+def test_without_the_scheduler_a_read_that_was_queued_by_hand_keeps_its_checkpoints(slurm):
+    run = RunDir.open(rendered(SMALLEST.removesuffix("--skip-checks")))
+    write, read = (slurm.add(run.job_name(each), run.script(each)) for each in ("write", "read"))
+    slurm.start(write)
+    slurm.finish(write)
+    slurm.fault = Reply(None, "", "squeue: No such file or directory", was_started=False)
+    hpcckpt("clean run").expect(1, "nothing was removed", "on a login node")
+    hpcckpt("cancel run").expect(3, "nothing was cancelled", "squeue: No such file")
+    slurm.start(read)
+    slurm.finish(read)
+    hpcckpt("clean run").expect(0, "Removed")
+
+
 @pytest.mark.parametrize("line", ["--verbose submit", "submit --verbose"])
 def test_verbose_shows_each_outside_command_and_its_reply(monkeypatch, line):
     stand_ins(monkeypatch, sbatch="echo 'Welcome!' >&2; echo 7", squeue="true")

@@ -7,6 +7,11 @@ from hpcckpt.schedulers.states import Reason, State
 
 
 def cancel(seen: Survey, say: Say) -> None:
+    if seen.unasked and not seen.live_jobs:
+        raise Unfinished(
+            f"nothing was cancelled, since the scheduler cannot be asked here ({seen.unasked}). "
+            "Type this on a login node."
+        )
     if not seen.live_jobs:
         say("No job of this run is queued or running.")
     left_alone = []

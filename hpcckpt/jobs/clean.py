@@ -24,6 +24,12 @@ def clean(seen: Survey, say: Say) -> None:
     run = seen.history.run
     check_owns_checkpoints(run)
     way_out = f"Wait, or first: hpcckpt cancel {shlex.quote(str(run.path))}"
+    if seen.unasked and os.path.lexists(run.checkpoints.path):
+        raise Failure(
+            "nothing was removed, since a queued job may need the checkpoints, and the scheduler "
+            f"cannot be asked here ({seen.unasked}). Type this on a login node. If you know that "
+            f"no job is queued, delete {run.checkpoints.path} yourself."
+        )
     # Before the lock is taken, since a job that is just starting would fail on finding it held.
     if live := [_describe(job) for job in seen.live_jobs]:
         raise Failure(f"nothing was removed, since {' and '.join(live)}. {way_out}")

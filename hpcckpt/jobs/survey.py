@@ -11,7 +11,7 @@ from hpcckpt.jobs.tracking import Tracker
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.standing import Job, Standings
-from hpcckpt.schedulers.states import Listing
+from hpcckpt.schedulers.states import Listing, Reason
 
 
 class Survey(NamedTuple):
@@ -19,6 +19,7 @@ class Survey(NamedTuple):
     standings: Standings
     live_jobs: list[Job]  # Those that may live, whatever they are for.
     ledger: Ledger  # As it was. If it has changed, this survey is out of date.
+    unasked: str = ""  # Why the scheduler cannot be asked here, if it may have jobs of the run.
 
 
 def survey(run: RunDir, even_if_complete: bool = False) -> Survey:
@@ -52,4 +53,8 @@ def _survey(before: Tracker, listing: Listing | None) -> Survey:
     jobs = tracker.jobs(listing)
     history = History.of(before.run, tracker.endings(jobs, listing))
     live_jobs = [job for job in jobs if job.state.may_live]
-    return Survey(history, Standings.of(history, jobs), live_jobs, tracker.ledger)
+    # One that was queued by hand leaves no trace until it starts. A copy of a run has no jobs.
+    may_have_jobs = not (before.run.is_elsewhere or history.complete("read"))
+    gap = listing.gap if may_have_jobs else None
+    unasked = gap.detail if gap and gap.reason is Reason.CANNOT_ASK else ""
+    return Survey(history, Standings.of(history, jobs), live_jobs, tracker.ledger, unasked)
