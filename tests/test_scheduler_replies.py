@@ -247,6 +247,29 @@ def test_a_job_that_ran_out_of_time_says_so_for_good(slurm, source):
         Path("run/logs/write.out").write_text("")
 
 
+@pytest.mark.parametrize(
+    ("longest", "advice"),
+    [("9h", "--queue long --walltime 2h"), ("90m", "--queue long --walltime 90m"), ("1h", "")],
+)
+def test_the_advice_after_a_timeout_fits_a_queue(slurm, longest, advice):
+    queues = f'queues.debug.max_walltime = "1h"\nqueues.long.max_walltime = "{longest}"'
+    Path("site.toml").write_text(f'extends = "slurm"\n{queues}')
+    write, _ = submitted(slurm, "--site site.toml --queue debug", started=True)
+    slurm.end(write, "TIMEOUT", Cause.SIGNAL)
+    command = hpcckpt("status run").expect(1).text.partition("Next: hpcckpt ")[2]
+    assert command.endswith(advice) and bool(command) == bool(advice)
+    if command:
+        hpcckpt(command, "--skip-checks").expect(0)
+
+
+def test_a_run_with_a_damaged_record_is_not_advised_to_go_on(slurm):
+    write, _ = submitted(slurm, started=True)
+    record = write.launch.path / "metadata.json"
+    slurm.end(write, "NODE_FAIL", None)
+    record.write_text("")
+    hpcckpt("status run").expect(1, "Next: hpcckpt submit --site slurm")
+
+
 def test_how_an_older_job_of_our_id_ended_is_not_told_of_ours(slurm):
     write, _ = submitted(slurm, started=True)
     slurm.end(write, "TIMEOUT", Cause.SIGNAL)

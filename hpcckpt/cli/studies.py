@@ -159,7 +159,8 @@ def show_study_status(rendered: "Study", as_json: bool) -> int:
     steps = [next_step(each.history, each.standings) for each in surveys]
     for (member, _), step in zip(rendered.runs, steps, strict=True):
         if step.action is Action.NEW_RUN:
-            click.echo(f"{member.name} cannot become valid. In its place: {step.command}")
+            instead = step.command and f" In its place: {step.command}"
+            click.echo(f"{member.name} cannot become valid.{instead}")
     if command := next_step_of_study(rendered.path, steps).command:
         click.echo(f"Next: {command}")
     return whole.exit_code

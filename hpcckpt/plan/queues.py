@@ -1,7 +1,10 @@
 """Picks a queue and a walltime that the scheduler will accept."""
 
+import contextlib
 import math
 from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from hpcckpt import text
 from hpcckpt.config.sites import Queue
@@ -41,6 +44,18 @@ def choose_queue(plan: Plan, attended: bool = False) -> tuple[Queue | None, int]
             key=lambda q: (not (q.takes_two or one_is_enough), 0 < q.max_walltime < comfortable),
         )
     return best, min(wanted, best.max_walltime or wanted)
+
+
+def more_time_than(limit: int, plan: Plan) -> tuple[str, int] | None:
+    """A queue, and twice the time or as near to that as any allows. The plan's own comes first."""
+    caps = {q.max_walltime for q in plan.site.queues if limit < q.max_walltime < 2 * limit}
+    for walltime in (2 * limit, *sorted(caps, reverse=True)):
+        for name in (plan.settings.queue, ""):
+            settings = replace(plan.settings, queue=name, walltime=walltime)
+            with contextlib.suppress(InputError):
+                queue, _ = choose_queue(replace(plan, settings=settings))
+                return name or (queue.target if queue else ""), walltime
+    return None
 
 
 def _asked(plan: Plan) -> list[Queue]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hpcckpt.config.settings import typed_form
 from hpcckpt.plan.plan import MAX_GAP
+from hpcckpt.plan.queues import more_time_than
 from hpcckpt.records.history import History
 from hpcckpt.records.metadata import Cause, now
 from hpcckpt.records.standing import Progress, Standing, Standings
@@ -46,7 +47,7 @@ def next_step(history: History, standings: Standings) -> NextStep:
         return NextStep(Action.CHANGE_SETTINGS)
     can_resume = write.progress is Progress.STOPPED and plan.settings.hpc
     if failed and failed.cause is Cause.OUT_OF_TIME and not can_resume:
-        return NextStep(Action.NEW_RUN, _with_twice_the_time(history, failed))
+        return NextStep(Action.NEW_RUN, _with_more_time(history, failed))
     if _cannot_become_valid(history, standings):
         return NextStep(Action.NEW_RUN, plan.command)
     return _typing(Action.SUBMIT, folder)
@@ -100,6 +101,8 @@ def _is_too_late_to_read(history: History, standings: Standings) -> bool:
 
 
 def _cannot_become_valid(history: History, standings: Standings) -> bool:
+    if history.damaged or history.foreign:  # No later launch clears these.
+        return True
     # Only a read of that very checkpoint clears an unreadable one, and a new write replaces it.
     is_replaced = standings.write.progress in (Progress.FAILED, Progress.CANCELLED)
     if history.wrong_bytes or (history.unreadable and is_replaced):
@@ -114,11 +117,19 @@ def _typing(action: Action, folder: Path) -> NextStep:
     return NextStep(action, f"hpcckpt {action.name.lower()} {shlex.quote(str(folder))}")
 
 
-def _with_twice_the_time(history: History, failed: Standing) -> str:
+def _with_more_time(history: History, failed: Standing) -> str:
+    """Empty if no queue allows a longer job."""
     plan = history.run.plan
     limit = max(plan.settings.walltime, failed.job.state.time_limit if failed.job else 0)
+    if not (found := more_time_than(limit, plan)):
+        return ""
+    queue, walltime = found
+    changes = {"--queue": queue} if queue != plan.settings.queue else {}
+    changes["--walltime"] = typed_form("walltime", walltime)
     words = shlex.split(plan.command)
-    if "--walltime" in words:
-        at = words.index("--walltime")
-        del words[at : at + 2]
-    return shlex.join([*words, "--walltime", typed_form("walltime", 2 * limit)])
+    for option, value in changes.items():
+        if option in words:
+            at = words.index(option)
+            del words[at : at + 2]
+        words += [option, value]
+    return shlex.join(words)
