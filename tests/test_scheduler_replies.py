@@ -345,6 +345,20 @@ def test_a_ledger_of_an_earlier_release_is_read(slurm):
     assert states(1) == ["failed", "held"]
 
 
+def test_with_a_damaged_ledger_jobs_are_found_by_name_and_not_queued_twice(slurm):
+    jobs = submitted(slurm)
+    Path("run/jobs.json").write_text("")
+    slurm.cache = ([], 0)
+    hpcckpt("submit run --skip-checks").expect(3, "may have been queued")
+    slurm.cache = None
+    assert states(3) == ["queued", "held"] and slurm.live == list(jobs)
+    hpcckpt("cancel run").expect(0, "Cancelled job 8", "Cancelled job 7")
+    slurm.let_pass(300)
+    hpcckpt("submit run --skip-checks").expect(0)
+    slurm.run_all()
+    assert states(0) == ["ok", "ok"]
+
+
 def test_on_a_machine_without_the_scheduler_the_records_decide(slurm):
     write, _ = submitted(slurm, started=True)
     slurm.end(write, "FAILED", Cause.ERROR)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from hpcckpt.plan.plan import FORMAT, Script
+from hpcckpt.plan.plan import FORMAT, PHASES, Script
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.records.stored import decode, encode
+from hpcckpt.records.stored import DamagedRecord, decode, encode
 from hpcckpt.schedulers.states import JobId
 from hpcckpt.storage.durable import write_atomically
 
@@ -41,7 +41,13 @@ class Ledger(msgspec.Struct):
     @classmethod
     def load(cls, run: RunDir) -> "Ledger":
         path = run.path / "jobs.json"
-        return decode(path, cls) if path.exists() else cls()
+        try:
+            return decode(path, cls) if path.exists() else cls()
+        except DamagedRecord:
+            # As after submissions that were cut short: their jobs are looked for by name.
+            scripts = dict.fromkeys(map(run.plan.script_of, PHASES))
+            lost_at = path.stat().st_mtime
+            return cls(jobs=[Queued.now(run, each)._replace(queued_at=lost_at) for each in scripts])
 
     def save(self, run: RunDir) -> None:
         write_atomically(run.path / "jobs.json", encode(self))
