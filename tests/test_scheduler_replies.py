@@ -220,6 +220,15 @@ def test_a_job_under_another_name_is_neither_queued_again_nor_cancelled(slurm, s
     assert slurm.live == [job]
 
 
+def test_a_job_that_is_requeued_after_a_cancel_is_as_slurm_lists_it(slurm):
+    write, _ = submitted(slurm)
+    hpcckpt("cancel run").expect(0)
+    write.state, write.reason = "PENDING", "JobHeldUser"
+    hpcckpt("status run").expect(3, "still ending")  # The answer may be older than the cancel.
+    slurm.let_pass(300)
+    hpcckpt("status run").expect(3, "write job 7 is held")
+
+
 def test_a_limit_that_was_raised_by_hand_counts(slurm):
     write, _ = submitted(slurm, started=True)
     path, write.limit = write.launch.path / "metadata.json", "3:00:00"

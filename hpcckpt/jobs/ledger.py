@@ -37,6 +37,7 @@ class Ledger(msgspec.Struct):
     format: int = FORMAT
     jobs: list[Queued] = []  # Oldest first.
     cancelled: list[str] = []
+    cancelled_at: float = 0  # Of the last of them, in seconds since 1970.
 
     @classmethod
     def load(cls, run: RunDir) -> "Ledger":

@@ -5,6 +5,8 @@ import shlex
 import time
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.jobs.avoid_writers import avoidable_writers
 from hpcckpt.jobs.ledger import Ledger, Queued
@@ -48,6 +50,7 @@ def cancel_job(run: RunDir, job: Job) -> None:
     if not (is_in_ledger or job.launches):
         ledger.jobs.append(Queued.now(run, job.script).of(job.id))
     ledger.cancelled.append(job.id.number)
+    ledger.cancelled_at = time.time()
     with contextlib.suppress(OSError):  # A full disk must not keep the other jobs alive.
         ledger.save(run)
 
@@ -182,7 +185,7 @@ class Submission:
             ).number
 
         ledger, entry = Ledger.load(run), Queued.now(run, script)
-        Ledger(jobs=[*ledger.jobs, entry], cancelled=ledger.cancelled).save(run)
+        replace(ledger, jobs=[*ledger.jobs, entry]).save(run)
         try:
             job = run.scheduler.submit(run.script(script), run.job_name(script), waits, avoid)
         except Refused as refusal:

@@ -101,7 +101,7 @@ class Tracker:
         for known in self._known:
             listed = self._find(known, listing)
             if known.id.number:
-                state = self._with_its_cause(known, self._state_of(known, listed, listing))
+                state = self._with_its_cause(known, self._state_of(known, listed, listing), listing)
                 launches = tuple(each.launch for each in known.launches)
                 jobs.append(Job(listed.id if listed else known.id, known.script, state, launches))
                 seen.add(known.id.number if listed else "")
@@ -113,7 +113,7 @@ class Tracker:
                 jobs.append(Job(known.id, known.script, state))
         for each, script in own:  # Queued by hand.
             if each.id.number not in seen and each.state.may_live:
-                is_cancelled = self.ledger.was_cancelled(each.id)
+                is_cancelled = self._is_cancelled(each.id, each.state, listing)
                 state = each.state._replace(reason=Reason.CANCELLED) if is_cancelled else each.state
                 jobs.append(Job(each.id, script, state))
         if listing.gap and listing.gap.reason is not Reason.CANNOT_ASK:
@@ -200,8 +200,14 @@ class Tracker:
         except OSError:
             return False
 
-    def _with_its_cause(self, known: _Known, state: JobState) -> JobState:
-        if state.state is not State.UNKNOWN and self.ledger.was_cancelled(known.id):
+    def _is_cancelled(self, job: JobId, state: JobState, listing: Listing) -> bool:
+        """One that is queued or running long after it was cancelled has been requeued."""
+        is_long_ago = listing.as_of - self.ledger.cancelled_at >= LONGEST_LAG
+        is_back = is_long_ago and state.state in (State.QUEUED, State.RUNNING)
+        return self.ledger.was_cancelled(job) and not is_back
+
+    def _with_its_cause(self, known: _Known, state: JobState, listing: Listing) -> JobState:
+        if state.state is not State.UNKNOWN and self._is_cancelled(known.id, state, listing):
             return state._replace(reason=Reason.CANCELLED)
         if self.run.scheduler.is_local and not state.may_live and self._log_says_out_of_time(known):
             return state._replace(reason=Reason.OUT_OF_TIME)
