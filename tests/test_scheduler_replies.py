@@ -229,6 +229,19 @@ def test_a_job_that_is_requeued_after_a_cancel_is_as_slurm_lists_it(slurm):
     hpcckpt("status run").expect(3, "write job 7 is held")
 
 
+def test_a_cancelled_read_of_an_earlier_write_does_not_make_it_write_for_ever(slurm):
+    Path("site.toml").write_text('extends = "slurm"\nqueues.debug.max_jobs = 1')
+    hpcckpt(f"submit {SMALLEST} --site site.toml --no-hpc --run-dir run").expect(3)
+    slurm.run_all()
+    hpcckpt("submit run").expect(0, "Queued the read job")
+    hpcckpt("cancel run").expect(0)
+    hpcckpt("submit run").expect(3, "both run again")
+    slurm.run_all()
+    hpcckpt("submit run").expect(0, "Queued the read job")
+    slurm.run_all()
+    assert states(0) == ["ok", "ok"]
+
+
 def test_a_limit_that_was_raised_by_hand_counts(slurm):
     write, _ = submitted(slurm, started=True)
     path, write.limit = write.launch.path / "metadata.json", "3:00:00"

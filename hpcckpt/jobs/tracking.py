@@ -31,6 +31,7 @@ class _Known:
     queued_at: float = 0
     launches_before: int = 0
     has_had_its_id_before: bool = False
+    precedes_a_write: bool = False  # A write was queued after it, and has not been cancelled.
     launches: list[Recorded] = field(default_factory=list)
 
     @property
@@ -65,7 +66,9 @@ class Tracker:
         jobs = []
         for index, entry in enumerate(queued):
             is_reused = any(earlier.job_id == entry.job_id for earlier in queued[:index])
-            jobs.append(_Known(entry.id_in(run), entry.script, *entry[2:], is_reused))
+            later = [each.id_in(run) for each in queued[index + 1 :] if each.script != "read"]
+            is_passed = any(job.number and not self.ledger.was_cancelled(job) for job in later)
+            jobs.append(_Known(entry.id_in(run), entry.script, *entry[2:], is_reused, is_passed))
         latest = list({job.script: job for job in jobs}.values())
         for each in history.launches:
             if each.record.job_id:
@@ -103,7 +106,11 @@ class Tracker:
             if known.id.number:
                 state = self._with_its_cause(known, self._state_of(known, listed, listing), listing)
                 launches = tuple(each.launch for each in known.launches)
-                jobs.append(Job(listed.id if listed else known.id, known.script, state, launches))
+                # A read that never ran for an earlier write is no failure of the present one.
+                if launches or state.may_live or not known.precedes_a_write:
+                    jobs.append(
+                        Job(listed.id if listed else known.id, known.script, state, launches)
+                    )
                 seen.add(known.id.number if listed else "")
                 continue
             is_listed = any(script == known.script and each.state.may_live for each, script in own)
