@@ -135,3 +135,9 @@ def test_csv_and_markdown_agree_with_the_json():
         seconds = [float(row["seconds"]) for row in rows if row["phase"] == phase]
         assert seconds == result[phase]["seconds"]
         assert f"| {result[phase]['gib_per_s']:.1f} (" in (run / "report.md").read_text()
+
+
+def test_a_plan_whose_command_has_an_open_quote_is_damaged():
+    run = make_run("run")
+    edit_json(run / "plan.json", lambda plan: plan.update(command="hpcckpt submit 'x"))
+    hpcckpt("collect run").expect(1, "plan.json is damaged")

@@ -47,6 +47,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     def is_coherent(self) -> bool:
         """What types alone cannot say of a plan that was read back."""
+        try:
+            shlex.split(self.command)
+            shlex.split(self.settings.python)
+        except ValueError:
+            return False
         layouts = (self.write, self.read)
         return (
             self.site.scheduler in SCHEDULERS
