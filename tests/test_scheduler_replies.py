@@ -292,6 +292,16 @@ def test_a_run_with_a_damaged_record_is_not_advised_to_go_on(slurm):
     hpcckpt("status run").expect(1, "Next: hpcckpt submit --site slurm")
 
 
+def test_a_write_that_gets_the_id_of_an_earlier_read_is_not_taken_for_it(slurm):
+    submitted(slurm)
+    hpcckpt("cancel run").expect(0)
+    slurm.jobs, slurm.next_id, run = [], 8, RunDir.open("run")
+    write = slurm.add(run.job_name("write"), run.script("write"))
+    slurm.let_pass(300)
+    hpcckpt("submit run --skip-checks").expect(0, "the read job: 9, after 8")
+    assert write in slurm.live
+
+
 def test_how_an_older_job_of_our_id_ended_is_not_told_of_ours(slurm):
     write, _ = submitted(slurm, started=True)
     slurm.end(write, "TIMEOUT", Cause.SIGNAL)

@@ -140,7 +140,8 @@ class Tracker:
 
     def _find(self, known: _Known, listing: Listing) -> ListedJob | None:
         for listed in listing.jobs:
-            is_ours = listed.id.name == known.id.name or self._script_of(listed)
+            has_its_script = self._script_of(listed) in (known.script, "job")
+            is_ours = listed.id.name == known.id.name or has_its_script
             if is_ours and listed.id.number == known.id.number:
                 is_too_early = listing.as_of - known.queued_at < LONGEST_LAG
                 may_be_earlier_job = known.has_had_its_id_before and is_too_early
