@@ -239,6 +239,8 @@ class Tracker:
     def _ending_of(self, recorded: Recorded, job: Job, listing: Listing) -> Ending | None:
         (launch, record), state = recorded, job.state
         noted, is_last = launch.job_ending(record), launch == job.launches[-1]
+        if record.status == "running" and launch.success_mark.exists():
+            return presumed_ending(launch, record)  # This node still sees an older record.
         if record.status == "running" and state.may_live:
             later = [each for each in self.history.launches if each.launch.number > launch.number]
             has_begun_again = any(each.began and each.launch in job.launches for each in later)
