@@ -240,6 +240,8 @@ class Slurm(Scheduler):
                 f"the run needs about {text.size(demand.node_memory)} of memory on each node, and "
                 f"the largest node of {name} has {text.size(memory)}. Use more nodes."
             )
+        if not nodes:
+            raise NotChecked(f"sinfo lists no nodes in partition {name}, so its size is unknown")
         return None
 
     def _reserved_by(self, reservations: str) -> set[str]:
@@ -253,13 +255,14 @@ class Slurm(Scheduler):
         )
 
     def _partitions(self) -> dict[str, _Partition]:
-        listing = self._sinfo("-o", "%P|%l|%s")
+        listing = self._sinfo("--all", "-o", "%P|%l|%s")
         return {
             name.rstrip("*"): _Partition(name.endswith("*"), limit, int(most or 0))
             for name, limit, most in re.findall(r"^(\S+)\|(\S+)\|\d+-?(\d*)", listing, re.MULTILINE)
         }
 
     def _nodes(self, partition: str) -> list[_Node]:
+        # sinfo refuses --all together with -p.
         listing = self._sinfo("-N", "-p", partition, "-o", "%N|%t|%m")
         return [
             _Node(name, not _UNUSABLE.search(state), "resv" in state, int(megabytes) * text.MIB)
@@ -267,7 +270,7 @@ class Slurm(Scheduler):
         ]
 
     def _sinfo(self, *args: str) -> str:
-        return self._call("sinfo", *_on(self._clusters), "--all", "-h", *args).out
+        return self._call("sinfo", *_on(self._clusters), "-h", *args).out
 
     def _sbatch(self, script: Path, avoid: Sequence[str], *options: str) -> Reply:
         content = _text_of(script)
