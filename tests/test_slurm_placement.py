@@ -44,7 +44,7 @@ def test_scripts_that_are_submitted_by_hand_run_on_the_named_nodes(cluster):
         ("--queue main,otehr", "Did you mean 'other'?"),
         ("--queue other --nodelist n1", "partition other has no node n1"),
         ("--exclude n[1-2] --read-nodes 3", "--exclude leaves 2 nodes"),
-        ("--reservation none", "reservation is invalid"),
+        ("--reservation absent", "reservation is invalid"),
     ],
 )
 def test_what_slurm_could_not_place_is_refused(cluster, options, words):
