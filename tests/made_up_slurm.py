@@ -112,6 +112,9 @@ class MadeUpSlurm:
         partition = "main*" if cluster == "home" else "far*"
         return Reply(0, "" if "-N" in words else f"{partition}|infinite|1-infinite\n", "")
 
+    def _scontrol(self, cluster, *words):
+        return Reply(0, "PartitionName=main AllowAccounts=ALL\n", "")
+
     def _scancel(self, cluster, *words):
         job = self.job(words[-1])
         if job in self.live and job.cluster == cluster and f"--name={job.name}" in words:

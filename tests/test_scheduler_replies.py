@@ -49,6 +49,12 @@ def states(code):
         ("SPECIAL_EXIT", "None", State.QUEUED, Reason.HELD),
         ("PENDING", "QOSMaxWallDurationPerJobLimit", State.QUEUED, Reason.CANNOT_START),
         ("PENDING", "Reservation r is invalid", State.QUEUED, Reason.CANNOT_START),
+        (
+            "PENDING",
+            "Job's account not known, so it can't use this partition (a allows b)",
+            State.QUEUED,
+            Reason.CANNOT_START,
+        ),
         ("PENDING", "DependencyNeverSatisfied", State.QUEUED, Reason.CANNOT_START),
         ("REQUEUED", "None", State.QUEUED, Reason.ORDINARY),
         ("SUSPENDED", "None", State.RUNNING, Reason.ORDINARY),

@@ -166,10 +166,26 @@ class Slurm(Scheduler):
         reply = self._sbatch(script, (), "--test-only")
         start = re.search(r"to start at (\S+)", reply.err)
         if reply.ok and start:
+            if partition := re.search(r"in partition (\S+)", reply.err):
+                self._check_account(partition[1], _text_of(script))
             return f"Slurm would take it, and expects it to start at {start[1]}"
         if says_no(reply, _TRIAL_REFUSALS):
             raise InputError(f"Slurm refuses it: {reply.complaint}")
         raise NotChecked(f"sbatch --test-only gave no verdict: {reply.complaint}")
+
+    def _check_account(self, partition: str, script: str) -> None:
+        """Unless a site sets EnforcePartLimits, Slurm takes such a job and never starts it."""
+        show = ("scontrol", *_on(self._clusters), "show")
+        found = re.search(r"AllowAccounts=(\S+)", self._call(*show, "partition", partition).out)
+        named = values_in(directives_of(script), "--account", "-A")
+        account = named[-1] if named else environment_for(script).get("SBATCH_ACCOUNT", "")
+        if not found or {"all", account.lower()} & set(found[1].lower().split(",")):
+            return
+        limit = f"partition {partition} takes only jobs of the accounts {found[1]}"
+        # With a database, a user has a default account, and one may lie below an allowed one.
+        if "accounting_storage/slurmdbd" in self._call(*show, "config").out:
+            raise NotChecked(f"Slurm would take it, but {limit}")
+        raise InputError(f"it would never start: {limit}. Change --queue or --account.")
 
     def ignored_variables(self, script: Path) -> list[str]:
         return ignored_with(_text_of(script))

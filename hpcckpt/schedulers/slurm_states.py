@@ -40,7 +40,7 @@ _HELD = re.compile(
 _CANNOT_START = re.compile(
     r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|MaxMemPerLimit|DeadLine"
     r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed"
-    r"|.*not (in group )?permitted to use this partition.*"
+    r"|.*not (in group )?permitted to use this partition.*|.*so it can't use this partition.*"
     r"|QOSMin\w+|(QOS|Assoc)Max\w+Per(Job|Node)\w*|ReservationInvalid|Reservation .* is invalid"
 )
 _DEPENDENCY_FAILED = "DependencyNeverSatisfied"
