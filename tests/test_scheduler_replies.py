@@ -397,10 +397,17 @@ def test_with_a_damaged_ledger_jobs_are_found_by_name_and_not_queued_twice(slurm
     assert states(0) == ["ok", "ok"]
 
 
-def test_on_a_machine_without_the_scheduler_the_records_decide(slurm):
+@pytest.mark.parametrize(
+    "reply",
+    [
+        Reply(None, "", "squeue: No such file or directory", was_started=False),
+        Reply(1, "", "squeue: fatal: Could not establish a configuration source"),
+    ],
+)
+def test_on_a_machine_without_the_scheduler_the_records_decide(slurm, reply):
     write, _ = submitted(slurm, started=True)
     slurm.end(write, "FAILED", Cause.ERROR)
-    slurm.fault = Reply(None, "", "squeue: No such file or directory", was_started=False)
+    slurm.fault = reply
     hpcckpt("collect run").expect(1, "it got error")
 
 

@@ -13,6 +13,7 @@ from hpcckpt.schedulers.states import JobId, JobState, ListedJob, Reason, State,
 SQUEUE_FORMAT = "%i|%T|%P|%l|%r|~|%j|~|%o"
 SACCT_FORMAT = "JobID,State,Timelimit,JobName"
 _SQUEUE_HEADER = "JOBID|STATE|"
+_NO_CLUSTER = "Could not establish a configuration source"  # Slurm is installed, and no more.
 _SQUEUE_ROW = re.compile(r"(\d[^|]*)\|([^|]+)\|([^|]*)\|([^|]*)\|(.*?)\|~\|(.*?)\|~\|(.*)")
 _SACCT_ROW = re.compile(r"^(\d+)\|([A-Z_]+)([^|\n]*)\|([^|\n]*)\|(.*)", re.MULTILINE)
 
@@ -66,7 +67,8 @@ def read_squeue(reply: Reply) -> tuple[list[ListedJob], JobState | None]:
             is_whole = False
     if is_whole and has_header:
         return jobs, None
-    return jobs, unanswered(f"squeue: {reply.complaint[:300]}", reply.was_started)
+    was_asked = reply.was_started and _NO_CLUSTER not in reply.err
+    return jobs, unanswered(f"squeue: {reply.complaint[:300]}", was_asked)
 
 
 def read_sacct(reply: Reply) -> list[ListedJob]:
