@@ -33,6 +33,12 @@ def replay(name, code):
     return "".join(f"cat {f} >&{1 + (f.suffix == '.stderr')}; " for f in files) + f"exit {code}"
 
 
+# Asked for jobs 6 and 11, the recorded server gave only 6.
+ONLY_THE_FIRST = (
+    f"if [[ $5 == 11.* ]]; then {replay('finished-exit3', 0)}; else {replay('two-jobs', 0)}; fi"
+)
+
+
 def listed(monkeypatch, qstat, *numbers):
     """What PBS says of these jobs: the state of each that it lists, and that of any other."""
     stand_ins(monkeypatch, qstat=qstat, qselect="true")
@@ -82,9 +88,9 @@ def test_rarer_states(fields, state):
 @pytest.mark.parametrize(
     ("qstat", "numbers", "count", "is_whole"),
     [
-        (replay("two-jobs", 0), "6.pbs1 11.pbs1", 2, True),
+        (ONLY_THE_FIRST, "6.pbs1 11.pbs1", 2, True),
         (replay("known-and-unknown", 153), "6.pbs1 9999.pbs1", 1, True),
-        (replay("two-jobs", 0), "6.pbs1 11.pbs1 12.pbs1", 2, False),
+        (ONLY_THE_FIRST, "6.pbs1 11.pbs1 12.pbs1", 2, False),
         (replay("server-down", 255), "6.pbs1", 0, False),
         ("echo 'qstat: licence expired' >&2; exit 153", "6.pbs1", 0, False),
     ],

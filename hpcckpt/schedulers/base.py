@@ -113,7 +113,7 @@ class Scheduler(abc.ABC):
         """The known jobs, each given with its run directory, and the user's live jobs.
 
         Of those, it need only have the ones with these names. The calls that it makes do not grow
-        with the number of jobs.
+        with the number of jobs, unless the scheduler answers for only some of them.
         """
 
     @abc.abstractmethod

@@ -124,6 +124,18 @@ def _select(*filters: str) -> tuple[list[str], JobState | None]:
 
 
 def _qstat(numbers: Sequence[str]) -> Listing:
+    """Some builds of OpenPBS put only the first job into their JSON. So it asks again."""
+    listing, left = _qstat_once(numbers)
+    while 0 < len(left) < len(numbers):
+        numbers = left
+        more, left = _qstat_once(numbers)
+        jobs = {job.id: job for job in listing.jobs + more.jobs}
+        listing = Listing(list(jobs.values()), min(listing.as_of, more.as_of), more.gap)
+    return listing
+
+
+def _qstat_once(numbers: Sequence[str]) -> tuple[Listing, list[str]]:
+    """With the jobs of which it says nothing."""
     asked_at = time.time()
     reply = call("qstat", "-x", "-f", "-F", "json", *numbers)
     if "job history" in reply.err:  # Where it is off, -x hides even running jobs.
@@ -134,10 +146,10 @@ def _qstat(numbers: Sequence[str]) -> Listing:
         r"Unknown Job Id (\d+)|qstat: (\d+)\S* Job has finished", reply.out + reply.err
     )
     accounted = {job.id.number.partition(".")[0] for job in jobs} | set(map("".join, gone))
-    is_whole = accounted >= {number.partition(".")[0] for number in numbers}
-    gap = None if is_whole else unanswered(f"qstat: {reply.complaint[:300]}", reply.was_started)
+    left = [number for number in numbers if number.partition(".")[0] not in accounted]
+    gap = unanswered(f"qstat: {reply.complaint[:300]}", reply.was_started) if left else None
     stamp = field("timestamp", reply.out)
-    return Listing(jobs, min(asked_at, int(stamp)) if stamp.isdigit() else asked_at, gap)
+    return Listing(jobs, min(asked_at, int(stamp)) if stamp.isdigit() else asked_at, gap), left
 
 
 SCHEDULER = Pbs
