@@ -426,6 +426,13 @@ def test_types_of_64_bits_are_narrowed_as_stock_orbax_narrows_them():
         jax.config.update("jax_enable_x64", True)
 
 
+@pytest.mark.parametrize("target", ["the arrays", "resharded", "in host memory"])
+def test_many_leaves_of_one_kind(target):
+    w = train_state()["w"]
+    tree = {"w": w, "layers": [w + 1, w + 2, *(jax.device_put(w + n, sharding()) for n in (3, 4))]}
+    assert compare_v1(tree, target) != RAISES
+
+
 def test_a_kept_plan_serves_only_the_tree_that_it_was_made_for():
     w = train_state()["w"]
     for tree in (

@@ -44,7 +44,7 @@ class DirectCheckpointer:
         registry = trees._type_handler_registry  # v1 alone refuses NumPy's scalars.
         registry.add(np.number, registry.get(float), override=True, ignore_warnings=True)
         args = _save_arguments(context, tree)
-        trees.plan(args)  # It may refuse the tree, and Orbax has made no folder yet.
+        trees.check(args)
         processes = context.multiprocessing.v0()
         # v1's own save begins with a collective, which on CPUs connects every pair of processes.
         saving = ocp.AsyncCheckpointer(

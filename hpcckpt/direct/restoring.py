@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax._src.interpreters import pxla
 from jax.sharding import AbstractMesh
 
 from hpcckpt.direct import devices
@@ -80,11 +81,29 @@ def restore(
     if any(devices.has_own_memory(holding[0]) for holding in wanted.values()):
         arrays = _Ring(reader, transfer, options.limit(orbax_limit)).restore(targets, wanted)
     else:  # On the CPU, the memory that is read into becomes the arrays.
-        on_host: dict[str, dict[Box, Array]] = {target.array.name: {} for target in targets}
-        for shard, data in zip(wanted, reader.read([*wanted], transfer), strict=True):
-            on_host[shard.array.name][shard.box] = data
-        arrays = [assemble(shape, sharding, on_host[a.name]) for a, shape, sharding in targets]
+        on_host = dict(zip(wanted, reader.read([*wanted], transfer), strict=True))
+        arrays = _assemble_all(targets, on_host)
     options.on_transfer(transfer)
+    return arrays
+
+
+def _assemble_all(targets: Sequence[Target], on_host: dict[Shard, Array]) -> list[jax.Array]:
+    """JAX's public call makes the first of each kind. It takes four times as long, to check."""
+    kinds: dict[object, tuple[Any, list[Any], list[Box]]] = {}
+    arrays: list[jax.Array] = []
+    for array, shape, sharding in targets:
+        if kind := kinds.get((shape, array.dtype, sharding)):
+            abstract, on_devices, boxes = kind
+            data = [on_host[Shard(array, box)] for box in boxes]
+            arrays.append(pxla.batched_device_put(abstract, sharding, data, on_devices))
+        else:
+            shards = {box: on_host[Shard(array, box)] for box in _holders(sharding, shape)}
+            arrays.append(first := assemble(shape, sharding, shards))
+            kinds[shape, array.dtype, sharding] = (
+                jax.typeof(first),
+                [shard.device for shard in first.addressable_shards],
+                [from_slices(shard.index, shape) for shard in first.addressable_shards],
+            )
     return arrays
 
 

@@ -26,6 +26,8 @@ from hpcckpt.direct.stores import OwnStore
 from hpcckpt.storage.stages import Stage
 from hpcckpt.storage.transfer import Transfer
 
+_Planned = tuple[Plan, list[tuple[KeyPath, Any]], list[Any], Any]  # Leaves, arguments, structure.
+
 
 def all_processes() -> ocp.options.MultiprocessingOptions:
     """Naming the processes makes Orbax meet at JAX's coordinator, and not in a collective."""
@@ -40,6 +42,7 @@ class DirectTrees(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
         self.arrays, self.options = arrays, options
         self._array_metadata_store = None
         self._metadata_manager = SealedMetadata(stock._metadata_manager, options.on_stage)
+        self._checked: _Planned | None = None
         commit.make_durable()
 
     @property
@@ -48,8 +51,11 @@ class DirectTrees(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
             self._save_concurrent_bytes, self._save_device_host_concurrent_bytes
         )
 
-    def plan(self, args: Any) -> tuple[Plan, list[tuple[KeyPath, Any]], list[Any], Any]:
-        """And the tree's leaves, their arguments and its structure. It refuses clashing names."""
+    def check(self, args: Any) -> None:
+        """Plans the next save now, so that a tree is refused before Orbax makes a folder for it."""
+        self._checked = self._plan(args)
+
+    def _plan(self, args: Any) -> _Planned:
         structure: Any
         flat, structure = jax.tree.flatten_with_path(args.item, is_leaf=is_empty_or_leaf)
         given = args.save_args
@@ -66,7 +72,8 @@ class DirectTrees(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
         return plan, flat, leaf_args, structure
 
     async def async_save(self, directory: Any, args: Any) -> Any:
-        plan, flat, leaf_args, structure = self.plan(args)
+        plan, flat, leaf_args, structure = self._checked or self._plan(args)
+        self._checked = None
         if plan.has_ours and (reason := self._why_stock_must_write(directory, args)):
             _say_once(f"hpcckpt.direct leaves the writing of arrays to stock Orbax: {reason}.")
         elif plan.has_ours:

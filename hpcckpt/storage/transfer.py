@@ -60,7 +60,6 @@ class Transfer:
         self.bytes = 0
         self.direct_bytes = 0
         self.synced_bytes = 0
-        self.calls = 0  # Of preadv and pwritev.
         self.options = options or IoOptions()
         self._begin_stage = begin_stage
         self._direct = bool(_O_DIRECT) and not self.options.buffered
@@ -229,9 +228,6 @@ class Transfer:
                 raise OSError(error.errno, "the file system refuses O_DIRECT", str(path)) from None
             self._direct = False
             self._move(call, path, buffers, offset, needed, file_size)
-        else:
-            with self._lock:
-                self.calls += 1
 
     def _count(self, nbytes: int) -> None:
         """Of arrays, in this thread's last move."""
