@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import engines, memory, overheads, yardsticks
+from benchmarks import engines, indexes, leaves, memory, overheads, yardsticks
 from benchmarks.runs import Workload
 from hpcckpt import text
 from hpcckpt.parsing import parsers
@@ -19,22 +19,26 @@ _OF_A_WORKLOAD = {
     "script": yardsticks.orbax_against_a_script,
     "memory": memory.peaks,
 }
-_PARTS = (*_OF_A_WORKLOAD, "overheads")
+_PARTS = (*_OF_A_WORKLOAD, "leaves", "indexes", "overheads")
 
 
 @click.command()
 @click.option("--only", "parts", multiple=True, type=click.Choice(_PARTS), default=_PARTS)
 @click.option("--size", "sizes", multiple=True, default=["1GiB", "10GiB"], show_default=True)
-@click.option("--leaves", multiple=True, type=click.Choice(_LEAVES), default=_LEAVES)
+@click.option("--leaves", "counts", multiple=True, type=click.Choice(_LEAVES), default=_LEAVES)
 @click.option("--rounds", default=5, show_default=True)
 @click.option("--folder", default=".", type=click.Path(exists=True), help="On the disk to use.")
-def main(parts: list[str], sizes: list[str], leaves: list[str], rounds: int, folder: str) -> None:
+def main(parts: list[str], sizes: list[str], counts: list[str], rounds: int, folder: str) -> None:
     with tempfile.TemporaryDirectory(prefix="hpcckpt-bench-", dir=folder) as name:
         scratch = Path(name).absolute()
-        for part, size, count in itertools.product(parts, sizes, leaves):
+        for part, size, count in itertools.product(parts, sizes, counts):
             if part in _OF_A_WORKLOAD:
                 workload = Workload(scratch, parsers.size(size), count == "many")
                 _show(f"{part}: {size}, {count} leaves", _OF_A_WORKLOAD[part](workload, rounds))
+        if "leaves" in parts:
+            _show("leaves: 1GiB", leaves.measure(scratch, text.GIB, rounds))
+        if "indexes" in parts:
+            _show("indexes", indexes.measure(scratch, rounds))
         if "overheads" in parts:
             _show("overheads", overheads.measure(scratch, rounds))
 
@@ -43,4 +47,5 @@ def _show(heading: str, rows: list[list[str]]) -> None:
     click.echo(f"\n{text.table([[heading, 'median (range)', 'target', ''], *rows])}")
 
 
-main()
+if __name__ == "__main__":
+    main()

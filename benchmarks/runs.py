@@ -63,6 +63,7 @@ def timed_steps(workload: Workload, *words: str, patch: str = "") -> list[Timed]
     run, verb, options = workload.scratch / "run", words[0], [*workload.words, *words[1:]]
     path = filter(None, [str(Path(__file__).with_name("patches")), os.environ.get("PYTHONPATH")])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(path), "BENCHMARK_PATCH": patch}
+    environment["BENCHMARK_READS"] = str(workload.scratch / "reads")
     output_of(*HPCCKPT, verb, *options, "--run-dir", run, env=environment)
     variants = json.loads((run / "plan.json").read_text())["variants"]
     found = []

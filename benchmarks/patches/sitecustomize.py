@@ -1,5 +1,6 @@
 """Changes to the ranks that only the benchmark makes. It puts this folder on their PYTHONPATH."""
 
+import atexit
 import os
 import sys
 
@@ -21,6 +22,21 @@ if "hpcckpt.ranks" in sys.orig_argv:
         from hpcckpt.engines.raw import run
 
         run.touch_pages = lambda shard: None
+
+        reads, preadv = [], os.preadv
+
+        def counted_preadv(descriptor, buffers, offset):
+            nbytes = preadv(descriptor, buffers, offset)
+            suffix = os.path.splitext(os.readlink(f"/proc/self/fd/{descriptor}"))[1]
+            reads.append(f"{suffix or '-'} {nbytes}\n")
+            return nbytes
+
+        def log_reads():
+            with open(os.environ["BENCHMARK_READS"], "a") as log:
+                log.write("".join(reads))
+
+        os.preadv = counted_preadv
+        atexit.register(log_reads)
 
     if patch == "as on GPUs":
         # CPU arrays need no copy to the host, so a limit on such copies would have nothing to hold.
