@@ -237,3 +237,26 @@ def test_a_failed_daos_mount_does_not_benchmark_tmp(home, monkeypatch):
     )
     line = f"submit --site aurora.toml --account X {QUICK} --ranks-per-node 2 --nodes 1 --wait"
     hpcckpt(f"{line} --one-job --daos pool:cont").expect(1, "not on daos", "Did a mount fail?")
+
+
+def test_json_is_never_shown_as_a_complaint(monkeypatch):
+    _, gap = listed(monkeypatch, replay("two-jobs", 0), "12.pbs1")
+    assert gap.detail == "qstat: its answer lacks 12.pbs1"
+
+
+def test_a_job_that_ends_between_qselect_and_qstat_is_not_called_queued(monkeypatch):
+    run = RunDir.open(rendered(POLARIS))
+    qstat = f"touch ended; {replay('nohistory-finished-without-x', 153)}"
+    stand_ins(monkeypatch, qselect="[[ -e ended ]] || echo 2.pbs1", qstat=qstat)
+    listing = run.scheduler.list_jobs({JobId("2.pbs1", "name"): run.path}, ["name"])
+    assert (listing.jobs, listing.gap) == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("letter", "substate", "holds"),
+    [("H", 20, "u"), ("H", 22, "us"), ("H", 22, "s"), ("Q", 10, "n")],
+)
+def test_the_comment_of_a_hold_is_shown_only_while_it_lasts(letter, substate, holds):
+    fields = {"job_state": letter, "substate": substate, "Hold_Types": holds}
+    [job] = read_qstat(json.dumps({"1.pbs1": fields | {"comment": "Job held by me on Monday"}}))
+    assert ("held by" in job.state.detail) == ("u" in holds)

@@ -92,6 +92,9 @@ class Pbs(Scheduler):
         listing = _qstat(numbers) if numbers else Listing([], time.time())
         # Some sites answer qstat from a cache. Only qselect then knows the newest jobs.
         unlisted = set(live) - {job.id.number for job in listing.jobs}
+        if unlisted:  # Or the job has ended since, on a server that keeps no history.
+            still_live, doubt = _select()
+            unlisted = unlisted if doubt else unlisted & set(still_live)
         newest = [job for job in known if job.number in unlisted]
         for name in names if unlisted - {job.number for job in newest} and not listing.gap else ():
             named, name_gap = _select("-N", name)
@@ -147,7 +150,9 @@ def _qstat_once(numbers: Sequence[str]) -> tuple[Listing, list[str]]:
     )
     accounted = {job.id.number.partition(".")[0] for job in jobs} | set(map("".join, gone))
     left = [number for number in numbers if number.partition(".")[0] not in accounted]
-    gap = unanswered(f"qstat: {reply.complaint[:300]}", reply.was_started) if left else None
+    is_only_json = not reply.err.strip() and "{" in reply.out
+    complaint = f"its answer lacks {', '.join(left)}" if is_only_json else reply.complaint
+    gap = unanswered(f"qstat: {complaint[:300]}", reply.was_started) if left else None
     stamp = field("timestamp", reply.out)
     return Listing(jobs, min(asked_at, int(stamp)) if stamp.isdigit() else asked_at, gap), left
 

@@ -49,6 +49,9 @@ def field(name: str, reply: str) -> str:
 def _state(fields: str) -> JobState:
     letter, substate = field("job_state", fields), field("substate", fields)
     comment, exit_status = field("comment", fields), field("Exit_status", fields)
+    by_person = bool(set(field("Hold_Types", fields)) & set("uop"))
+    if comment.startswith("Job held by") and not by_person:  # It outlasts the hold.
+        comment = ""
     state = _STATES.get(letter)
     if letter == _MOVED:
         state = State.QUEUED if substate in ("", _STILL_MOVED) else State.ENDED
@@ -63,7 +66,6 @@ def _state(fields: str) -> JobState:
         reason = Reason.OUT_OF_TIME
     elif letter == "H":
         # A dependency is a hold by the system. Any further one was set by a person.
-        by_person = bool(set(field("Hold_Types", fields)) & set("uop"))
         waits = substate in _WAITS_FOR_A_JOB or (not substate and field("depend", fields))
         is_held = by_person or not waits or "too many failed attempts" in comment
         reason = Reason.HELD if is_held else Reason.DEPENDENCY
