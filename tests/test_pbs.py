@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from hpcckpt.records.rundir import RunDir
+from hpcckpt.schedulers.base import Refused, Waits
 from hpcckpt.schedulers.pbs_states import read_qstat
 from hpcckpt.schedulers.states import JobId, Reason, State
 from tests.support import (
@@ -260,3 +261,24 @@ def test_the_comment_of_a_hold_is_shown_only_while_it_lasts(letter, substate, ho
     fields = {"job_state": letter, "substate": substate, "Hold_Types": holds}
     [job] = read_qstat(json.dumps({"1.pbs1": fields | {"comment": "Job held by me on Monday"}}))
     assert ("held by" in job.state.detail) == ("u" in holds)
+
+
+@pytest.mark.parametrize(
+    ("cause", "may_have_queued"),
+    [("Connection refused", False), ("Connection timed out", True), ("Connection reset", True)],
+)
+def test_only_a_refused_connection_has_certainly_queued_nothing(
+    monkeypatch, cause, may_have_queued
+):
+    words = f"{cause}\nqsub: cannot connect to server pbs1 (errno=15010)"
+    stand_ins(monkeypatch, qsub=f"echo '{words}' >&2; exit 162")
+    run = RunDir.open(rendered(POLARIS))
+    with pytest.raises(Refused) as refusal:
+        run.scheduler.submit(run.script("write"), "name", Waits(), ())
+    assert refusal.value.may_have_queued == may_have_queued
+
+
+def test_doctor_fails_while_the_server_is_down(monkeypatch):
+    down = replay("server-down", 255)
+    stand_ins(monkeypatch, qsub=down, qstat=down, qselect=down)
+    hpcckpt(f"doctor --site pbs {QUICK}").expect(1, "PBS does not answer")

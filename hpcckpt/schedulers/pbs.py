@@ -11,7 +11,7 @@ from hpcckpt.commands import call
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.schedulers.base import Demand, NotChecked, Refused, Scheduler, Waits
 from hpcckpt.schedulers.pbs_states import field, read_qstat
-from hpcckpt.schedulers.states import JobId, JobState, ListedJob, Listing, State, unanswered
+from hpcckpt.schedulers.states import JobId, JobState, ListedJob, Listing, Reason, State, unanswered
 
 _JOB_ID = re.compile(r"^(\d+(?:\.[\w.-]+)?)\s*$", re.MULTILINE)
 _ARRAY_ID = re.compile(r"^\d+\[\d*\](?:\.[\w.-]+)?\s*$", re.MULTILINE)  # Never one of our jobs.
@@ -24,6 +24,8 @@ _REFUSALS = re.compile(
     r"|no default queue",
     re.IGNORECASE,
 )
+# Unlike after a timeout or a dropped connection, the server cannot have seen the job.
+_NEVER_CONNECTED = re.compile(r"^Connection refused\nqsub: cannot connect to server ", re.MULTILINE)
 _RESOURCE_LIST = re.compile(r"-l\s*(\S+)")
 
 
@@ -83,7 +85,10 @@ class Pbs(Scheduler):
         reply = call("qsub", *options, "-N", name, str(script), env=env)
         ids = _JOB_ID.findall(reply.out)
         if not reply.ok or not ids:
-            raise Refused(reply, _REFUSALS)
+            refusal = Refused(reply, _REFUSALS)
+            if not ids and _NEVER_CONNECTED.search(reply.err):
+                refusal.may_have_queued = False
+            raise refusal
         return JobId(ids[-1], name)
 
     def list_jobs(self, known: Mapping[JobId, Path], names: Collection[str]) -> Listing:
@@ -115,6 +120,14 @@ class Pbs(Scheduler):
         raise NotChecked(
             "the queue's limits are not in the profile, and PBS checks them only in qsub"
         )
+
+    def try_script(self, script: Path) -> str:
+        _, gap = _select()
+        if gap and gap.reason is Reason.NO_ANSWER:
+            raise InputError(
+                f"PBS does not answer ({gap.detail}). Try again later, or ask the site's staff."
+            )
+        return super().try_script(script)
 
 
 def _select(*filters: str) -> tuple[list[str], JobState | None]:
