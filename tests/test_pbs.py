@@ -282,3 +282,16 @@ def test_doctor_fails_while_the_server_is_down(monkeypatch):
     down = replay("server-down", 255)
     stand_ins(monkeypatch, qsub=down, qstat=down, qselect=down)
     hpcckpt(f"doctor --site pbs {QUICK}").expect(1, "PBS does not answer")
+
+
+def test_no_job_waits_for_one_that_pbs_has_forgotten(home):
+    for state in ("busy", "no-history"):
+        (home / state).touch()
+    run = RunDir.open(rendered(f"{POLARIS} {QUICK} --queue capacity"))
+    gone, live = (shell("qsub", run.script("write")).out.strip() for _ in range(2))
+    shell("qdel", gone).expect(0)
+    job = run.scheduler.submit(run.script("read"), "name", Waits(None, (gone, live)), ())
+    fields = json.loads((home / "jobs" / job.number).read_text())
+    for number in (job.number, live):
+        shell("qdel", number)
+    assert (fields["job_state"], fields["depend"]) == ("Q", f"afterany:{live}")

@@ -79,6 +79,7 @@ class Pbs(Scheduler):
             raise InputError(f"PBS takes only ASCII in a log's path, not {self.run_dir}.")
 
     def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> JobId:
+        waits = waits._replace(to_end=_without_ended(waits.to_end))
         options = ["-W", f"depend={waits.as_dependency()}"] if any(waits) else []
         # With PBS_DPREFIX set, qsub would not see the directives.
         env = {key: value for key, value in os.environ.items() if key != "PBS_DPREFIX"}
@@ -137,6 +138,17 @@ def _select(*filters: str) -> tuple[list[str], JobState | None]:
     if reply.ok and (ids or _ARRAY_ID.search(reply.out) or not (reply.out + reply.err).strip()):
         return ids, None
     return ids, unanswered(f"qselect: {reply.complaint[:300]}", reply.was_started)
+
+
+def _without_ended(numbers: tuple[str, ...]) -> tuple[str, ...]:
+    """PBS takes a job that waits for one that it has forgotten, and drops it at once."""
+    live, gap = _select() if numbers else ([], None)
+    others = [number for number in numbers if number not in live]
+    if gap or not others:
+        return numbers
+    listing = _qstat(others)  # qselect lacks a colleague's jobs, and those that were moved.
+    live += [job.id.number for job in listing.jobs if job.state.may_live]
+    return tuple(number for number in numbers if number in live or listing.gap)
 
 
 def _qstat(numbers: Sequence[str]) -> Listing:

@@ -1,7 +1,8 @@
 """Strict stand-ins for Polaris's qsub, qstat, qselect, qdel and PALS mpiexec. They run real ranks.
 
 Usage: stand_in.py HOME COMMAND ARGUMENTS. Jobs are folders in HOME/jobs, and none starts while
-HOME/busy exists. replies/ holds what OpenPBS 23.06 really printed.
+HOME/busy exists. With HOME/no-history, a job is forgotten as it ends.
+replies/ holds what OpenPBS 23.06 really printed.
 """
 
 import argparse
@@ -29,8 +30,42 @@ def load(job_id):
 
 def update(job_id, **fields):
     known = load(job_id) if (jobs / job_id).exists() else {}
-    (home / f"draft-{job_id}").write_text(json.dumps(known | fields))
-    (home / f"draft-{job_id}").replace(jobs / job_id)
+    draft = home / f"draft-{os.getpid()}"
+    draft.write_text(json.dumps(known | fields))
+    draft.replace(jobs / job_id)
+
+
+def is_known(job_id):
+    keeps_history = not (home / "no-history").exists()
+    return (jobs / job_id).exists() and (keeps_history or load(job_id)["job_state"] != "F")
+
+
+def awaited(depend):
+    kinds = [each.split(":") for each in depend.split(",")]
+    return [(kind, job) for kind, *ids in kinds for job in ids]
+
+
+def has_run(job_id):
+    return "Exit_status" in load(job_id)
+
+
+def remove(job_id, substate):
+    """One that waits for others takes along all that wait for it. Any other leaves them held."""
+    was_waiting = shown(job_id)["substate"] == 22
+    update(job_id, job_state="F", substate=substate)
+    for other in os.listdir(jobs) if was_waiting else ():
+        parents = [job for _, job in awaited(load(other)["depend"])]
+        if job_id in parents and load(other)["job_state"] != "F":
+            remove(other, 92)
+
+
+def shown(job_id):
+    """A dependency is listed until the job that it names has run."""
+    job = load(job_id)
+    left = [f"{kind}:{each}@pbs" for kind, each in awaited(job["depend"]) if not has_run(each)]
+    if job["job_state"] == "Q" and left:
+        job |= {"job_state": "H", "substate": 22}
+    return {"substate": 10} | job | {"depend": ",".join(left)}
 
 
 def qsub():
@@ -57,7 +92,9 @@ def qsub():
     if attributes.keys() - {"depend", "umask"}:
         refuse("qsub: Undefined attribute", 2)
     after = attributes.get("depend", "")
-    update(job_id, job_state="H" if after else "Q", Job_Name=job.N, depend=after)
+    update(job_id, job_state="Q", Job_Name=job.N, depend=after)
+    if not all(is_known(each) for _, each in awaited(after)):  # Yet qsub succeeds.
+        update(job_id, job_state="F", substate=92)
     worker = [sys.executable, __file__, home, "execute", job_id, script, job.o, after]
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     subprocess.Popen(worker, start_new_session=True, **quiet)
@@ -66,17 +103,15 @@ def qsub():
 
 def execute():
     job_id, script, log, after = arguments
-    awaited = [
-        (kind, job) for each in after.split(",") for kind, *ids in [each.split(":")] for job in ids
-    ]
-    while (home / "busy").exists() or any(load(job)["job_state"] != "F" for _, job in awaited):
+    while (state := shown(job_id)["job_state"]) != "F":
+        parents = [load(job) for kind, job in awaited(after) if kind == "afterok"]
+        if any(each.get("Exit_status") for each in parents):
+            return update(job_id, job_state="F")
+        if state == "Q" and not (home / "busy").exists():
+            break
         time.sleep(0.1)
-    if load(job_id)["job_state"] == "F":
+    else:
         return None
-    # A job that is removed before it ran takes along all that wait for it, even by afterany.
-    statuses = [(kind, load(job).get("Exit_status")) for kind, job in awaited]
-    if any(status is None or (kind == "afterok" and status) for kind, status in statuses):
-        return update(job_id, job_state="F")
     update(job_id, job_state="R")
     # PBS runs a copy, in the home folder, without the submitter's variables.
     copy = home / f"{job_id}.SC"
@@ -96,8 +131,9 @@ def qstat():
         [each for each in arguments if each[0].isdigit()],
         (home / "old-cache").exists(),
     )
-    known = {each: load(each) for each in asked if (jobs / each).exists() and not is_cached}
-    print(json.dumps({"timestamp": int(time.time()) - 60 * is_cached, "Jobs": known}, indent=4))
+    known = {each: shown(each) for each in asked if is_known(each) and not is_cached}
+    first = dict(list(known.items())[:1])  # As some builds of OpenPBS do.
+    print(json.dumps({"timestamp": int(time.time()) - 60 * is_cached, "Jobs": first}, indent=4))
     for each in set(asked) - set(known):
         print(f"qstat: Unknown Job Id {each}", file=sys.stdout if is_cached else sys.stderr)
     sys.exit(153 if len(known) < len(asked) else 0)
@@ -112,7 +148,9 @@ def qselect():
 
 def qdel():
     """Of a job that has not started."""
-    update(arguments[-1], job_state="F", substate=91)
+    if load(arguments[-1])["job_state"] == "F":
+        refuse(f"qdel: Job has finished {arguments[-1]}", 35)
+    remove(arguments[-1], 91)
 
 
 def mpiexec():
