@@ -295,3 +295,51 @@ def test_no_job_waits_for_one_that_pbs_has_forgotten(home):
     for number in (job.number, live):
         shell("qdel", number)
     assert (fields["job_state"], fields["depend"]) == ("Q", f"afterany:{live}")
+
+
+def queued_study(home, sizes="1MiB,2MiB", *words):
+    """Returns the ids of its jobs, none of which has started."""
+    (home / "busy").touch()
+    line = f"study {POLARIS} --engine raw --checkpoints 1 --nodes 1 --queue capacity --render-only"
+    hpcckpt(f"{line} --vary size={sizes} --run-dir study", *words).expect(0)
+    hpcckpt("submit study --skip-checks").expect(0)
+    return sorted(os.listdir(home / "jobs"))
+
+
+@pytest.mark.parametrize("history", ["history", "no-history"])
+def test_a_study_replaces_the_jobs_that_wait_for_a_deleted_one(home, history):
+    (home / history).touch()
+    first, *_ = queued_study(home, "1MiB,2MiB", "--one-job")
+    hpcckpt("cancel", next(Path("study").glob("01-*"))).expect(0, first, "size=2MiB", "submit")
+    hpcckpt("status", next(Path("study").glob("02-*"))).expect(3, "will never start it")
+    hpcckpt("submit study --skip-checks").expect(0, "Cancelled job 2.")
+    (home / "busy").unlink()
+    hpcckpt("submit study --skip-checks --wait").expect(0)
+
+
+def test_cancel_names_the_runs_that_pbs_removes_too(home):
+    queued_study(home, "1MiB,2MiB,3MiB")
+    outcome = hpcckpt("cancel", next(Path("study").glob("02-*"))).expect(0, "this one: size=3MiB.")
+    assert "size=1MiB" not in outcome.out
+    hpcckpt("submit study --skip-checks").expect(0, "size=2MiB: Queued", "size=3MiB: Queued")
+    assert "will not start" not in hpcckpt("cancel study").expect(0).out
+
+
+def test_a_second_try_leaves_the_read_that_later_runs_wait_for(home):
+    write, read, *_ = queued_study(home)
+    failed = json.loads((home / "jobs" / write).read_text()) | {"job_state": "F", "Exit_status": 1}
+    (home / "draft").write_text(json.dumps(failed))
+    (home / "draft").replace(home / "jobs" / write)
+    outcome = hpcckpt("submit study --skip-checks").expect(0, "size=1MiB: Queued the write")
+    assert read not in outcome.out
+    (home / "busy").unlink()
+    hpcckpt("submit study --skip-checks --wait").expect(0)
+    assert len(os.listdir(home / "jobs")) == 6
+
+
+def test_a_job_that_is_released_while_pbs_is_asked_is_no_orphan(monkeypatch):
+    held, ended = replay("held-dependency", 0), "echo 'qstat: Unknown Job Id 7.pbs1' >&2; exit 153"
+    released = """echo '"9.pbs1": {"job_state": "Q"}'; exit 0"""
+    qstat = f"if [[ $5 == 7.* ]]; then touch over; {ended}; fi; [[ -e over ]] && {{ {released}; }}"
+    [state], _ = listed(monkeypatch, f"{qstat}; {held}", "9.pbs1")
+    assert not state.is_stuck

@@ -1,8 +1,13 @@
 """Cancels a run's jobs, and no job that might be another's."""
 
+import shlex
+
+from hpcckpt.jobs.ledger import Ledger
 from hpcckpt.jobs.submit import Say, Unfinished, cancel_job
-from hpcckpt.jobs.survey import Survey
+from hpcckpt.jobs.survey import Survey, survey_all
+from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.standing import Job
+from hpcckpt.records.study import Study, is_study
 from hpcckpt.schedulers.states import Reason, State
 
 
@@ -14,16 +19,49 @@ def cancel(seen: Survey, say: Say) -> None:
         )
     if not seen.live_jobs:
         say("No job of this run is queued or running.")
-    left_alone = []
+    run, left_alone, behind = seen.history.run, [], _runs_behind(seen)
     # The read goes first, so that it cannot start in between.
     for job in sorted(seen.live_jobs, key=lambda job: job.script != "read"):
         if obstacle := _obstacle(seen, job):
             left_alone.append(obstacle)
         else:
-            cancel_job(seen.history.run, job)
+            cancel_job(run, job)
             say(f"Cancelled job {job.id.number}.")
+    if behind and len(left_alone) < len(seen.live_jobs):
+        say(
+            f"{run.scheduler.title} will not start the runs that waited for this one: "
+            f"{'; '.join(behind)}. To queue them again, and this one too:\n"
+            f"  hpcckpt submit {shlex.quote(str(run.path.parent))}"
+        )
     if left_alone:
         raise Unfinished("\n".join(left_alone))
+
+
+def _runs_behind(seen: Survey) -> list[str]:
+    """Those of its study that are lost if a job of this run is removed before it has started."""
+    run = seen.history.run
+    is_waiting = any(job.state.state is State.QUEUED for job in seen.live_jobs)
+    if not (is_waiting and run.scheduler.failure_spreads and is_study(run.path.parent)):
+        return []
+    # The ledgers go first, so that cancelling a whole study does not ask again for each run.
+    own, runs = _place_in_queue(run), Study.open(run.path.parent).runs
+    later = [(m, other) for m, other in runs if _place_in_queue(other) > own]
+    later = [(m, other) for m, other in later if not _is_cancelled(other)]
+    return [
+        member.name
+        for (member, _), each in zip(later, survey_all([other for _, other in later]), strict=True)
+        if any(job.state.state is State.QUEUED for job in each.live_jobs)
+    ]
+
+
+def _place_in_queue(run: RunDir) -> tuple[float, str]:
+    """Runs that were queued by hand have no ledger, and go in the order of their folders."""
+    return max((job.queued_at for job in Ledger.load(run).jobs), default=0), run.path.name
+
+
+def _is_cancelled(run: RunDir) -> bool:
+    ledger = Ledger.load(run)
+    return bool(ledger.jobs) and ledger.was_cancelled(ledger.jobs[-1].id_in(run))
 
 
 def _obstacle(seen: Survey, job: Job) -> str | None:

@@ -6,13 +6,15 @@ from pathlib import Path
 
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.jobs import waiting
-from hpcckpt.jobs.submit import Say, StillEnding, Submission, Unfinished
+from hpcckpt.jobs.submit import Say, StillEnding, Submission, Unfinished, cancel_job
 from hpcckpt.jobs.survey import Survey, survey_all
 from hpcckpt.plan.study import Member
 from hpcckpt.records.next_step import Action, next_step
 from hpcckpt.records.rundir import RunDir
+from hpcckpt.records.standing import Job
 from hpcckpt.records.study import Study, is_study
 from hpcckpt.schedulers.base import Refused
+from hpcckpt.schedulers.pbs_states import ORPHANED
 from hpcckpt.schedulers.states import Reason, State
 from hpcckpt.storage.locks import exclusively
 
@@ -33,9 +35,11 @@ class StudyQueue:
             if not free:
                 raise Unfinished(f"another hpcckpt is submitting {self._study.path} right now.")
             self._look()
+            self._cancel_dead_ends()
             lacking = [(member, run) for member, run in self._study.runs if self._lacks_jobs(run)]
             for member, run in sorted(lacking, key=lambda each: self._has_failed(each[1])):
                 self._submit(member, run)
+            self._check_none_has_vanished()
 
     def wait(self) -> None:
         """Returns when nothing more will happen."""
@@ -68,6 +72,29 @@ class StudyQueue:
         for run, seen in zip(runs, survey_all(runs, even_if_complete=True), strict=True):
             self._seen[run.path] = seen
             self._live_jobs[run.path] = [job.id.number for job in seen.live_jobs if job.id.number]
+
+    def _cancel_dead_ends(self) -> None:
+        """Nothing that is queued behind them would start. The runs that it hits keep their try."""
+        for _ in range(2):  # Cancelling a held job makes orphans of those behind it.
+            runs = self._study.runs
+            found = [(m, run, job) for m, run in runs for job in _dead_ends(self._seen[run.path])]
+            if not found:
+                return
+            self._tried -= {run.path for _, run in runs if not self._has_failed(run)}
+            for member, run, job in reversed(found):
+                cancel_job(run, job)
+                self._say(f"{member.name}: Cancelled job {job.id.number}, which would never start.")
+            self._look()
+
+    def _check_none_has_vanished(self) -> None:
+        """Without history, a job that PBS has removed along with another is only not listed."""
+        for member, run in self._study.runs:
+            for each in self._seen[run.path].standings if run.scheduler.failure_spreads else ():
+                is_unlisted = each.in_doubt and each.reason is Reason.NOT_LISTED
+                if is_unlisted and not each.has_started and run.path not in self._tried:
+                    raise Unfinished(
+                        f"{member.name} may have lost job {each.job_id}: {each.detail}."
+                    )
 
     def _is_over(self, run: RunDir) -> bool:
         seen = self._seen.get(run.path)
@@ -138,6 +165,13 @@ class StudyQueue:
     def _give_up(self, member: Member, run: RunDir, reason: str) -> None:
         self.refusals[run.path] = f"{member.name}: {reason}"
         self._say(self.refusals[run.path])
+
+
+def _dead_ends(seen: Survey) -> list[Job]:
+    run, (write, read) = seen.history.run, seen.standings
+    stale = read.job if run.scheduler.failure_spreads and write.failed and read.is_stuck else None
+    own = [job for job in seen.live_jobs if job.id.name in run.job_names]
+    return [job for job in own if job.state == ORPHANED or job == stale]
 
 
 def check_may_go_alone(run: RunDir) -> None:

@@ -119,7 +119,11 @@ class Submission:
 
     def _queue_both(self, stale_read: Standing) -> None:
         run = self._run
-        if stale_read.live and stale_read.job:
+        is_waiting = stale_read.progress in (Progress.QUEUED, Progress.HELD)
+        if is_waiting and self._behind and run.scheduler.failure_spreads:
+            # Cancelling it would cost the later runs their jobs. It will start, and end at once.
+            self._behind = [*self._behind, stale_read.job_id]
+        elif stale_read.live and stale_read.job:
             if (
                 stale_read.job.id.name not in run.job_names
                 or stale_read.progress is Progress.RUNNING

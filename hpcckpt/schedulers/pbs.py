@@ -10,7 +10,7 @@ from pathlib import Path
 from hpcckpt.commands import call
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.schedulers.base import Demand, NotChecked, Refused, Scheduler, Waits
-from hpcckpt.schedulers.pbs_states import field, read_qstat
+from hpcckpt.schedulers.pbs_states import ORPHANED, field, read_awaited, read_qstat
 from hpcckpt.schedulers.states import JobId, JobState, ListedJob, Listing, Reason, State, unanswered
 
 _JOB_ID = re.compile(r"^(\d+(?:\.[\w.-]+)?)\s*$", re.MULTILINE)
@@ -95,7 +95,7 @@ class Pbs(Scheduler):
     def list_jobs(self, known: Mapping[JobId, Path], names: Collection[str]) -> Listing:
         live, gap = _select()
         numbers = list(dict.fromkeys([*(job.number for job in known), *live]))
-        listing = _qstat(numbers) if numbers else Listing([], time.time())
+        listing, awaited = _qstat(numbers) if numbers else (Listing([], time.time()), {})
         # Some sites answer qstat from a cache. Only qselect then knows the newest jobs.
         unlisted = set(live) - {job.id.number for job in listing.jobs}
         if unlisted:  # Or the job has ended since, on a server that keeps no history.
@@ -107,7 +107,9 @@ class Pbs(Scheduler):
             newest += [JobId(number, name) for number in named if number in unlisted]
             gap = gap or name_gap
         just_queued = JobState(State.QUEUED, detail="qstat does not list it yet")
-        jobs = listing.jobs + [ListedJob(job, just_queued) for job in newest]
+        orphans = set[str]() if gap else _orphans(awaited, live)
+        jobs = [j._replace(state=ORPHANED) if j.id.number in orphans else j for j in listing.jobs]
+        jobs += [ListedJob(job, just_queued) for job in newest]
         return Listing(jobs, listing.as_of, listing.gap or gap)
 
     def cancel(self, job: JobId) -> None:
@@ -146,35 +148,60 @@ def _without_ended(numbers: tuple[str, ...]) -> tuple[str, ...]:
     others = [number for number in numbers if number not in live]
     if gap or not others:
         return numbers
-    listing = _qstat(others)  # qselect lacks a colleague's jobs, and those that were moved.
+    listing, _ = _qstat(others)  # qselect lacks a colleague's jobs, and those that were moved.
     live += [job.id.number for job in listing.jobs if job.state.may_live]
     return tuple(number for number in numbers if number in live or listing.gap)
 
 
-def _qstat(numbers: Sequence[str]) -> Listing:
-    """Some builds of OpenPBS put only the first job into their JSON. So it asks again."""
-    listing, left = _qstat_once(numbers)
+def _orphans(awaited: Mapping[str, list[str]], live: Sequence[str]) -> set[str]:
+    """The jobs that wait for the end of one that has ended."""
+    alive = set(map(_serial, live))
+    missing = {each for ids in awaited.values() for each in ids if _serial(each) not in alive}
+    if not missing:
+        return set()
+    parents, _ = _qstat(sorted(missing))
+    alive = {_serial(job.id.number) for job in parents.jobs if job.state.may_live}
+    ended = {each for each in missing if _serial(each) not in alive and not parents.gap}
+    suspects = [number for number, ids in awaited.items() if ended.intersection(ids)]
+    # They are asked about again, since a job that has only just ended has released them by now.
+    again = _qstat(suspects)[1] if suspects else {}
+    return {number for number, ids in again.items() if ended.intersection(ids)}
+
+
+def _serial(number: str) -> str:
+    """PBS writes the server's name now in full and now cut short."""
+    return number.partition(".")[0]
+
+
+def _qstat(numbers: Sequence[str]) -> tuple[Listing, dict[str, list[str]]]:
+    """With the jobs that each waits for.
+
+    Some builds of OpenPBS put only the first job into their JSON. So it asks again.
+    """
+    awaited: dict[str, list[str]] = {}
+    listing, left = _qstat_once(numbers, awaited)
     while 0 < len(left) < len(numbers):
         numbers = left
-        more, left = _qstat_once(numbers)
+        more, left = _qstat_once(numbers, awaited)
         jobs = {job.id: job for job in listing.jobs + more.jobs}
         listing = Listing(list(jobs.values()), min(listing.as_of, more.as_of), more.gap)
-    return listing
+    return listing, awaited
 
 
-def _qstat_once(numbers: Sequence[str]) -> tuple[Listing, list[str]]:
-    """With the jobs of which it says nothing."""
+def _qstat_once(numbers: Sequence[str], awaited: dict[str, list[str]]) -> tuple[Listing, list[str]]:
+    """With the jobs of which it says nothing. It adds to `awaited`."""
     asked_at = time.time()
     reply = call("qstat", "-x", "-f", "-F", "json", *numbers)
     if "job history" in reply.err:  # Where it is off, -x hides even running jobs.
         reply = call("qstat", "-f", "-F", "json", *numbers)
     jobs = read_qstat(reply.out)
+    awaited.update(read_awaited(reply.out))
     # It names each job that it does not have. A cache does so on stdout.
     gone = re.findall(
         r"Unknown Job Id (\d+)|qstat: (\d+)\S* Job has finished", reply.out + reply.err
     )
-    accounted = {job.id.number.partition(".")[0] for job in jobs} | set(map("".join, gone))
-    left = [number for number in numbers if number.partition(".")[0] not in accounted]
+    accounted = {_serial(job.id.number) for job in jobs} | set(map("".join, gone))
+    left = [number for number in numbers if _serial(number) not in accounted]
     is_only_json = not reply.err.strip() and "{" in reply.out
     complaint = f"its answer lacks {', '.join(left)}" if is_only_json else reply.complaint
     gap = unanswered(f"qstat: {complaint[:300]}", reply.was_started) if left else None

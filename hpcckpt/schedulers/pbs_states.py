@@ -29,6 +29,12 @@ _ENDINGS = {
         ("-1", "-2", "-3", "-4", "-10", "-13", "-21", "-23"), "it could not be started"
     ),
 }
+# PBS neither releases nor removes a job whose forerunner was deleted while it was free to start.
+ORPHANED = JobState(
+    State.QUEUED,
+    Reason.CANNOT_START,
+    "it waits for a job that was deleted, so PBS will never start it; hpcckpt submit replaces it",
+)
 
 
 def read_qstat(reply: str) -> list[ListedJob]:
@@ -39,6 +45,17 @@ def read_qstat(reply: str) -> list[ListedJob]:
         log = field("Output_Path", fields).replace("\\/", "/").partition(":")[2]
         jobs.append(ListedJob(JobId(number, field("Job_Name", fields)), _state(fields), Path(log)))
     return jobs
+
+
+def read_awaited(reply: str) -> dict[str, list[str]]:
+    """For each held job, those whose end it still waits for. PBS strikes out the others."""
+    parts = _JOB_START.split(reply)
+    awaited = {}
+    for number, fields in zip(parts[1::2], parts[2::2], strict=True):
+        lists = re.findall(r"\bafter(?:any|ok)(:[^,]*)", field("depend", fields))
+        is_held = field("job_state", fields) == "H"
+        awaited[number] = re.findall(r":(\d+\.[\w.-]+)", "".join(lists)) if is_held else []
+    return awaited
 
 
 def field(name: str, reply: str) -> str:
