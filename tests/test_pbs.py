@@ -343,3 +343,9 @@ def test_a_job_that_is_released_while_pbs_is_asked_is_no_orphan(monkeypatch):
     qstat = f"if [[ $5 == 7.* ]]; then touch over; {ended}; fi; [[ -e over ]] && {{ {released}; }}"
     [state], _ = listed(monkeypatch, f"{qstat}; {held}", "9.pbs1")
     assert not state.is_stuck
+
+
+def test_a_study_that_waits_shows_the_jobs_that_it_has_just_queued(home):
+    line = f"study {POLARIS} --engine raw --checkpoints 1 --nodes 1 --queue capacity --skip-checks"
+    outcome = hpcckpt(f"{line} --vary size=1MiB,2MiB --one-job --wait").expect(0)
+    assert "not submitted" not in outcome.text

@@ -27,6 +27,7 @@ class StudyQueue:
         self._seen: dict[Path, Survey] = {}
         self._live_jobs: dict[Path, list[str]] = {}
         self._tried: set[Path] = set()
+        self._has_queued = False  # Since the last look.
         self.refusals: dict[Path, str] = {}
 
     def advance(self) -> None:
@@ -50,6 +51,8 @@ class StudyQueue:
                 obstacle = None
             except Unfinished as error:
                 obstacle = error
+            if self._has_queued:
+                self._look()
             live = [(m, run) for m, run in self._study.runs if self._is_live(run)]
             idle_polls = 0 if live else idle_polls + 1
             if live:
@@ -68,6 +71,7 @@ class StudyQueue:
 
     def _look(self) -> None:
         """A read job goes on after its phase is complete, to remove the checkpoints."""
+        self._has_queued = False
         runs = [run for _, run in self._study.runs if not self._is_over(run)]
         for run, seen in zip(runs, survey_all(runs, even_if_complete=True), strict=True):
             self._seen[run.path] = seen
@@ -158,6 +162,7 @@ class StudyQueue:
             self._give_up(member, run, str(error))
         finally:
             if submission.queued:
+                self._has_queued = True
                 self._tried.add(run.path)
                 live = [job for job in self._live_jobs[run.path] if job not in submission.cancelled]
                 self._live_jobs[run.path] = live + submission.queued
