@@ -80,8 +80,10 @@ def test_nothing_outside_the_engines_names_one_or_its_options():
     options = {name for spec in ENGINES.values() for name in keys_of(spec)}
     quoted = re.compile("[\"'](" + "|".join([*ENGINES, *options]) + ")[\"']")
     for path in (ROOT / "hpcckpt").rglob("*.py"):
-        # stored_models.py names TensorStore's drivers, to read the shapes in a user's checkpoint.
-        if not {"engines", "direct", "stored_models.py"} & set(path.relative_to(ROOT).parts):
+        name_a_driver_of_tensorstore = {"stored_models.py", "ocdbt.py"}
+        if not {"engines", "direct", *name_a_driver_of_tensorstore} & {
+            *path.relative_to(ROOT).parts
+        }:
             assert not quoted.findall(path.read_text()), path
 
 

@@ -16,6 +16,8 @@ from hpcckpt.storage.groups import in_groups
 from hpcckpt.storage.memory import Array
 from hpcckpt.storage.transfer import Transfer
 
+_NO_MESH = jax.sharding.Mesh(np.empty((), object), ())
+
 
 class _Part(NamedTuple):
     key: str
@@ -68,7 +70,7 @@ class Save:
 
 def _to_host(parts: Sequence[_Part]) -> dict[str, Array]:
     """The chunks, by key. Each is a view of pinned memory, or of the array itself on the CPU."""
-    with jax.set_mesh(None):  # The script's mesh does not fit an operation on one shard.
+    with jax.set_mesh(_NO_MESH):  # The script's mesh does not fit an operation on one shard.
         copies = [_begin_copy(part.value, part.cut) for part in parts]
     return {part.key: np.asarray(copy) for part, copy in zip(parts, copies, strict=True)}
 
