@@ -9,7 +9,7 @@ _DIRECT, _UNCHECKED = "orbax-direct", "orbax-direct checksums=false"
 _UNCOMPRESSED = "orbax compression=false"
 # The contender, what it is held against, and the least that their ratio should be.
 _RATIOS = [
-    (_DIRECT, "raw", 0.8),
+    (_DIRECT, "raw", None),  # leaves.py has its targets.
     (_UNCHECKED, "raw", 0.9),
     (_DIRECT, _UNCOMPRESSED, 2.5),
     ("raw", _UNCOMPRESSED, None),
