@@ -50,7 +50,7 @@ class Packing:
     def _add(self, chunk: Array, trailer: int) -> None:
         data = rest = chunk.data
         if len(data) < _WORTH_A_PAGE:
-            if self._copied - self._taken >= self._block:
+            if self.size + len(data) - self.calls[-1].offset > self._block:
                 self._skip(-self.size % PAGE)
                 self._take_copies()
                 self.calls.append(Call(self.size))
