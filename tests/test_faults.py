@@ -321,3 +321,12 @@ state = v1.load(os.path.abspath("after-rename"))
 assert state["step"] == 7 and numpy.array_equal(state["w"], numpy.arange(2**18))
 """
     shell(sys.executable, "-c", check).expect(0)
+
+
+def test_a_killed_job_leaves_no_shared_memory_for_a_later_one_to_trip_over():
+    kill = "os.kill(os.getpid(), signal.SIGKILL)"
+    run = rendered(f"{QUICK} --python", in_second_step("write", kill))
+    submit = f"{sys.executable} -m hpcckpt submit {run}"
+    listed = with_own_mounts("-c", f"mount -t tmpfs own /dev/shm; {submit} >&2; ls /dev/shm")
+    assert "was killed" in records(run)[0]["error"]
+    assert "mpich" not in listed.out

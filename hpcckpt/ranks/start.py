@@ -20,7 +20,7 @@ from hpcckpt.ranks.guard import Guard
 from hpcckpt.ranks.meeting import find_meeting_point
 from hpcckpt.ranks.recorder import Recorder
 from hpcckpt.ranks.trees import remove_together
-from hpcckpt.ranks.world import World
+from hpcckpt.ranks.world import World, unlink_shared_memory
 from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
@@ -98,6 +98,8 @@ def _join_world(plan: Plan, phase: Phase, guard: Guard, run: RunDir) -> World:
     guard.is_waiting = World.waiting.is_set
     guard.take_signals()
     world, planned = World(MPI.COMM_WORLD), plan.layout(phase).ranks
+    if plan.site.is_local and world.leads_node:
+        unlink_shared_memory()
     guard.launch = guard.launch or world.from_first(lambda: run.new_launch(phase))
     if world.size != planned:
         raise InputError(_why_the_size_differs(world.size, planned))

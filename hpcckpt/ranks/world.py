@@ -1,10 +1,12 @@
 """The ranks of this launch, grouped by node."""
 
 import array
+import re
 import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from mpi4py import MPI
@@ -77,3 +79,15 @@ def _short_host_name() -> str:
     host = socket.gethostname()
     is_address = host.replace(".", "").isdigit()
     return host if is_address else host.partition(".")[0]
+
+
+def unlink_shared_memory() -> None:
+    """Call it once every rank has started MPI, and so has the memory mapped.
+
+    MPICH names it after the launcher's process id, and a job that is killed leaves it behind. The
+    next job whose launcher gets that id would take it over as it is, and fail in MPI_Init.
+    """
+    if (maps := Path("/proc/self/maps")).exists():
+        mapped = maps.read_text(errors="replace")
+        for name in re.findall(r"/dev/shm/mpich_(?:shm|vci)_\w+$", mapped, re.MULTILINE):
+            Path(name).unlink(missing_ok=True)
