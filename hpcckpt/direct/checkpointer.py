@@ -10,6 +10,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from orbax.checkpoint import v1
 from orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler import BasePyTreeSaveArgs
+from orbax.checkpoint._src.path.atomicity_types import COMMIT_SUCCESS_FILE, TMP_DIR_SUFFIX
 from orbax.checkpoint.experimental.v1._src.handlers.pytree_handler import create_v0_save_args
 
 from hpcckpt.direct import seal
@@ -115,10 +116,7 @@ def _local_folder(path: str | os.PathLike[str]) -> Path:
 
 def _tree_folder(checkpoint: Path) -> Path | None:
     """The checkpoint itself, or its only item, as v1 and a CheckpointManager lay it out."""
-    if (
-        ".orbax-checkpoint-tmp" in checkpoint.name
-        or not (checkpoint / "commit_success.txt").exists()
-    ):
+    if TMP_DIR_SUFFIX in checkpoint.name or not (checkpoint / COMMIT_SUCCESS_FILE).exists():
         return None
     for place in ("", "*/"):  # The seal marks a tree of ours that has lost its metadata.
         files = [

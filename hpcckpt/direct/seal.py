@@ -6,19 +6,22 @@ from pathlib import Path
 
 import msgspec
 from fastcrc import crc32
+from orbax.checkpoint._src.path.atomicity_types import COMMIT_SUCCESS_FILE
 
 from hpcckpt.storage import ocdbt
 from hpcckpt.storage.zarr import HEADER_NAMES
 
 FILE = "_hpcckpt_checksums.json"
 # OCDBT checksums its own index, and Orbax writes the last two after the tree is complete.
-_NOT_SEALED = {"d", ocdbt.MANIFEST, FILE, "_CHECKPOINT_METADATA", "commit_success.txt"}
+_NOT_SEALED = {"d", ocdbt.MANIFEST, FILE, "_CHECKPOINT_METADATA", COMMIT_SUCCESS_FILE}
 
 
 def write(folder: Path) -> None:
     files = []
-    for name in sorted(set(os.listdir(folder))):
-        is_an_array = any((folder / name / header).exists() for header in HEADER_NAMES)
+    # Then no array is a folder, and there is a folder for each process, too many to look into.
+    is_packed = (folder / ocdbt.MANIFEST).is_file()
+    for name in sorted(os.listdir(folder)):
+        is_an_array = not is_packed and any((folder / name / h).exists() for h in HEADER_NAMES)
         if is_an_array or not (name in _NOT_SEALED or name.startswith(ocdbt.PROCESS_PREFIX)):
             files += [
                 path for path in (folder / name, *(folder / name).rglob("*")) if path.is_file()
