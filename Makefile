@@ -25,7 +25,7 @@ bench: $(VENV)/.installed-torch
 
 # Rewrites tests/golden from the templates and profiles. Read the diff.
 golden: $(VENV)/.installed-dev
-	"$(BIN)/pytest" tests/test_scripts.py -k golden --rewrite-golden
+	"$(BIN)/pytest" tests/jobs/test_scripts.py -k golden --rewrite-golden
 
 # Moves the lock to the newest versions that pyproject.toml allows. Run .ci/run before committing it.
 lock: | $(VENV)/bin/pip

@@ -18,7 +18,7 @@ from hpcckpt.plan.study import plan_study
 from hpcckpt.storage.filesystems.room import Room
 from hpcckpt.workload.train_state import Precision
 from tests.support import hpcckpt, plan_of
-from tests.test_models import SMOL, write_safetensors
+from tests.workload.test_models import SMOL, write_safetensors
 
 # A value of each setting that is not its default. A switch is turned over.
 OTHER = {

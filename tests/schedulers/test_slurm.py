@@ -20,7 +20,7 @@ from tests.support import (
     steps_done,
     until,
 )
-from tests.test_models import write_safetensors
+from tests.workload.test_models import write_safetensors
 
 pytestmark = pytest.mark.xdist_group("slurm")
 MIB = 2**20

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.jobs.test_study import synthetic
 from tests.support import collected, edit_json, hpcckpt, shell
 from tests.synthetic import make_run
-from tests.test_study import synthetic
 
 pytestmark = pytest.mark.reads_report_html
 

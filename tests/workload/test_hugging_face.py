@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import hpcckpt, needs_torch, plan_of, shell
-from tests.test_models import SMOL, datasize
+from tests.workload.test_models import SMOL, datasize
 
 # The published configs, as far as shapes depend on them.
 MIXTRAL = {

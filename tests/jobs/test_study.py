@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from hpcckpt.records.study import Study
+from tests.schedulers.test_pbs import POLARIS, home  # noqa: F401
 from tests.support import (
     QUICK,
     collected,
@@ -24,7 +25,6 @@ from tests.support import (
     with_own_mounts,
 )
 from tests.synthetic import START, add_records, make_run
-from tests.test_pbs import POLARIS, home  # noqa: F401
 
 FAILS_IN_THE_SECOND_RUN = """
 if any("/02-" in word for word in sys.orig_argv) and not os.path.exists("../../mended"):

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from hpcckpt.records.study import Study
+from tests.jobs.test_study import run_dirs, synthetic
+from tests.results.test_trend import DAYS, nightly
 from tests.support import QUICK, collected, edit_json, hpcckpt, rendered, with_own_mounts
 from tests.synthetic import add_records, make_run
-from tests.test_study import run_dirs, synthetic
-from tests.test_trend import DAYS, nightly
 
 UNPROVEN = {"resident_bytes": None, "wrote": True}
 _numbers = itertools.count()

@@ -15,7 +15,7 @@ from hpcckpt.config.sites import shipped_sites
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from tests.support import hpcckpt, plan_of, shell
-from tests.test_models import SMOL
+from tests.workload.test_models import SMOL
 
 MAXTEXT = (
     "per_step_interval=30.0 standalone_checkpointer_enable_restore_in_loop=True "
