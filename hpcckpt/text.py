@@ -7,6 +7,7 @@ from decimal import Decimal
 
 GIB = 2**30
 MIB = 2**20
+COLUMNS = 100
 
 
 def size(nbytes: float) -> str:
@@ -67,5 +68,5 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def wrapped(line: str, indent: str) -> str:
     """Later lines get the indent. Paths and flags stay whole."""
     return textwrap.fill(
-        line, 100, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        line, COLUMNS, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )

@@ -61,4 +61,4 @@ def _in_own_folder(tmp_path, monkeypatch):
 def _plots_are_drawn_only_to_be_read(request, monkeypatch):
     """Every run's plots are still built. Drawing them is most of the time that a collect takes."""
     if not request.node.get_closest_marker("reads_report_html"):
-        monkeypatch.setattr("hpcckpt.results.reports.page.as_svg", lambda figure: "")
+        monkeypatch.setattr("hpcckpt.results.document.html.as_svg", lambda figure: "")

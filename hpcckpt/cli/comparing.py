@@ -14,8 +14,8 @@ from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
 
 if TYPE_CHECKING:
+    from hpcckpt.results.document.blocks import Document
     from hpcckpt.results.report import Report
-    from hpcckpt.results.reports.overviews import Overview
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _USUAL_PAGE = Path("hpcckpt-compare.html")
@@ -46,7 +46,9 @@ def compare(
     """Put runs, or MLPerf's results, side by side against the first."""
     from hpcckpt.results.advice import compare as comparing
     from hpcckpt.results.advice.scaling import curves
-    from hpcckpt.results.reports import overviews
+    from hpcckpt.results.document.blocks import Figure
+    from hpcckpt.results.document.html import as_html
+    from hpcckpt.results.pages.comparison import document
 
     share = _share(threshold)
     reports, missing = _reports_in(run_paths)
@@ -56,14 +58,14 @@ def compare(
         raise InputError("compare needs two or more runs; the first is the baseline.")
     comparison = comparing.compare(reports, share, missing)
     scaling = curves(list(zip(comparing.words_of_curves(reports), reports, strict=True)))
-    overview = overviews.of_comparison(comparison, reports, scaling)
-    drawings = [section.draw for section in overview.sections if section.draw]
+    overview = document(comparison, reports, scaling)
+    drawings = [b.draw for s in overview.sections for b in s.blocks if isinstance(b, Figure)]
     _print(comparison, overview, as_json)
     if drawings and (plot or scaling):
-        from hpcckpt.results.reports.drawing import as_file
+        from hpcckpt.results.document.drawing import as_file
 
         _write("plot", as_file(drawings[0](), (plot or _USUAL_PLOT).suffix), plot, _USUAL_PLOT)
-    _write("page", overview.as_html().encode(), page, _USUAL_PAGE)
+    _write("page", as_html(overview).encode(), page, _USUAL_PAGE)
     sys.exit(overview.exit_code)
 
 
@@ -78,14 +80,15 @@ def compare(
 @json_option
 def history(folder: str, threshold: str | None, page: Path | None, as_json: bool) -> None:
     """List every run below a folder, and draw the trend of each workload."""
-    from hpcckpt.results.reports import overviews
+    from hpcckpt.results.document.html import as_html
+    from hpcckpt.results.pages.history import document
     from hpcckpt.results.trend import trend_of
 
     top = Path(os.path.abspath(folder))
     trend, workloads = trend_of(top, _share(threshold))
-    overview = overviews.of_trend(trend, workloads)
+    overview = document(trend, workloads)
     _print(trend, overview, as_json)
-    _write("page", overview.as_html().encode(), page, top / "history.html")
+    _write("page", as_html(overview).encode(), page, top / "history.html")
     sys.exit(overview.exit_code)
 
 
@@ -120,16 +123,18 @@ def _reports_in(paths: Sequence[str]) -> tuple[list["Report"], list[str]]:
     return reports, missing
 
 
-def _print(record: object, overview: "Overview", as_json: bool) -> None:
+def _print(record: object, overview: "Document", as_json: bool) -> None:
+    from hpcckpt.results.document.terminal import as_text
+
     if as_json:
         echo_json(record)
     else:
-        click.echo(overview.as_text())
+        click.echo(as_text(overview))
 
 
 def _write(option: str, content: bytes, named: Path | None, usual: Path) -> None:
     """A failure is told, but the exit code stays that of the verdict: 1 would mean a regression."""
-    from hpcckpt.results.reports.files import write_report
+    from hpcckpt.results.exports.files import write_report
 
     path = named or usual
     try:

@@ -134,7 +134,7 @@ def say(message: str) -> None:
 
 def write_and_exit(files: dict[Path, bytes], where: str, as_json: bool, code: int) -> NoReturn:
     """Writes the reports of a result that has been printed. A missing one is an error."""
-    from hpcckpt.results.reports.files import write_reports
+    from hpcckpt.results.exports.files import write_reports
 
     if problems := write_reports(files):
         cure = "Make room or move that file, and collect again. A copy of the folder also works."

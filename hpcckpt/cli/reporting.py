@@ -52,12 +52,13 @@ def collect_and_exit(run: "RunDir", as_json: bool, final: bool = False, mtbf: in
 
 
 def _print(report: "Report", as_json: bool) -> None:
-    from hpcckpt.results.reports.exports import as_text
+    from hpcckpt.results.document.terminal import as_text
+    from hpcckpt.results.pages.validation import document
 
     if as_json:
         echo_json(report)
     else:
-        click.echo(as_text(report))
+        click.echo(as_text(document(report)))
 
 
 @click.command()

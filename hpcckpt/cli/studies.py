@@ -173,8 +173,11 @@ def collect_study_and_exit(
     from hpcckpt.jobs.survey import survey_all
     from hpcckpt.records.stored import encode
     from hpcckpt.results.collect import collect, report_files
+    from hpcckpt.results.document.html import as_html
+    from hpcckpt.results.document.terminal import as_text
+    from hpcckpt.results.exports.csv import as_csv
     from hpcckpt.results.overlap import mark_overlaps
-    from hpcckpt.results.reports import exports, overviews
+    from hpcckpt.results.pages.study import document
     from hpcckpt.results.study import study_report
 
     surveys = survey_all([run for _, run in rendered.runs])
@@ -183,15 +186,15 @@ def collect_study_and_exit(
         report.finished = report.finished or final
     mark_overlaps([(report, each.history) for report, each in zip(reports, surveys, strict=True)])
     whole = study_report(rendered, reports)
-    overview = overviews.of_study(whole, reports)
+    overview = document(whole, reports)
     if as_json:
         echo_json(whole)
     else:
-        click.echo(overview.as_text())
+        click.echo(as_text(overview))
     files = {
         rendered.path / "report.json": encode(whole),
-        rendered.path / "report.csv": exports.as_csv(*reports).encode(),
-        rendered.path / "report.html": overview.as_html().encode(),
+        rendered.path / "report.csv": as_csv(*reports).encode(),
+        rendered.path / "report.html": as_html(overview).encode(),
     }
     for report in reports:
         files |= report_files(report) if report.finished else {}

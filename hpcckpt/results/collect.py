@@ -14,10 +14,12 @@ from hpcckpt.results import context
 from hpcckpt.results.advice import interval, tuning
 from hpcckpt.results.advice.diagnosis import diagnose
 from hpcckpt.results.checks.rules import run_checks
+from hpcckpt.results.document.markdown import as_markdown
+from hpcckpt.results.exports.csv import as_csv
 from hpcckpt.results.merge import facts_of
 from hpcckpt.results.notes import notes_on
+from hpcckpt.results.pages.run import page
 from hpcckpt.results.report import Report, Result
-from hpcckpt.results.reports import exports
 from hpcckpt.storage.filesystems.kinds import kind_of
 
 
@@ -76,14 +78,14 @@ def read_is_final(history: History) -> bool:
 
 
 def report_files(report: Report) -> dict[Path, bytes]:
-    from hpcckpt.results.reports.page import as_html  # Matplotlib is slow to import.
+    from hpcckpt.results.document.html import as_html  # Matplotlib is slow to import.
 
-    folder = Path(report.run_dir)
+    folder, document = Path(report.run_dir), page(report)
     return {
         folder / "report.json": encode(report),
-        folder / "report.csv": exports.as_csv(report).encode(),
-        folder / "report.md": exports.as_markdown(report).encode(),
-        folder / "report.html": as_html(report).encode(),
+        folder / "report.csv": as_csv(report).encode(),
+        folder / "report.md": as_markdown(document).encode(),
+        folder / "report.html": as_html(document).encode(),
     }
 
 

@@ -22,7 +22,7 @@ PROBE = """<script>onload = () => document.body.dataset.seen = JSON.stringify({
   text: document.body.innerText, title: document.title,
   fetched: performance.getEntriesByType("resource").length,
   overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
-  heights: [...document.querySelectorAll("svg")].map(svg => svg.clientHeight),
+  heights: [...document.querySelectorAll("svg, figure")].map(each => each.clientHeight),
 })</script>"""
 
 
@@ -61,14 +61,13 @@ def test_the_page_is_readable_at_any_scale(nodes):
         "Findings",
         "Each checkpoint",
         "side by side",
-        "Timeline",
+        "Launches",
     ]
     order += ["Were the reads cold?", "The machine", "Settings", "hpcckpt submit", "ior -a POSIX"]
     places = [seen["text"].index(words) for words in order]
     assert places == sorted(places)
-    assert len(seen["heights"]) == 3 + (nodes > 1) and all(
-        80 < height < 400 for height in seen["heights"]
-    )
+    assert len(seen["heights"]) == 4 + 2 * (nodes > 1)
+    assert all(30 < height < 600 for height in seen["heights"])
     assert bool(re.search(r"slow_node: x7 took 1.\d times", seen["text"])) == (nodes > 7)
     assert "bytes_in_flight" in seen["text"] and "relaunches" not in seen["text"]
     assert seen["text"].count("of the bytes were in the page cache") == 1
@@ -122,7 +121,7 @@ def test_a_failed_run_leads_with_its_cause_and_text_stays_text():
     seen = in_browser(run)
     assert f"line\n{MARKUP} last" in seen["text"] and "early" not in seen["text"]
     assert f"hpcckpt submit {run}" in seen["text"]
-    assert MARKUP in seen["text"][:200] and "INVALID" in seen["title"]
+    assert MARKUP in seen["text"][:300] and "INVALID" in seen["title"]
     outside_code = re.sub(r"(?m)^    .*", "", (run / "report.md").read_text())
     assert "<script>" not in outside_code
 

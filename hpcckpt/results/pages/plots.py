@@ -8,20 +8,25 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from hpcckpt.results.advice.scaling import Curve
-from hpcckpt.results.report import Report
-from hpcckpt.results.reports.drawing import RED, line_styles, mark_upper_bounds, panels, with_legend
-from hpcckpt.results.reports.plots import side_by_side
+from hpcckpt.results.document.colours import RED, colour_of
+from hpcckpt.results.document.drawing import (
+    CLEAR,
+    line_styles,
+    mark_upper_bounds,
+    panels,
+    with_legend,
+)
+from hpcckpt.results.report import Rates, Result
 from hpcckpt.results.trend import Entry
 
 _WIDE_RANGE = 16  # From this ratio of node counts, the axes are logarithmic.
 _MOST_WITH_MARKERS = 60
 
 
-def scaling(curves: Sequence[Curve], figure_name: str = "gib_per_s") -> Figure:
-    """Of the whole rate, or of `gib_per_s_per_node`. The error bars span the checkpoints."""
-    figure, by_phase = panels(3.4)
-    mark_upper_bounds(by_phase["read"], [c.name for c in curves if c.has_upper_bounds])
-    is_whole = figure_name == "gib_per_s"
+def scaling(curves: Sequence[Curve], is_whole: bool) -> Figure:
+    """Of the whole rate, or else of each node's. The error bars span the checkpoints."""
+    figure, by_phase = panels()
+    mark_upper_bounds(by_phase, [c.name for c in curves if c.has_upper_bounds])
     engines = {curve.name: curve.engine for curve in curves}
     styles = dict(zip(engines, line_styles(list(engines.values())), strict=True))
     for phase, axes in by_phase.items():
@@ -65,22 +70,34 @@ def _node_axes(axes: Axes, counts: list[int], top: float, is_whole: bool) -> Non
     axes.set(xlabel="nodes", ylabel="GiB/s" if is_whole else "GiB/s of each node")
 
 
-def runs_side_by_side(names: Sequence[str], reports: Sequence[Report]) -> Figure:
-    return side_by_side(
-        [
-            (f"{name}: {result.name}", result)
-            for name, report in zip(names, reports, strict=True)
-            if report.is_sound
-            for result in report.results
-        ]
-    )
+def side_by_side(named: Sequence[tuple[str, Result]]) -> Figure:
+    """A bar for each result."""
+    figure, by_phase = panels(height=1.0 + 0.32 * len(named), share_y=True)
+    figure.set_layout_engine("constrained")  # The names may be of any length.
+    for phase, axes in by_phase.items():
+        for row, (_, result) in enumerate(named):
+            rates: Rates = getattr(result, phase)
+            if not (rate := rates.bytes_over_time_gib_per_s):
+                continue
+            least, most = rates.min_gib_per_s, rates.max_gib_per_s or rate
+            axes.barh(row, rate, color=colour_of(result.engine))
+            axes.plot([least or most, most], [row, row], color="black")
+            share = f", {rates.share_of_raw:.0%}" if rates.share_of_raw else ""
+            label = f"{rates.in_words(rate)}{share}"
+            axes.annotate(
+                label, (most, row), (5, 0), textcoords="offset points", va="center", bbox=CLEAR
+            )
+        axes.set(xlabel="GiB/s (line: range)", xlim=(0, axes.get_xlim()[1] * 1.25))
+    by_phase["write"].set_yticks(range(len(named)), [name for name, _ in named])
+    by_phase["write"].invert_yaxis()
+    return figure
 
 
 def trend(entries: Sequence[Entry], changed: Sequence[Entry]) -> Figure:
-    figure, by_phase = panels(3.0)
+    figure, by_phase = panels()
     engines = {result.name: result.engine for entry in entries for result in entry.results}
     unproven = {r.name for entry in entries for r in entry.results if r.read.is_upper_bound}
-    mark_upper_bounds(by_phase["read"], sorted(unproven))
+    mark_upper_bounds(by_phase, sorted(unproven))
     for phase, axes in by_phase.items():
         for name, style in zip(engines, line_styles(list(engines.values())), strict=True):
             points = [

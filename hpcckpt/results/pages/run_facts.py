@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from hpcckpt import text
 from hpcckpt.results.advice import interval
+from hpcckpt.results.document.blocks import Labelled
 from hpcckpt.results.report import Report, Result
 
-Labelled = list[tuple[str, str]]
 _MOST_HOSTS_NAMED = 8
 
 

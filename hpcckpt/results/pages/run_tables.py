@@ -3,9 +3,8 @@
 import statistics
 
 from hpcckpt import text
+from hpcckpt.results.document.blocks import Rows
 from hpcckpt.results.report import Rates, ReadRates, Report, Result, Tuning, WriteRates
-
-Rows = list[list[str]]
 
 
 def headline_rows(report: Report) -> Rows:

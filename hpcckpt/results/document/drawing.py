@@ -1,4 +1,4 @@
-"""What all figures share: their style, their colours, and their two panels."""
+"""What all plots share: their style, their panels and their legend."""
 
 import io
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from hpcckpt import text
-from hpcckpt.engines import ENGINES
+from hpcckpt.results.document.colours import colour_of
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -23,22 +23,12 @@ _STYLE = {
 }
 matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
 
-GREY, RED = "#b4bac2", "#c23b32"
 CLEAR = {"color": "white", "pad": 1}  # Behind a label, so that no line runs through it.
-_ENGINE_COLOURS = ("#2563a8", "#e0902b", "#22824a", "#8a56ac", "#17a2b8", "#8c564b")
-_CEILING_COLOUR = "#59636e"
 _MARKERS, _DASHES = "osD^vPX*", ("-", "--", "-.", ":")
 _MOST_IN_A_LEGEND = 16
+# In inches. The margins are fixed, since working them out takes longer than all the drawing.
+_WIDTH, _PANEL_HEIGHT, _ABOVE, _BELOW, _LEGEND_ROW = 9.5, 2.2, 0.3, 0.5, 0.22
 _OTHER_FORMATS = ("png", "pdf", "jpg", "jpeg", "eps", "webp")
-
-
-def colour_of(engine: str) -> str:
-    """The same in every figure of every page."""
-    others = [name for name, spec in ENGINES.items() if not spec.is_ceiling]
-    if engine in ENGINES and engine not in others:
-        return _CEILING_COLOUR
-    index = others.index(engine) if engine in others else len(others)
-    return _ENGINE_COLOURS[index % len(_ENGINE_COLOURS)]
 
 
 def line_styles(engines: Sequence[str]) -> list[dict[str, Any]]:
@@ -55,34 +45,39 @@ def line_styles(engines: Sequence[str]) -> list[dict[str, Any]]:
     ]
 
 
-def blank(height: float) -> Figure:
-    return Figure(figsize=(9.5, height), layout="constrained")
-
-
-def panels(height: float, share_y: bool = False) -> tuple[Figure, dict[str, Axes]]:
-    """One for the write, and one for the read."""
-    figure = blank(height)
-    by_phase = dict(zip(("write", "read"), figure.subplots(1, 2, sharey=share_y), strict=True))
+def panels(
+    phases: Sequence[str] = ("write", "read"), height: float = _PANEL_HEIGHT, share_y: bool = False
+) -> tuple[Figure, dict[str, Axes]]:
+    """One for each phase."""
+    figure = Figure(figsize=(_WIDTH, height))
+    [row] = figure.subplots(1, len(phases), sharey=share_y, squeeze=False)
+    by_phase = dict(zip(phases, row, strict=True))
     for phase, axes in by_phase.items():
-        axes.set_title(phase.capitalize())
+        axes.set_title(phase.capitalize(), y=1)
     return figure, by_phase
 
 
-def mark_upper_bounds(axes: Axes, names: Sequence[str]) -> None:
+def mark_upper_bounds(by_phase: dict[str, Axes], names: Sequence[str]) -> None:
     """Retitles the read's panel, if these lines in it have reads that were not cold."""
-    if names:
-        axes.set_title(f"Read (upper bounds, not proven cold: {text.some(names, 2)})")
+    if names and "read" in by_phase:
+        title = f"Read (upper bounds, not proven cold: {text.some(names, 2)})"
+        by_phase["read"].set_title(title, y=1)
 
 
 def with_legend(figure: Figure) -> Figure:
+    """Also adds the margins to its height."""
     entries = {
         label: handle
         for axes in figure.axes
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
+    below = _BELOW
     if 0 < len(entries) <= _MOST_IN_A_LEGEND:
-        columns = 6 if max(map(len, entries)) < 15 else 3
-        figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
+        columns = max(1, min(6, 120 // (max(map(len, entries)) + 6)))
+        figure.legend(entries.values(), entries, loc="lower center", ncols=columns)
+        below += 0.1 + _LEGEND_ROW * -(-len(entries) // columns)
+    figure.set_figheight(height := figure.get_figheight() + _ABOVE + below)
+    figure.subplots_adjust(0.08, below / height, 0.99, 1 - _ABOVE / height, wspace=0.2)
     return figure
 
 

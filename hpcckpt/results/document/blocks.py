@@ -1,0 +1,87 @@
+"""What a document is made of. Every string in a block is plain text."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import matplotlib.figure
+
+Rows = list[list[str]]
+Labelled = list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: Rows  # The first is the header.
+
+
+@dataclass(frozen=True)
+class Facts:
+    items: Labelled
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+    is_note: bool = False  # Shown in smaller print.
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Matplotlib is slow to import and to draw, so only a page calls `draw`."""
+
+    draw: "Callable[[], matplotlib.figure.Figure]"
+
+
+class Bar(NamedTuple):
+    label: str
+    parts: Mapping[str, float]  # The length of each, by its kind.
+    figure: str  # Written at its end.
+
+
+@dataclass(frozen=True)
+class Bars:
+    """Bar charts side by side. The browser draws them, so they cost a report no time."""
+
+    charts: Mapping[str, Sequence[Bar]]  # By title.
+    colours: Mapping[str, str]  # By kind of part.
+    has_legend: bool = False
+
+
+Block = Table | Facts | Paragraph | Code | Figure | Bars
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: str  # A terminal leaves it out.
+    blocks: Sequence[Block]
+    on_page_only: bool = False
+    is_folded: bool = False
+
+
+@dataclass(frozen=True)
+class Document:
+    verdict: str
+    lead: Sequence[str]  # The first of these lines says what the verdict is about.
+    exit_code: int
+    sections: Sequence[Section]
+
+
+def paragraphs(texts: Sequence[str], are_notes: bool = False) -> list[Block]:
+    return [Paragraph(text, are_notes) for text in texts if text]
+
+
+def facts(items: Labelled) -> list[Block]:
+    """Those that are known, or no block at all."""
+    known = [(label, fact) for label, fact in items if fact]
+    return [Facts(known)] if known else []
+
+
+def code(*texts: str) -> list[Block]:
+    return [Code(text) for text in texts if text]

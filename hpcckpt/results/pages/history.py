@@ -1,0 +1,64 @@
+"""What `history` shows."""
+
+import os
+from collections.abc import Sequence
+
+from hpcckpt import text
+from hpcckpt.results.advice.compare import shown
+from hpcckpt.results.document.blocks import Document, Rows, Section, Table, paragraphs
+from hpcckpt.results.pages.sections import figure
+from hpcckpt.results.trend import Entry, Trend, Workload
+
+_MOST_TRENDS, _MOST_CHANGES = 12, 10
+
+
+def document(trend: Trend, workloads: Sequence[Workload]) -> Document:
+    names = [f"Workload {number}: {each.name}" for number, each in enumerate(workloads, 1)]
+    entries = [[entry for entry, _ in each.runs] for each in workloads]
+    parts = [
+        Section("The newest run", paragraphs(trend.judgement), on_page_only=True),
+        *map(_trend, names, entries[:_MOST_TRENDS]),
+        Section("Runs", [Table(_rows(trend, entries))]),
+        Section("", paragraphs(names)),
+        Section("Runs that cannot be read", paragraphs(trend.unreadable)),
+        Section("", paragraphs(trend.judgement)),
+    ]
+    lead = f"{text.count(len(trend.runs), 'run')} below {trend.folder}"
+    return Document("History", [lead], trend.exit_code, parts)
+
+
+def _rows(trend: Trend, workloads: Sequence[Sequence[Entry]]) -> Rows:
+    numbers = {entry.run_dir: n for n, entries in enumerate(workloads, 1) for entry in entries}
+    rows = [["date", "run", "label", "workload", "engine", "write GiB/s", "read GiB/s", ""]]
+    for entry in trend.runs:
+        number = numbers.get(entry.run_dir)
+        date = text.date(entry.start_time) if entry.start_time else "not started"
+        about = [
+            date,
+            os.path.relpath(entry.run_dir, trend.folder),
+            entry.label,
+            f"{number or '-'}",
+        ]
+        remarks = [] if entry.valid else [entry.verdict]
+        remarks += ["REGRESSION"] if entry.regression else []
+        remarks += [] if entry.was_alone else ["overlapped"]
+        remarks += [f"changed: {text.some(list(entry.changes), 3)}"] if entry.changes else []
+        for result in entry.results:
+            phases = (result.write, result.read)
+            rates = [each.in_words(each.gib_per_s if number else None) for each in phases]
+            rows.append([*about, result.name, *rates, "; ".join(remarks)])
+            about, remarks = [""] * len(about), []
+    return rows
+
+
+def _trend(heading: str, entries: Sequence[Entry]) -> Section:
+    changed = [entry for entry in entries if entry.changes][-_MOST_CHANGES:]
+    lines = []
+    for number, entry in enumerate(changed, 1):
+        changes = [
+            f"{key} from {shown(key, old)} to {shown(key, new)}"
+            for key, (old, new) in entry.changes.items()
+        ]
+        lines.append(f"Mark {number}: {text.some(changes, 6)}.")
+    drawn = figure(lambda plots: plots.trend(entries, changed))
+    return Section(heading, [drawn, *paragraphs(lines)], on_page_only=True)

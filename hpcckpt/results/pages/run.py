@@ -1,0 +1,131 @@
+"""One run: a summary for the terminal, and the whole page."""
+
+from hpcckpt import text
+from hpcckpt.config.settings import KEYS, flag, typed_form
+from hpcckpt.results.document.blocks import (
+    Document,
+    Figure,
+    Labelled,
+    Section,
+    Table,
+    code,
+    facts,
+    paragraphs,
+)
+from hpcckpt.results.pages import run_bars, run_facts
+from hpcckpt.results.pages.run_tables import detail_rows, headline_rows, ranking_rows
+from hpcckpt.results.report import Report
+
+_HOW_RATES_ARE_TAKEN = (
+    "Rates are in GiB/s. The headline is bytes over time, until the slowest rank is done. hpcckpt "
+    "checks MLPerf Storage's rules, but this is not an official MLPerf result."
+)
+_ABOUT_IOR = "This does what the engine raw does, with a task for each of its threads."
+
+
+def summary(report: Report) -> Document:
+    hosts = [fact for label, fact in run_facts.of_machine(report) if label == "hosts"]
+    lines = [("run", " on ".join([run_facts.when(report), *hosts]))] if report.start_time else []
+    # Where a read was not cold, a finding gives the evidence.
+    were_cold = [r for r in report.results if r.read.gib_per_s and r.read.cache == "cold"]
+    lines += run_facts.cache_evidence(were_cold)[:1]
+    if report.featured:
+        lines += run_facts.limits([report.featured], named=len(report.results) > 1)
+    lines += run_facts.of_results(report) + (_findings(report) or [("findings", "none")])
+    lines += [("note", note) for note in report.notes]
+    sections = [
+        Section("", [Table(headline_rows(report))]),
+        Section("", facts(lines)),
+        Section("", code(report.next_command and f"Next: {report.next_command}")),
+    ]
+    if tuning := report.tuning:
+        sections += [
+            Section("", [Table(ranking_rows(tuning))]),
+            Section("", paragraphs([tuning.conclusion])),
+            Section("", code(f"# Orbax\n{tuning.orbax_code}")),
+            Section("", code(f"# MaxText\n{tuning.maxtext_settings}")),
+        ]
+    return Document(report.headline, [report.workload], report.exit_code, sections)
+
+
+def page(report: Report) -> Document:
+    rates = [Table(headline_rows(report)), *facts(run_facts.of_results(report))]
+    ior = [*paragraphs([_ABOUT_IOR], True), *code(report.ior_command)] if report.ior_command else []
+    sections = [
+        Section("The end of the log", code("\n".join(report.log_tail))),
+        Section("Next", code(report.next_command)),
+        *_tuning(report),
+        Section("Rates" if report.tuning else "", [*rates, *paragraphs(report.notes, True)]),
+        Section("Findings", facts(_findings(report)) or paragraphs(["None."])),
+        Section("What limited the rates", facts(run_facts.limits(report.results))),
+        *_figures(report),
+        Section("Were the reads cold?", facts(run_facts.cache_evidence(report.results))),
+        Section("The machine", facts(run_facts.of_machine(report))),
+        _details(report),
+        *_settings(report),
+        Section(f"To repeat run {report.run_id}", code(report.command)),
+        Section("The same I/O with IOR", ior),
+    ]
+    first_error = [finding.message for finding in report.errors[:1]]
+    lead = [report.workload, *first_error, run_facts.when(report)]
+    return Document(report.headline, lead, report.exit_code, sections)
+
+
+def _findings(report: Report) -> Labelled:
+    return [(each.severity, f"{each.check}: {each.message}") for each in report.findings]
+
+
+def _tuning(report: Report) -> list[Section]:
+    if not (tuning := report.tuning):
+        return []
+    return [
+        Section(tuning.conclusion, code(tuning.orbax_code)),
+        Section("For MaxText", code(tuning.maxtext_settings)),
+        Section("Ranking", [Table(ranking_rows(tuning))]),
+    ]
+
+
+def _figures(report: Report) -> list[Section]:
+    """One with nothing to show is left out."""
+    from hpcckpt.results.pages import run_plots  # Matplotlib is slow to import.
+
+    results, featured, sections = report.results, report.featured, []
+    if featured and any(result.write.gib_per_s for result in results):
+        sections += [
+            Section("Each checkpoint", [Figure(lambda: run_plots.each_checkpoint(results))])
+        ]
+        if len(results) > 1:
+            sections.append(Section("Engines side by side", [run_bars.engines(results)]))
+        if any(result.write.stages for result in results):
+            sections.append(Section("Where the time went", [run_bars.stages(results)]))
+        if any(result.write.step_trace for result in results):
+            steps = Figure(lambda: run_plots.training_steps(results, featured))
+            sections.append(Section("Training steps through a save", [steps]))
+        if max(len(featured.write.node_seconds), len(featured.read.node_seconds)) > 1:
+            sections.append(Section(f"Each node ({featured.name})", [run_bars.nodes(featured)]))
+    if any(launch.start_time and launch.end_time for launch in report.launches):
+        sections.append(Section("Launches", [run_bars.launches(report.launches)]))
+    return sections
+
+
+def _details(report: Report) -> Section:
+    start_ups = [
+        f"Start-up of {launch.name} on {text.count(launch.nodes, 'node')}: "
+        + ", ".join(f"{k.replace('_', ' ')} {v:.1f} s" for k, v in launch.start_up_seconds.items())
+        for launch in report.launches
+        if launch.start_up_seconds
+    ]
+    notes = paragraphs([_HOW_RATES_ARE_TAKEN, *start_ups], True)
+    return Section("Details", [Table(detail_rows(report)), *notes])
+
+
+def _settings(report: Report) -> list[Section]:
+    settings = [(k, typed_form(k, v)) for k, v in report.settings.items() if k in KEYS]
+    typed = set(report.command.split())  # It names exactly those that were chosen.
+    chosen = [(k, v) for k, v in settings if typed & {flag(k), flag(f"no_{k}")}]
+    others = [each for each in settings if each not in chosen]
+    return [
+        Section("Settings", facts(chosen)),
+        Section("The defaults of hpcckpt and of the site", facts(others), is_folded=True),
+        Section("Versions", facts(list(report.versions.items())), is_folded=True),
+    ]

@@ -1,0 +1,46 @@
+"""A study's runs side by side, and its curves."""
+
+from collections.abc import Sequence
+
+from hpcckpt import text
+from hpcckpt.plan.study import describe
+from hpcckpt.results.document.blocks import Document, Rows, Section, Table, facts, paragraphs
+from hpcckpt.results.pages import run_facts, sections
+from hpcckpt.results.pages.run_tables import rate_cell
+from hpcckpt.results.report import Report
+from hpcckpt.results.study import StudyReport
+
+
+def document(study: StudyReport, reports: Sequence[Report]) -> Document:
+    names = [describe(run.varied) for run in study.runs]
+    conclusions = [f"{c.name}, {c.phase}: {c.conclusion}." for c in study.scaling]
+    parts = [
+        Section("Runs", [Table(_rows(names, reports))]),
+        Section("Saturation", paragraphs(conclusions)),
+        *(sections.scaling(study.scaling) or sections.side_by_side(names, reports)),
+        sections.findings(study.findings, "No findings."),
+        *_machine([report for report in reports if report.machine]),
+    ]
+    varied = " and ".join(study.runs[0].varied) if study.runs else "nothing"
+    lead = f"a study of {text.count(len(names), 'run')}, varying {varied}"
+    return Document(study.verdict, [lead], study.exit_code, parts)
+
+
+def _rows(names: Sequence[str], reports: Sequence[Report]) -> Rows:
+    rows = [["run", "engine", "write GiB/s", "limited by", "read GiB/s", "limited by", "cache", ""]]
+    for name, report in zip(names, reports, strict=True):
+        for result in report.results if report.is_sound else ():
+            write, read = result.write, result.read
+            cells = [rate_cell(write), write.limited_by, rate_cell(read), read.limited_by]
+            rows.append([name, result.name, *cells, read.cache, report.verdict])
+        rows += [] if report.is_sound else [[name, *["-"] * 6, report.verdict]]
+    return rows
+
+
+def _machine(started: Sequence[Report]) -> list[Section]:
+    if not started:
+        return []
+    largest = max(reversed(started), key=lambda report: report.settings["nodes"])
+    about = [("date", run_facts.when(started[0])), ("storage", largest.filesystem)]
+    about += [*run_facts.of_machine(largest), ("largest run", largest.command)]
+    return [Section("The machine", facts(about), on_page_only=True)]

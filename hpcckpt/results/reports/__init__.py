@@ -1,1 +1,0 @@
-"""The forms of a report: text, Markdown, CSV and HTML."""
