@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import errno
@@ -26,6 +27,20 @@ _DAMAGE = re.compile(
     "(DATA_LOSS|OUT_OF_RANGE|NOT_FOUND|FAILED_PRECONDITION|INVALID_ARGUMENT): "
     ".*Error (reading|decoding) .*local file"
 )
+_lists_on_primary_only = contextvars.ContextVar("lists_on_primary_only", default=False)
+
+
+@contextlib.contextmanager
+def listing_on_primary_only() -> Iterator[None]:
+    """Orbax has each process list its arrays in a file, and compares the lists at the commit.
+
+    Every reader then reads them all. Where we write arrays too, our own check replaces that.
+    """
+    token = _lists_on_primary_only.set(True)
+    try:
+        yield
+    finally:
+        _lists_on_primary_only.reset(token)
 
 
 def is_local(path: object) -> bool:
@@ -117,8 +132,8 @@ class ArrayLeaves(StockLeaves):
         return [next(read if target else by_stock) for target in targets]
 
     def _writer(self) -> Any:
-        """Every process would list the random keys in a file, and every reader read them all."""
-        if ocp.multihost.is_primary_host(self.stock._primary_host):
+        is_primary = ocp.multihost.is_primary_host(self.stock._primary_host)
+        if is_primary or not _lists_on_primary_only.get():
             return self.stock
         writer = copy.copy(self.stock)
         writer._array_metadata_store = None

@@ -5,10 +5,12 @@ import errno
 from pathlib import Path
 from typing import Any
 
+import jax
 from orbax.checkpoint._src.metadata.metadata_manager import MetadataManager
 
 from hpcckpt.direct import catalogue, seal
 from hpcckpt.direct.leaves import is_local
+from hpcckpt.direct.stores import check_writers
 from hpcckpt.storage import ocdbt
 from hpcckpt.storage.stages import BeginStage, Stage
 
@@ -18,7 +20,6 @@ TREE_METADATA = "_METADATA"
 class SealedMetadata(MetadataManager):  # type: ignore[misc]
     def __init__(self, stock: MetadataManager, on_stage: BeginStage) -> None:
         self.__dict__ = dict(vars(stock))
-        self._array_metadata_store = None  # It would expect every array in a file of each process.
         self._on_stage = on_stage
 
     async def read_metadata_file(self, directory: Path, **options: Any) -> Any:
@@ -34,6 +35,7 @@ class SealedMetadata(MetadataManager):  # type: ignore[misc]
         """On the first process, once all have written."""
         self._on_stage(Stage.COMMIT)
         if is_local(directory) and (directory / catalogue.FILE).exists():
+            await asyncio.to_thread(check_writers, Path(directory), jax.process_index())
             await asyncio.to_thread(ocdbt.merge, Path(directory))
         else:
             await super().finalize_async(directory)

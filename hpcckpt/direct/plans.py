@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import msgspec
 import orbax.checkpoint as ocp
+from fastcrc import crc32
 from orbax.checkpoint._src.metadata.sharding import from_jax_sharding
 from orbax.checkpoint._src.tree.utils import param_name_from_keypath
 
@@ -37,6 +38,7 @@ class Plan:
         self._kinds: dict[Leaf, StoredKind | None] = {}
         cuts: dict[Leaf, list[Cut]] = {}
         names = _distinct_names([path for path, _ in flat])
+        arrays = []
         for number, (name, (path, value), leaf) in enumerate(zip(names, flat, leaves, strict=True)):
             if isinstance(leaf, Leaf) and leaf not in self._kinds:
                 kind = self._kinds[leaf] = pieces.stored_kind(leaf, rules) if path else None
@@ -46,6 +48,9 @@ class Plan:
                 self.parts += [(key_prefix(name) + cut.key, number, cut) for cut in cuts[leaf]]
             elif jax.tree_util.all_leaves([value]):  # An empty node is only in the metadata.
                 self.others.append(number)
+            if isinstance(leaf, Leaf):
+                arrays.append((name, self._kinds[leaf] or (leaf.shape, leaf.dtype.name)))
+        self.fingerprint = crc32.iscsi(msgspec.json.encode(arrays))  # All processes must agree.
 
     @property
     def has_ours(self) -> bool:

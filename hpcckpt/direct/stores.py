@@ -45,11 +45,11 @@ class OwnStore:
             for chunk, offset in zip(group, offsets, strict=True):
                 self._index[next(keys)] = Stretch(file, offset, chunk.nbytes + trailer)
 
-    def finish(self, headers: dict[str, bytes], transfer: Transfer) -> None:
+    def finish(self, headers: dict[str, bytes], fingerprint: int, transfer: Transfer) -> None:
         """Makes all of it durable."""
         if self._index or headers:
             (self._folder / _VALUES_FILE).parent.mkdir(parents=True, exist_ok=True)
-            index = ocdbt.write_index(self._folder, self._index | headers)
+            index = ocdbt.write_index(self._folder, self._index | headers, fingerprint)
             transfer.sync({self._folder / file: size for file, size in self._sizes.items()}, index)
 
     def _file_with_room(self, nbytes: int) -> str:
@@ -58,6 +58,28 @@ class OwnStore:
         file, size = next(reversed(self._sizes.items()))
         fits = size + nbytes <= self._most_file_bytes
         return file if fits else f"{_VALUES_FILE}.{len(self._sizes)}"
+
+
+def check_writers(tree: Path, primary: int) -> None:
+    """Before the commit: each process that has pieces to write has written those of this tree."""
+
+    def fingerprint(process: int) -> int:
+        try:
+            return ocdbt.label_of(tree / own_folder_name(process))
+        except FileNotFoundError:
+            raise ValueError(
+                f"process {process} has written none of its arrays to {tree}. Every process must "
+                "save the same tree to the same folder, on a file system that they all share."
+            ) from None
+
+    writers = sorted({primary}.union(*Catalogue.read(tree).writer_lists))
+    found = dict(zip(writers, in_parallel(fingerprint, writers), strict=True))
+    for process in writers:
+        if found[process] != found[primary]:
+            raise ValueError(
+                f"processes {primary} and {process} have saved different arrays to {tree}. Their "
+                "names, shapes, types and options must be the same on every process."
+            )
 
 
 class SavedTree:

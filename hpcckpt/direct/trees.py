@@ -16,7 +16,7 @@ from orbax.checkpoint._src.serialization.types import DefaultSerializationStatus
 from orbax.checkpoint._src.tree.utils import is_empty_or_leaf
 
 from hpcckpt.direct import catalogue, commit
-from hpcckpt.direct.leaves import ArrayLeaves, is_local
+from hpcckpt.direct.leaves import ArrayLeaves, is_local, listing_on_primary_only
 from hpcckpt.direct.metadata import TREE_METADATA, SealedMetadata
 from hpcckpt.direct.options import DirectOptions
 from hpcckpt.direct.pieces import Rules
@@ -83,7 +83,8 @@ class DirectTrees(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
                 item = _Pruned.of(flat[number] for number in plan.others)
                 of_item = _Pruned.of((flat[n][0], leaf_args[n]) for n in plan.others)
                 pruned = dataclasses.replace(args, item=item, save_args=of_item)
-                others = await super().async_save(directory, pruned)
+                with listing_on_primary_only():
+                    others = await super().async_save(directory, pruned)
             describe = functools.partial(
                 self._describe, directory, structure, leaf_args, args.custom_metadata
             )
@@ -131,7 +132,7 @@ class DirectTrees(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
         def write_arrays() -> None:
             options.on_stage(Stage.CREATE)
             save.write_rest()
-            store.finish(plan.headers if is_primary else {}, transfer)
+            store.finish(plan.headers if is_primary else {}, plan.fingerprint, transfer)
             options.on_transfer(transfer)
 
         def write_metadata(leaves: list[Any]) -> None:

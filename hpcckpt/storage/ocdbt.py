@@ -25,6 +25,7 @@ _MOST_INLINE_BYTES, _MOST_NODE_BYTES, _VERSION_TREE_ARITY_LOG2 = 1024, 100_000_0
 _SINGLE_MANIFEST, _ZSTD, _ZSTD_LEVEL = 0, 1, 0
 # With Orbax's 100 MB, a reader of one key would decode the entries of thousands of writers.
 _MOST_MERGED_NODE_BYTES = 2**20
+_LABEL, _LABEL_OFFSET = struct.Struct("<I"), 14  # The id follows the frame of the manifest.
 PROCESS_PREFIX = "ocdbt.process_"  # Of the folder of a process's own store.
 
 
@@ -39,12 +40,16 @@ class Stretch(NamedTuple):
 Value = Stretch | bytes  # The index holds small values itself.
 
 
-def write_index(folder: Path, values: Mapping[str, Value]) -> list[Path]:
-    """Writes a store of one node, whose files are in `folder/d`. Returns what to fsync."""
+def write_index(folder: Path, values: Mapping[str, Value], label: int = 0) -> list[Path]:
+    """Writes a store of one node, whose files are in `folder/d`. Returns what to fsync.
+
+    `label` is any 32 bits. They begin the store's id, which is otherwise random.
+    """
     node = _leaf_node({key.encode(): value for key, value in values.items()})
     stretches = [value for value in values.values() if isinstance(value, Stretch)]
     config = (
-        uuid.uuid4().bytes
+        _LABEL.pack(label)
+        + uuid.uuid4().bytes[_LABEL.size :]
         + _varints([_SINGLE_MANIFEST, _MOST_INLINE_BYTES, _MOST_NODE_BYTES])
         + bytes([_VERSION_TREE_ARITY_LOG2])
         + _varints([_ZSTD])
@@ -60,6 +65,11 @@ def write_index(folder: Path, values: Mapping[str, Value]) -> list[Path]:
     (folder / _NODE_FILE).write_bytes(node)
     (folder / MANIFEST).write_bytes(_framed(_MANIFEST_MAGIC, manifest))
     return [folder / _NODE_FILE, folder / MANIFEST, folder / "d", folder]
+
+
+def label_of(folder: Path) -> int:
+    """Of a store that `write_index` wrote."""
+    return int(_LABEL.unpack_from((folder / MANIFEST).read_bytes(), _LABEL_OFFSET)[0])
 
 
 def merge(folder: Path) -> None:

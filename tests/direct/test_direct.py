@@ -285,3 +285,31 @@ def test_a_manager_takes_standard_save_and_stock_orbax_restores_it(tree):
     assert sorted(os.listdir(folder)) == ["1", "2"]
     with ocp.CheckpointManager(folder) as stock:
         assert bits(stock.restore(2)) == bits(tree)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "problem"),
+    [
+        (None, {}, "process 1 has written none of its arrays"),
+        (lambda w: {"v": w}, {}, "saved different arrays"),
+        (lambda w: {"w": w.astype("int64")}, {}, "saved different arrays"),
+        (lambda w: {"w": w, "key": jax.random.key(0)}, {}, "saved different arrays"),
+        (lambda w: {"w": w}, {"checksums": False}, "saved different arrays"),
+    ],
+)
+def test_nothing_is_committed_unless_every_writer_saved_this_tree(
+    tree, change, options, problem, monkeypatch
+):
+    other = change and saved(change(tree["w"]), **options) / "ocdbt.process_direct0"
+
+    def as_a_second_process(_):
+        [folder] = Path().glob("step.*")
+        other and other.rename(folder / "ocdbt.process_direct1")
+
+    monkeypatch.setattr("hpcckpt.direct.plans._kept", [])
+    monkeypatch.setattr("hpcckpt.direct.pieces.writers", lambda *_: (0, 0, 1, 1))
+    checkpointer = DirectCheckpointer(on_transfer=as_a_second_process)
+    checkpointer.save("step", tree)
+    with pytest.raises(ValueError, match=problem):
+        checkpointer.wait()
+    assert not Path("step").exists()

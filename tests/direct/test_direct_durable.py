@@ -37,6 +37,10 @@ with DirectCheckpointer() as checkpointer:
     checkpointer.wait()
     print(open("fsynced").read())
     restored = checkpointer.restore("step", state | {"w": on(jax.P(), numpy.zeros(8, "float32"))})
+    checkpointer.save("by/stock", {"key": key})
+# Orbax compares these lists where it writes every array.
+assert os.listdir("step/array_metadatas") == ["process_0"]
+assert sorted(os.listdir("by/stock/array_metadatas")) == ["process_0", "process_1"]
 assert restored["key"].dtype == key.dtype and list(restored["w"].addressable_data(0)) == [*range(8)]
 """
 
