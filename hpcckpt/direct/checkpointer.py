@@ -2,6 +2,7 @@
 
 import os
 import re
+from concurrent import futures
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,7 +30,7 @@ class DirectCheckpointer:
     def __init__(self, *, timeout_seconds: int | None = None, **options: Any) -> None:
         self._timeout_seconds, self._options = timeout_seconds, options
         self._own_options = DirectOptions(**options)
-        self._saving: ocp.AsyncCheckpointer | None = None
+        self._saving: futures.Future[None] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -58,13 +59,19 @@ class DirectCheckpointer:
         )
         given = ocp.args.PyTreeSave(tree, args.save_args, args.ocdbt_target_data_file_size)
         saving.save(folder, args=given)
-        self._saving = saving
+        # In Python 3.11, a join that was interrupted takes the thread for ended. A future does not.
+        waiter = futures.ThreadPoolExecutor(1, thread_name_prefix="hpcckpt-wait")
+        self._saving = waiter.submit(saving.close)
+        waiter.shutdown(wait=False)
 
     def wait(self) -> None:
         """Returns once the last save is durable and committed, or raises its error."""
-        saving, self._saving = self._saving, None
-        if saving:
-            saving.close()
+        if saving := self._saving:
+            error = saving.exception()  # Until it returns, any other call must wait too.
+            if self._saving is saving:
+                self._saving = None
+            if error:
+                raise error
 
     def restore(
         self, path: str | os.PathLike[str], abstract_state: object = None, *, pad: bool = False

@@ -3,7 +3,9 @@
 import itertools
 import os
 import shutil
+import signal
 import threading
+import traceback
 from pathlib import Path
 
 import jax
@@ -313,3 +315,30 @@ def test_nothing_is_committed_unless_every_writer_saved_this_tree(
     with pytest.raises(ValueError, match=problem):
         checkpointer.wait()
     assert not Path("step").exists()
+
+
+def test_a_wait_after_an_interrupted_one_still_waits(tree, monkeypatch):
+    interrupted, real = threading.Event(), os.pwritev
+
+    def pwritev(*args):
+        while not interrupted.wait(0.05):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return real(*args)
+
+    def interrupt(_, frame):
+        if not interrupted.is_set() and "wait" in [f.name for f in traceback.extract_stack(frame)]:
+            interrupted.set()
+            raise InterruptedError
+
+    monkeypatch.setattr(os, "pwritev", pwritev)
+    before, checkpointer = signal.signal(signal.SIGUSR1, lambda *_: None), DirectCheckpointer()
+    try:
+        checkpointer.save("step", tree)
+        signal.signal(signal.SIGUSR1, interrupt)
+        with pytest.raises(InterruptedError):
+            checkpointer.wait()
+        checkpointer.wait()
+        assert Path("step").exists()
+    finally:
+        interrupted.set()
+        signal.signal(signal.SIGUSR1, before)
