@@ -33,6 +33,7 @@ class Plan:
         self.rules = rules
         self.parts: list[tuple[str, int, Cut]] = []  # A key, the leaf's number, and its cut.
         self.others: list[int] = []  # Those that stock Orbax writes.
+        self.empty_nodes: list[int] = []  # They are only in the metadata.
         self.tree_metadata: bytes | None = None  # Orbax's _METADATA, once it has been made.
         self._ours: dict[str, Leaf] = {}
         self._kinds: dict[Leaf, StoredKind | None] = {}
@@ -46,8 +47,10 @@ class Plan:
             if isinstance(leaf, Leaf) and leaf in cuts:
                 self._ours[name] = leaf
                 self.parts += [(key_prefix(name) + cut.key, number, cut) for cut in cuts[leaf]]
-            elif jax.tree_util.all_leaves([value]):  # An empty node is only in the metadata.
+            elif jax.tree_util.all_leaves([value]):
                 self.others.append(number)
+            else:
+                self.empty_nodes.append(number)
             if isinstance(leaf, Leaf):
                 arrays.append((name, self._kinds[leaf] or (leaf.shape, leaf.dtype.name)))
         self.fingerprint = crc32.iscsi(msgspec.json.encode(arrays))  # All processes must agree.

@@ -1,6 +1,7 @@
 """Orbax's handler of trees, in which all its APIs end. A save's plain arrays are taken from it."""
 
 import asyncio
+import copy
 import dataclasses
 import functools
 import json
@@ -77,7 +78,10 @@ class DirectTrees(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
         if plan.has_ours and (reason := self._why_stock_must_write(directory, args)):
             _say_once(f"hpcckpt.direct leaves the writing of arrays to stock Orbax: {reason}.")
         elif plan.has_ours:
-            values = [value for _, value in flat]
+            # The metadata is made in the background, while the script may change these two.
+            values, custom = [value for _, value in flat], copy.deepcopy(args.custom_metadata)
+            for number in plan.empty_nodes:
+                values[number] = jax.tree.map(lambda leaf: leaf, values[number])
             others: list[ocp.future.Future] = []
             if plan.others:
                 item = _Pruned.of(flat[number] for number in plan.others)
@@ -85,9 +89,7 @@ class DirectTrees(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
                 pruned = dataclasses.replace(args, item=item, save_args=of_item)
                 with listing_on_primary_only():
                     others = await super().async_save(directory, pruned)
-            describe = functools.partial(
-                self._describe, directory, structure, leaf_args, args.custom_metadata
-            )
+            describe = functools.partial(self._describe, directory, structure, leaf_args, custom)
             return await self._save_ours(Path(directory), plan, values, others, describe)
         return await super().async_save(directory, args)
 

@@ -24,6 +24,7 @@ from hpcckpt.direct import (
     pytree_handler,
     standard_handler,
 )
+from hpcckpt.direct.trees import DirectTrees
 from tests.direct_support import DTYPES, VALUES, bits, described, saved, sharding, shardings
 from tests.support import ROOT
 
@@ -342,3 +343,17 @@ def test_a_wait_after_an_interrupted_one_still_waits(tree, monkeypatch):
     finally:
         interrupted.set()
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_training_may_change_its_containers_while_a_save_is_under_way(tree, monkeypatch):
+    go, real = threading.Event(), DirectTrees._describe
+    monkeypatch.setattr(DirectTrees, "_describe", lambda *args: go.wait() and real(*args))
+    state, custom, path = tree | {"best": {}, "losses": []}, {"epoch": 1}, Path("step").absolute()
+    checkpointer = ocp.AsyncCheckpointer(pytree_handler())
+    checkpointer.save(path, args=ocp.args.PyTreeSave(state, custom_metadata=custom))
+    state["losses"].append(0.5)
+    state["best"]["loss"], custom["epoch"] = 0.5, 2
+    go.set()
+    checkpointer.wait_until_finished()
+    assert bits(checkpointer.restore(path)) == bits(tree | {"best": {}, "losses": []})
+    assert checkpointer.metadata(path).item_metadata.custom_metadata == {"epoch": 1}
