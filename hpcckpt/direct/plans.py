@@ -10,6 +10,7 @@ import jax
 import msgspec
 import orbax.checkpoint as ocp
 from fastcrc import crc32
+from jax.tree_util import DictKey
 from orbax.checkpoint._src.metadata.sharding import from_jax_sharding
 from orbax.checkpoint._src.tree.utils import param_name_from_keypath
 
@@ -98,7 +99,10 @@ def plan_for(
 ) -> Plan:
     """`settings` are all else that the tree's metadata depends on."""
     leaves = [_described(value, arg) for (_, value), arg in zip(flat, args, strict=True)]
-    signature = (rules, json.dumps(settings), [path for path, _ in flat], leaves)
+    paths = [path for path, _ in flat]
+    # The keys 1, 1.0 and True are equal, but are stored under different names.
+    key_types = [type(key.key) for path in paths for key in path if type(key) is DictKey]
+    signature = (rules, json.dumps(settings), paths, key_types, leaves)
     for kept_for, plan in _kept:
         if kept_for == signature:
             return plan

@@ -446,3 +446,5 @@ def test_a_kept_plan_serves_only_the_tree_that_it_was_made_for():
         {"a": w, "b": [{}]},
     ):
         assert described(v1.load(saved(tree))) == described(tree)
+    for key in (1, True, 1.0):
+        assert list(v1.load(saved({key: w}))) == [str(key)]
