@@ -13,6 +13,9 @@ from orbax.checkpoint import v1
 from orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler import BasePyTreeSaveArgs
 from orbax.checkpoint._src.path.atomicity_types import COMMIT_SUCCESS_FILE, TMP_DIR_SUFFIX
 from orbax.checkpoint.experimental.v1._src.handlers.pytree_handler import create_v0_save_args
+from orbax.checkpoint.experimental.v1._src.loading.loading import (
+    _standardize_abstract_checkpointables,
+)
 
 from hpcckpt.direct import seal
 from hpcckpt.direct.context import DirectPyTreeHandler, direct_context
@@ -83,8 +86,9 @@ class DirectCheckpointer:
         tree = _tree_folder(folder)
         if tree:
             handler = DirectPyTreeHandler(context, self._own_options)
-            handler.validate_abstract_leaves_handleable(abstract_state)
-            restored = handler.restore(context.file.path_class(tree), abstract_state)
+            target = _standardize_abstract_checkpointables(abstract_state)
+            handler.validate_abstract_leaves_handleable(target)
+            restored = handler.restore(context.file.path_class(tree), target)
         else:  # Another layout, which Orbax reads or explains.
             with context:
                 restored = v1.load(folder, abstract_state)

@@ -184,6 +184,7 @@ TARGETS = {
     "resharded": on_arrays(abstract),
     "eval_shape": on_arrays(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype)),
     "metadata": lambda tree, path: v1.metadata(path).metadata,
+    "the checkpoint's metadata": lambda tree, path: v1.metadata(path),
     "cast": on_arrays(lambda x: abstract(x, dtype=None if is_key(x) else "complex64")),
     "padded": on_arrays(lambda x: abstract(x, tuple(n + 4 for n in x.shape))),
     "truncated": on_arrays(lambda x: abstract(x, tuple(-(-n // 2) for n in x.shape))),
@@ -448,3 +449,13 @@ def test_a_kept_plan_serves_only_the_tree_that_it_was_made_for():
         assert described(v1.load(saved(tree))) == described(tree)
     for key in (1, True, 1.0):
         assert list(v1.load(saved({key: w}))) == [str(key)]
+
+
+def test_a_target_from_eval_shape_under_the_scripts_mesh():
+    def make_state():
+        return {"w": jax.numpy.ones((8, 8), out_sharding=jax.P("a"))}
+
+    with jax.set_mesh(jax.make_mesh((2, 4), ("a", "b"))):
+        path, target = saved(make_state()), jax.eval_shape(make_state)
+        restored = DirectCheckpointer().restore(path, target)
+        assert described(restored) == described(v1.load(path, target))
