@@ -123,7 +123,7 @@ class SavedTree:
         return {}
 
     def _from_headers(self, names: Sequence[str]) -> dict[str, ZarrArray]:
-        spec: dict[str, object] = {"driver": "file", "path": f"{self.folder}/"}
+        spec = ocdbt.files_in(self.folder)
         if self._is_packed:
             spec = {"driver": "ocdbt", "base": spec}
         # With a cache, the index is read once, and not once for each leaf.

@@ -77,7 +77,7 @@ def merge(folder: Path) -> None:
     context = tensorstore.Context()  # Only stores that share one can be merged.
 
     def begin_opening(path: Path, **config: object) -> tensorstore.Future:
-        spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path}/"}}
+        spec = {"driver": "ocdbt", "base": files_in(path)}
         known = {"config": config, "assume_config": True} if config else {}
         return tensorstore.KvStore.open(spec | known, context=context)
 
@@ -96,7 +96,7 @@ def merge(folder: Path) -> None:
 
 def look_up(folder: Path, keys: Collection[str], file_prefix: str = "") -> dict[str, Value]:
     """Those of the keys that the store has. It reads only the nodes that may hold one."""
-    base = tensorstore.KvStore.open({"driver": "file", "path": f"{folder}/"}).result()
+    base = tensorstore.KvStore.open(files_in(folder)).result()
     root = _dump(base, None)["versions"][-1]["root"]
     found: dict[str, Value] = {}
     wanted = sorted(key.encode() for key in keys)
@@ -116,6 +116,11 @@ def look_up(folder: Path, keys: Collection[str], file_prefix: str = "") -> dict[
                 below = prefix + entry["subtree_common_prefix"]
                 pending.append((entry["location"], below, wanted[start:stop]))
     return found
+
+
+def files_in(folder: Path) -> dict[str, object]:
+    """TensorStore's spec of a folder. It refuses a path with "..", as in "../checkpoints"."""
+    return {"driver": "file", "path": f"{folder.resolve() if '..' in folder.parts else folder}/"}
 
 
 def reason_of(error: BaseException) -> str:

@@ -357,3 +357,14 @@ def test_training_may_change_its_containers_while_a_save_is_under_way(tree, monk
     checkpointer.wait_until_finished()
     assert bits(checkpointer.restore(path)) == bits(tree | {"best": {}, "losses": []})
     assert checkpointer.metadata(path).item_metadata.custom_metadata == {"epoch": 1}
+
+
+def test_a_path_may_lead_through_a_parent_folder(tree):
+    os.mkdir("code")
+    path, state = (
+        Path("code/../step"),
+        tree | {"key": jax.device_put(jax.random.key(0), sharding())},
+    )
+    with DirectCheckpointer() as checkpointer:
+        checkpointer.save(path, state)
+    assert described(checkpointer.restore(path, state)) == described(state)
