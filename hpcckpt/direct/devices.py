@@ -1,5 +1,8 @@
 """What depends on whether an array lies in a device's own memory, as on a GPU."""
 
+import contextlib
+from collections.abc import Iterator
+
 import jax
 
 # Parts of this size move between host and device. Larger ones would gain nothing on any bus.
@@ -15,3 +18,13 @@ def is_on_device(sharding: jax.sharding.Sharding) -> bool:
     """False also for state that a GPU run keeps in host memory."""
     device = next(iter(sharding.device_set))
     return has_own_memory(device) and not (sharding.memory_kind or "").endswith("_host")
+
+
+@contextlib.contextmanager
+def moving_bytes() -> Iterator[None]:
+    """Keeps JAX from narrowing a type that has been decided on, and from guarding a transfer.
+
+    The script has asked for these transfers, and the settings of its thread reach none of ours.
+    """
+    with jax.enable_x64(True), jax.transfer_guard("allow"):
+        yield

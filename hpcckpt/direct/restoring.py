@@ -87,6 +87,7 @@ def restore(
     return arrays
 
 
+@devices.moving_bytes()
 def _assemble_all(targets: Sequence[Target], on_host: dict[Shard, Array]) -> list[jax.Array]:
     """JAX's public call makes the first of each kind. It takes four times as long, to check."""
     kinds: dict[object, tuple[Any, list[Any], list[Box]]] = {}
@@ -172,6 +173,7 @@ class _Ring:
             for array, shape, sharding in targets
         ]
 
+    @devices.moving_bytes()
     def _move(self, parts: list[_Part]) -> None:
         on_host = self._reader.read([part.own for part in parts], self._transfer, self._own_buffer)
         copies = [

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from hpcckpt.direct import devices
 from hpcckpt.direct.pieces import Cut
 from hpcckpt.direct.plans import Plan
 from hpcckpt.direct.stores import OwnStore
@@ -68,6 +69,7 @@ class Save:
             self._store.add(chunks, self._transfer)
 
 
+@devices.moving_bytes()
 def _to_host(parts: Sequence[_Part]) -> dict[str, Array]:
     """The chunks, by key. Each is a view of pinned memory, or of the array itself on the CPU."""
     with jax.set_mesh(_NO_MESH):  # The script's mesh does not fit an operation on one shard.

@@ -171,3 +171,19 @@ def test_orbaxs_limit_holds_where_a_context_sets_it(state, pinned):
 def test_a_limit_in_gigabytes_is_refused():
     with pytest.raises(ValueError, match="It counts bytes"):
         DirectCheckpointer(bytes_in_flight=8)
+
+
+@pytest.mark.parametrize("as_on_gpus", [True, False])
+def test_a_script_may_guard_transfers_and_have_64_bits_on_one_thread(as_on_gpus, monkeypatch):
+    monkeypatch.setattr("hpcckpt.direct.devices.has_own_memory", lambda _: as_on_gpus)
+    state = dict.fromkeys("vw", jax.device_put(np.arange(2.0**18), sharding("a")))
+    jax.config.update("jax_transfer_guard", "disallow")
+    jax.config.update("jax_enable_x64", False)
+    try:
+        with jax.enable_x64(True):
+            path = saved(state, bytes_in_flight=MIB)
+            restored = DirectCheckpointer(bytes_in_flight=MIB).restore(path, state)
+    finally:
+        jax.config.update("jax_transfer_guard", None)
+        jax.config.update("jax_enable_x64", True)
+    assert described(restored) == described(state)
