@@ -97,6 +97,10 @@ class StockLeaves:
         with naming_damage(infos[0].parent_dir):
             return await self.stock.deserialize(infos, args)
 
+    async def metadata(self, infos: Sequence[ParamInfo]) -> Any:
+        with naming_damage(infos[0].parent_dir):
+            return await self.stock.metadata(infos)
+
     def _writer(self) -> Any:
         return self.stock
 

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint import v1
 
-from hpcckpt.direct import DirectCheckpointer, direct_context
+from hpcckpt.direct import DirectCheckpointer, direct_context, standard_handler
 from tests.direct_support import VALUES, bits, described, fresh_path, saved, sharding, train_state
 from tests.support import files_below, flip_a_bit, truncate
 
@@ -93,3 +94,10 @@ def test_damaged_metadata_is_named_whoever_wrote_it(content, is_ours):
         DirectCheckpointer().restore(path, state)
     with direct_context(), pytest.raises(OSError, match="state/_METADATA"):
         v1.load(path, state)
+
+
+def test_a_missing_index_is_named_when_only_shapes_are_read():
+    path = saved(train_state())
+    (path / "manifest.ocdbt").unlink()
+    with pytest.raises(OSError, match=r"step/manifest\.ocdbt"):
+        ocp.Checkpointer(standard_handler()).restore(path)
