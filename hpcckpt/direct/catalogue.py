@@ -4,11 +4,11 @@ A reader then needs only the indexes of those writers, and not the merged one, w
 the job. Stock Orbax ignores the file.
 """
 
-import errno
 from pathlib import Path
 
 import msgspec
 
+from hpcckpt.direct.json_files import read_or_empty
 from hpcckpt.storage.boxes import Box
 from hpcckpt.storage.zarr import Trailer, ZarrArray
 
@@ -44,13 +44,7 @@ class Catalogue(msgspec.Struct):
 
     @classmethod
     def read(cls, folder: Path) -> "Catalogue":
-        """An empty one for a tree of stock Orbax's, or of an earlier release."""
-        try:
-            return msgspec.json.decode((folder / FILE).read_bytes(), type=cls)
-        except FileNotFoundError:
-            return cls()
-        except ValueError as error:
-            raise OSError(errno.EIO, f"is damaged ({error})", str(folder / FILE)) from None
+        return read_or_empty(folder / FILE, cls)
 
     def writer(self, name: str, part: Box) -> int | None:
         if (kind := self.kind_of_leaf.get(name)) is None:

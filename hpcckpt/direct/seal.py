@@ -8,6 +8,7 @@ import msgspec
 from fastcrc import crc32
 from orbax.checkpoint._src.path.atomicity_types import COMMIT_SUCCESS_FILE
 
+from hpcckpt.direct.json_files import read_or_empty
 from hpcckpt.storage import ocdbt
 from hpcckpt.storage.zarr import HEADER_NAMES
 
@@ -36,14 +37,7 @@ def write(folder: Path) -> None:
 
 
 def verify(folder: Path) -> None:
-    """A tree of stock Orbax's, or of an earlier release, has nothing to verify against."""
-    try:
-        sums = msgspec.json.decode((folder / FILE).read_bytes(), type=dict[str, int])
-    except FileNotFoundError:
-        return
-    except ValueError as error:
-        raise OSError(errno.EIO, f"is damaged ({error})", str(folder / FILE)) from None
-    for name, expected in sums.items():
+    for name, expected in read_or_empty(folder / FILE, dict[str, int]).items():
         file = folder / name
         if not file.is_file() or crc32.iscsi(file.read_bytes()) != expected:
             problem = (
