@@ -61,6 +61,7 @@ def restore_tree(
     if not entries:
         return handler.restore(directory, arguments(target))
 
+    seal.verify(Path(directory))
     tree, limit = SavedTree(Path(directory)), handler._restore_concurrent_bytes
     names = [".".join([key.key for key in entry.key_metadata]) for entry in entries]
     ours: dict[str, Target] = {}
@@ -91,8 +92,10 @@ def _entries_of(handler: DirectTrees, directory: Any, paths: list[Any]) -> list[
     ours = (directory / name for name in (catalogue.FILE, seal.FILE))
     if not (all(paths) and is_local(directory) and all(file.exists() for file in ours)):
         return None
-    seal.verify(Path(directory))
-    stored = msgspec.json.decode((directory / TREE_METADATA).read_bytes(), type=_Stored)
+    try:
+        stored = msgspec.json.decode((directory / TREE_METADATA).read_bytes(), type=_Stored)
+    except (OSError, ValueError):
+        return None  # The usual way names the damage.
     entries = {entry.key_metadata: entry for entry in stored.tree_metadata.values()}
     as_stored = functools.cache(_as_stored)
     keys = [tuple(map(as_stored, path)) for path in paths]
