@@ -46,7 +46,7 @@ def finish_plan(request: Request, draft: Plan, attended: bool = False) -> Plan:
         if any(check in ("process_count", "processes_per_host") for check, _ in found):
             reasons += _advice_for_closed(request, draft)
         raise InputError(f"the run cannot pass --division {draft.settings.division}:{reasons}")
-    return _fitted_to_site(draft, attended)
+    return fitted_to_site(draft, attended)
 
 
 def queue_if_attended(plan: Plan, request: Request) -> str:
@@ -56,7 +56,7 @@ def queue_if_attended(plan: Plan, request: Request) -> str:
     return queue.target if queue and queue.target != plan.settings.queue else ""
 
 
-def _fitted_to_site(draft: Plan, attended: bool) -> Plan:
+def fitted_to_site(draft: Plan, attended: bool) -> Plan:
     queue, walltime = choose_queue(draft, attended)
     settings = replace(draft.settings, queue=queue.target if queue else "", walltime=walltime)
     plan = replace(draft, queue=queue, settings=settings)
@@ -80,7 +80,7 @@ def _advice_for_closed(request: Request, draft: Plan) -> str:
             request.settings, nodes=nodes, ranks_per_node=ranks, read_nodes=0, read_ranks_per_node=0
         )
         try:
-            _fitted_to_site(draft_plan(request._replace(settings=settings)), attended=False)
+            fitted_to_site(draft_plan(request._replace(settings=settings)), attended=False)
         except InputError as error:
             obstacles.append(f"\nThat would be {advice}, but {error}")
         else:
@@ -110,7 +110,7 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
         evict="drop-caches" if settings.drop_page_cache_before_restore else settings.evict,
     )
     parameters, tensors = _state(model, settings)
-    write, read = _layouts(settings, tensors)
+    write, read = layouts_for(settings, tensors)
 
     changes = [Change({})]
     if sweep is not None:
@@ -155,7 +155,7 @@ def _state(model: Llama | TensorModel, settings: Settings) -> tuple[int, list[Te
         raise InputError(f"{settings.size_flag} {typed}{nodes} {error}") from None
 
 
-def _layouts(settings: Settings, tensors: list[Tensor]) -> tuple[Layout, Layout]:
+def layouts_for(settings: Settings, tensors: list[Tensor]) -> tuple[Layout, Layout]:
     mesh = (settings.devices_per_rank, settings.replicas, settings.tensor_parallel)
     write = lay_out(tensors, settings.nodes, settings.ranks_per_node, *mesh)
     if settings.read_nodes * settings.read_ranks_per_node == write.ranks:

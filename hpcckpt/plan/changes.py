@@ -1,0 +1,56 @@
+"""Whether a stored plan would still be accepted with some of its settings changed.
+
+It needs neither the model's files nor the profile, so it gives the same answer on any machine.
+"""
+
+from collections.abc import Mapping
+
+import msgspec
+from msgspec.structs import replace
+
+from hpcckpt.errors import InputError
+from hpcckpt.plan.build import fitted_to_site, layouts_for
+from hpcckpt.plan.division import breaches
+from hpcckpt.plan.plan import Plan
+from hpcckpt.plan.variants import Change, variants_for
+from hpcckpt.workload.scaling import scaled_to
+from hpcckpt.workload.tensors import Tensor
+
+_SHAPING = {"nodes", "ranks_per_node", "size", "size_per_node"}
+_answers: dict[int, bool] = {}  # A history has the same plan a thousand times.
+
+
+def allows(plan: Plan, changes: Mapping[str, object]) -> bool:
+    anonymous = replace(plan.settings, run_dir="", checkpoint_folder="", label="")
+    key = hash(msgspec.json.encode((anonymous, plan.site, plan.variants, plan.write, changes)))
+    if key not in _answers:
+        # A plan does not say whether its queue, say, was typed or derived. So both must work.
+        _answers[key] = all(_plans(plan, changes, again) for again in (False, True))
+    return _answers[key]
+
+
+def _plans(plan: Plan, changes: Mapping[str, object], derives_again: bool) -> bool:
+    try:
+        draft = _changed(plan, changes, derives_again)
+        return not breaches(draft.division_entry()) and bool(fitted_to_site(draft, False))
+    except InputError:
+        return False
+
+
+def _changed(plan: Plan, changes: Mapping[str, object], derives_again: bool) -> Plan:
+    before, settings = plan.settings, replace(plan.settings, **changes)
+    settings = replace(settings, size=settings.size_per_node * settings.nodes or settings.size)
+    if derives_again:
+        settings = replace(settings, walltime=0, queue="")
+        if before.read_nodes == before.nodes:
+            settings = replace(settings, read_nodes=settings.nodes)
+    variants = variants_for(settings, [Change({})]) + (plan.variants if plan.tuning else ())
+    draft = replace(plan, settings=settings, variants=tuple({v.name: v for v in variants}.values()))
+    if _SHAPING.isdisjoint(changes):
+        return draft
+    tensors = [Tensor(leaf.name, leaf.shape, leaf.dtype) for leaf in plan.write.leaves]
+    if settings.size != before.size:
+        tensors = scaled_to(tensors, settings.size, lambda tensor: tensor.nbytes)
+        draft = replace(draft, bytes_per_checkpoint=settings.size)
+    write, read = layouts_for(settings, tensors)
+    return replace(draft, write=write, read=read)
