@@ -6,7 +6,7 @@ import sys
 import click
 
 from hpcckpt import __version__
-from hpcckpt.cli import comparing, inspection, launching, managing, reporting, studies
+from hpcckpt.cli import comparing, inspection, launching, managing, reporting
 from hpcckpt.cli.options import canonical_flag
 from hpcckpt.errors import Failure
 
@@ -68,7 +68,7 @@ def cli() -> None:
 
 
 for _command in (
-    *(launching.run, launching.render, launching.submit, launching.tune, studies.study),
+    *(launching.run, launching.render, launching.submit, launching.tune, launching.study),
     *(managing.status, managing.cancel, managing.clean),
     *(managing.clean_after_read, managing.avoid_writers),
     *(reporting.collect, comparing.compare, comparing.history, reporting.validate),

@@ -4,18 +4,13 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from hpcckpt.cli.options import echo_json, json_option, open_run, open_study, say
-from hpcckpt.errors import Failure, InputError
+from hpcckpt.cli.options import json_option, open_folder
+from hpcckpt.cli.printing import say, show
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
-
-if TYPE_CHECKING:
-    from hpcckpt.results.document.blocks import Document
-    from hpcckpt.results.report import Report
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _USUAL_PAGE = Path("hpcckpt-compare.html")
@@ -44,29 +39,18 @@ def compare(
     as_json: bool,
 ) -> None:
     """Put runs, or MLPerf's results, side by side against the first."""
-    from hpcckpt.results.advice import compare as comparing
-    from hpcckpt.results.advice.scaling import curves
-    from hpcckpt.results.document.blocks import Figure
+    from hpcckpt.results.document.drawing import as_file
     from hpcckpt.results.document.html import as_html
-    from hpcckpt.results.pages.comparison import document
+    from hpcckpt.workflows import comparing
 
     share = _share(threshold)
-    reports, missing = _reports_in(run_paths)
-    if missing and len(reports) < 2:
-        raise Failure("\n".join(missing))
-    if len(reports) < 2:
-        raise InputError("compare needs two or more runs; the first is the baseline.")
-    comparison = comparing.compare(reports, share, missing)
-    scaling = curves(list(zip(comparing.words_of_curves(reports), reports, strict=True)))
-    overview = document(comparison, reports, scaling)
-    drawings = [b.draw for s in overview.sections for b in s.blocks if isinstance(b, Figure)]
-    _print(comparison, overview, as_json)
-    if drawings and (plot or scaling):
-        from hpcckpt.results.document.drawing import as_file
-
-        _write("plot", as_file(drawings[0](), (plot or _USUAL_PLOT).suffix), plot, _USUAL_PLOT)
-    _write("page", as_html(overview).encode(), page, _USUAL_PAGE)
-    sys.exit(overview.exit_code)
+    given = [Path(p) if comparing.is_of_mlperf(p) else open_folder(p) for p in run_paths]
+    view = comparing.compare(given, share)
+    code = show(view.output, as_json)
+    for figure in view.page.figures[:1] if plot or view.has_curves else ():
+        _write("plot", as_file(figure.draw(), (plot or _USUAL_PLOT).suffix), plot, _USUAL_PLOT)
+    _write("page", as_html(view.page), page, _USUAL_PAGE)
+    sys.exit(code)
 
 
 @click.command()
@@ -81,15 +65,13 @@ def compare(
 def history(folder: str, threshold: str | None, page: Path | None, as_json: bool) -> None:
     """List every run below a folder, and draw the trend of each workload."""
     from hpcckpt.results.document.html import as_html
-    from hpcckpt.results.pages.history import document
-    from hpcckpt.results.trend import trend_of
+    from hpcckpt.workflows import comparing
 
     top = Path(os.path.abspath(folder))
-    trend, workloads = trend_of(top, _share(threshold))
-    overview = document(trend, workloads)
-    _print(trend, overview, as_json)
-    _write("page", as_html(overview).encode(), page, top / "history.html")
-    sys.exit(overview.exit_code)
+    view = comparing.history(top, _share(threshold))
+    code = show(view.output, as_json)
+    _write("page", as_html(view.page), page, top / "history.html")
+    sys.exit(code)
 
 
 def _share(threshold: str | None) -> float | None:
@@ -97,42 +79,7 @@ def _share(threshold: str | None) -> float | None:
         return parsers.share(threshold) if threshold is not None else None
 
 
-def _reports_in(paths: Sequence[str]) -> tuple[list["Report"], list[str]]:
-    """A study, or a folder of MLPerf's, stands for all of its runs. It also names lost ones."""
-    from hpcckpt.records.history import History
-    from hpcckpt.results.collect import collect, tell_interpreters_apart
-    from hpcckpt.results.mlperf.verdict import reports_below
-    from hpcckpt.results.overlap import mark_overlaps
-
-    reports, own, missing = [], [], []
-    for path in paths:
-        study = open_study(path)
-        missing += study.lost if study else []
-        if not study and os.path.isdir(path) and not Path(path, "plan.json").exists():
-            try:
-                reports += reports_below(Path(path))
-            except InputError as error:
-                raise InputError(f"{path} is not a run directory, and {error}") from None
-            continue
-        for run in [run for _, run in study.runs] if study else [open_run(path)]:
-            history = History.of(run)
-            reports.append(collect(history))
-            own.append((reports[-1], history))
-    mark_overlaps(own)
-    tell_interpreters_apart(own)
-    return reports, missing
-
-
-def _print(record: object, overview: "Document", as_json: bool) -> None:
-    from hpcckpt.results.document.terminal import as_text
-
-    if as_json:
-        echo_json(record)
-    else:
-        click.echo(as_text(overview))
-
-
-def _write(option: str, content: bytes, named: Path | None, usual: Path) -> None:
+def _write(option: str, content: str | bytes, named: Path | None, usual: Path) -> None:
     """A failure is told, but the exit code stays that of the verdict: 1 would mean a regression."""
     from hpcckpt.results.exports.files import write_report
 

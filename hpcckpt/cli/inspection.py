@@ -8,17 +8,16 @@ import click
 import msgspec
 
 from hpcckpt import text
-from hpcckpt.cli.launching import rendered_run_in
 from hpcckpt.cli.options import (
     SettingsCommand,
     complete_site,
-    echo_json,
     json_option,
     open_run,
+    rendered_run_in,
     request_from,
-    say,
     settings_options,
 )
+from hpcckpt.cli.printing import echo_json, say
 from hpcckpt.config.settings import typed_form
 from hpcckpt.config.sites import load_site, profile_path, shipped_sites
 from hpcckpt.errors import InputError
@@ -85,7 +84,9 @@ def datasize(as_json: bool, **options: Any) -> None:
     labels = ("checkpoint", "padding", "share of a rank", "memory of a rank", "of a node", "disk")
     rows = [[label, text.size(size)] for label, size in zip(labels, sizes.values(), strict=True)]
     rows.append(["files", f"up to {files:,} a checkpoint, {estimates.files(plan):,} in all"])
-    click.echo(plan.workload + "\n" + text.table([["parameters", f"{plan.parameters:,}"], *rows]))
+    click.echo(
+        plan.description + "\n" + text.table([["parameters", f"{plan.parameters:,}"], *rows])
+    )
 
 
 @click.command()

@@ -1,23 +1,22 @@
 """The OPTIONS that many commands share, made from the settings."""
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
-import msgspec
 
+from hpcckpt.config.maxtext_files import is_yaml
 from hpcckpt.config.settings import HEADINGS, KEYS, flag
 from hpcckpt.config.sources import Request, gather
-from hpcckpt.errors import Failure
+from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import plain_key, spellings
 from hpcckpt.storage.permissions import no_more_open_than
 
 if TYPE_CHECKING:
     from hpcckpt.records.rundir import RunDir
-    from hpcckpt.records.study import Study
+    from hpcckpt.workflows.folders import Folder
 
 F = TypeVar("F", bound=Callable[..., object])
 _ALIASES = {alias: name for name, key in KEYS.items() for alias in key.aliases}
@@ -102,14 +101,23 @@ def open_run(path: str) -> "RunDir":
     return run
 
 
-def open_study(path: str) -> "Study | None":
-    """None if the folder is no study's."""
-    from hpcckpt.records.study import Study, is_study
+def open_folder(path: str) -> "Folder":
+    from hpcckpt.workflows.folders import Folder
 
-    study = Study.open(path) if is_study(path) else None
-    for _, run in study.runs if study else ():
+    folder = Folder.open(path)
+    for run in folder.runs:
         _keep_as_private_as(run)
-    return study
+    return folder
+
+
+def rendered_run_in(options: dict[str, Any]) -> str | None:
+    """The folder of a run or a study, if the command was given one in place of settings."""
+    words: Sequence[str] = options["assignments"]
+    if not words or (("=" in words[0] or is_yaml(words[0])) and not Path(words[0]).is_dir()):
+        return None
+    if words[1:] or given_flags(options) or options["config"]:
+        raise InputError("a rendered run keeps its settings. Give RUN alone, or settings alone.")
+    return words[0]
 
 
 def _keep_as_private_as(run: "RunDir") -> None:
@@ -121,24 +129,3 @@ def complete_site(context: click.Context, parameter: click.Parameter, start: str
     from hpcckpt.config.sites import shipped_sites
 
     return [name for name in shipped_sites() if name.startswith(start)]
-
-
-def echo_json(record: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(record)).decode())
-
-
-def say(message: str) -> None:
-    """Progress goes to stderr, which leaves stdout to the result."""
-    click.echo(message, err=True)
-
-
-def write_and_exit(files: dict[Path, bytes], where: str, as_json: bool, code: int) -> NoReturn:
-    """Writes the reports of a result that has been printed. A missing one is an error."""
-    from hpcckpt.results.exports.files import write_reports
-
-    if problems := write_reports(files):
-        cure = "Make room or move that file, and collect again. A copy of the folder also works."
-        raise Failure("\n".join([*problems[:4], cure]))
-    if not as_json:
-        click.echo(f"\nReport: {where}")
-    sys.exit(code)

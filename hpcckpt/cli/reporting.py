@@ -6,21 +6,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from hpcckpt.cli.options import (
-    echo_json,
-    json_option,
-    open_run,
-    open_study,
-    run_argument,
-    write_and_exit,
-)
-from hpcckpt.cli.studies import collect_study_and_exit
+from hpcckpt.cli.options import json_option, open_folder, run_argument
+from hpcckpt.cli.printing import show
+from hpcckpt.errors import Failure
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
 
 if TYPE_CHECKING:
-    from hpcckpt.records.rundir import RunDir
-    from hpcckpt.results.report import Report
+    from hpcckpt.workflows.folders import Folder
 
 
 @click.command()
@@ -31,34 +24,26 @@ def collect(run_path: str, as_json: bool, mtbf: str | None) -> None:
     """Merge the phases, check them, and write the reports."""
     with located("--mtbf"):
         seconds = parsers.long_duration(mtbf) if mtbf is not None else 0
-    if study := open_study(run_path):
-        collect_study_and_exit(study, as_json, mtbf=seconds)
-    collect_and_exit(open_run(run_path), as_json, mtbf=seconds)
+    collect_and_exit(open_folder(run_path), as_json, mtbf=seconds)
 
 
-def collect_and_exit(run: "RunDir", as_json: bool, final: bool = False, mtbf: int = 0) -> NoReturn:
-    """With `final`, no job is left, so a run that is not finished has failed."""
-    from hpcckpt.jobs.survey import survey
-    from hpcckpt.results import collect as collector
-    from hpcckpt.results.overlap import mark_overlaps
+def collect_and_exit(
+    folder: "Folder", as_json: bool, mtbf: int = 0, has_no_jobs: bool = False
+) -> NoReturn:
+    from hpcckpt.results.exports.files import write_reports
+    from hpcckpt.workflows import reports
 
-    history, standings, *_ = survey(run)
-    report = collector.collect(history, standings, mtbf)
-    mark_overlaps([(report, history)])
-    report.finished = report.finished or final
-    _print(report, as_json)
-    where = f"{run.path}/report.html (also .json, .md, .csv)"
-    write_and_exit(collector.report_files(report), where, as_json, report.exit_code)
-
-
-def _print(report: "Report", as_json: bool) -> None:
-    from hpcckpt.results.document.terminal import as_text
-    from hpcckpt.results.pages.validation import document
-
-    if as_json:
-        echo_json(report)
-    else:
-        click.echo(as_text(document(report)))
+    output, files = reports.collect(folder, mtbf, has_no_jobs)
+    code = show(output, as_json)
+    if problems := write_reports(files()):
+        cure = "Make room or move that file, and collect again. A copy of the folder also works."
+        raise Failure("\n".join([*problems[:4], cure]))
+    if not as_json:
+        others = (
+            ".json, .csv), and one in each run's folder" if folder.study else ".json, .md, .csv)"
+        )
+        click.echo(f"\nReport: {folder.path}/report.html (also {others}")
+    sys.exit(code)
 
 
 @click.command()
@@ -68,8 +53,6 @@ def _print(report: "Report", as_json: bool) -> None:
 @click.option("--hpc", is_flag=True, help="Assume the HPC exemption, which is not MLPerf's.")
 def validate(folder: str, as_json: bool, require_cold: bool, hpc: bool) -> None:
     """Check every run of mlpstorage below a folder."""
-    from hpcckpt.results.mlperf import verdict
+    from hpcckpt.workflows import reports
 
-    report = verdict.validate(Path(folder), require_cold, assume_hpc=hpc)
-    _print(report, as_json)
-    sys.exit(report.exit_code)
+    sys.exit(show(reports.validate(Path(folder), require_cold, assume_hpc=hpc), as_json))

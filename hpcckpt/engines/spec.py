@@ -91,9 +91,9 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         """Whether a save computes on the global arrays, for which the runtime needs them too."""
         return False
 
-    def cure_for(self, limit: Limit) -> str | None:
-        """The option to try against this limit, where the engine has one."""
-        return None
+    def cures_for(self, limit: Limit) -> list[dict[str, object]]:
+        """Changes of settings to try against this limit, the best first."""
+        return []
 
     def ior_command(self, written: Layout, checkpoints: int, folder: str) -> str | None:
         """Shell lines with which IOR does the same I/O, if it can."""

@@ -1,7 +1,7 @@
 """The plan: everything that the jobs need, resolved once on the login node."""
 
 import shlex
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -26,6 +26,34 @@ SCRIPTS: tuple[Script, ...] = ("write", "read", "job")
 MAX_GAP = 30.0  # MLPerf's limit, in seconds from the write's end to the read's start.
 _MLPERFS_BYTES = 14  # Of a parameter.
 _LONGEST_START_UP = 3600.0  # Imports from a busy shared file system can take this long.
+
+
+class Workload(NamedTuple):
+    """What makes the rates of two runs comparable. The number of checkpoints does not."""
+
+    bytes_per_checkpoint: int
+    model: str
+    is_scaled: bool
+    is_from_files: bool
+    jobs: tuple[tuple[int, int], ...]  # Of the write and the read: nodes, and ranks on each.
+    platform: str
+    train_step: float
+    site: str
+
+    def __str__(self) -> str:
+        write, read = (
+            f"{text.count(nodes, 'node')} x {text.count(ranks, 'rank')}"
+            for nodes, ranks in self.jobs
+        )
+        model = self.model + (", scaled" if self.is_scaled else "")
+        if self.is_from_files:  # Else "verified" would seem to be said of those files.
+            model = f"made-up values in the shapes of {model}"
+        training = f"{text.duration(self.train_step)} steps, " if self.train_step else ""
+        return (
+            f"{text.size(self.bytes_per_checkpoint)} ({model}), {write}"
+            f"{f', read by {read}' if read != write else ''}, {self.platform.upper()}, "
+            f"{training}site {self.site}"
+        )
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -100,21 +128,22 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return variant.spec.needs_rehearsal(self.write)
 
     @property
-    def workload(self) -> str:
+    def workload(self) -> Workload:
         settings = self.settings
-        write, read = (
-            f"{text.count(job.nodes, 'node')} x {text.count(job.ranks_per_node, 'rank')}"
-            for job in (self.write, self.read)
+        return Workload(
+            bytes_per_checkpoint=self.bytes_per_checkpoint,
+            model="/".join(settings.model.split("/")[-2:]),
+            is_scaled=bool(settings.size),
+            is_from_files=settings.model.startswith("/"),
+            jobs=tuple((job.nodes, job.ranks_per_node) for job in (self.write, self.read)),
+            platform=settings.platform,
+            train_step=settings.train_step,
+            site=self.site.name,
         )
-        model = "/".join(settings.model.split("/")[-2:]) + (", scaled" if settings.size else "")
-        if settings.model.startswith("/"):  # Else "verified" would seem to be said of those files.
-            model = f"made-up values in the shapes of {model}"
-        training = f"{text.duration(settings.train_step)} steps, " if settings.train_step else ""
-        return (
-            f"{settings.checkpoints} x {text.size(self.bytes_per_checkpoint)} ({model}), {write}"
-            f"{f', read by {read}' if read != write else ''}, {settings.platform.upper()}, "
-            f"{training}site {self.site.name}"
-        )
+
+    @property
+    def description(self) -> str:
+        return f"{self.settings.checkpoints} x {self.workload}"
 
     @property
     def mask(self) -> OutputMask:

@@ -10,8 +10,8 @@ import pytest
 from hpcckpt.config.settings import KEYS, flag
 from hpcckpt.config.sites import Queue, Site, shipped_sites
 from hpcckpt.parsing.keys import keys_of
-from hpcckpt.results.checks.cold_rules import RULES
-from hpcckpt.results.checks.rules import CHECKS
+from hpcckpt.results.judged.checks import CHECKS
+from hpcckpt.results.judged.cold_rules import RULES
 from hpcckpt.storage.filesystems.kinds import FILE_SYSTEMS
 from tests.support import ROOT, hpcckpt, shell
 from tests.synthetic import make_run

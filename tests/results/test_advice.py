@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcckpt.results.advice import interval
+from hpcckpt.results.judged import interval
 from tests.support import collected, edit_json, hpcckpt, message_of, shell
 from tests.synthetic import make_run
 
@@ -156,7 +156,7 @@ for index, code in enumerate(sys.argv[1:]):
 def test_the_default_sweep_runs_in_one_pair_of_jobs():
     line = "tune --size 2MiB --weights-only --checkpoints 1 --train-step 20ms --run-dir run"
     outcome = hpcckpt(line).expect(0, "7 variants", "Needs up to", "a job", "# MaxText")
-    outcome.expect(0, "Keep your settings", "checkpoints would", "training lost")
+    outcome.expect(0, "Keep your settings", "too noisy", "training lost")
     report = json.loads(Path("run/report.json").read_text())
     assert len(report["launches"]) == 2 and len(report["tuning"]["ranking"]) == 7
     assert {(r["read"]["cache"], r["read"]["verified"]) for r in report["results"]} == {
@@ -176,7 +176,7 @@ def test_compare_gives_ratios_and_differences_and_plots_scaling():
     assert row["ratio"] == 2
     assert 1 < row["low"] < 2 < row["high"] < 3 and row["remark"] == "faster"
     assert ">nodes<" in Path("hpcckpt-scaling.svg").read_text()
-    hpcckpt("compare two two").expect(0, "cannot tell; about", "are the same")
+    hpcckpt("compare two two").expect(0, "too noisy", "are the same")
     make_run("steady", seconds=lambda _, __, number: 4.0 + number / 100)
     hpcckpt("compare steady steady").expect(0, "no real difference")
 
@@ -191,7 +191,9 @@ def test_a_gate_fails_a_run_that_lacks_one_of_the_baselines_engines():
 def test_a_fall_inside_its_own_error_is_no_regression():
     make_run("base", "checkpoints=3", seconds=lambda _, __, number: (0.2, 0.3, 0.25)[number - 1])
     make_run("new", "checkpoints=3", seconds=lambda _, __, number: (0.2, 0.55, 0.25)[number - 1])
-    hpcckpt("compare base new --threshold 10%").expect(3, "0.75", "checkpoints would")
+    hpcckpt("compare base new --threshold 10%").expect(
+        3, "0.75", "too noisy; needs 410 checkpoints"
+    )
 
 
 def test_only_a_node_that_is_really_slow_is_a_finding_and_it_has_a_cost():
@@ -261,7 +263,7 @@ def test_a_gate_fails_a_fall_that_is_real_though_its_size_is_in_doubt():
 def test_a_gate_on_single_checkpoints_passes_no_fall():
     make_run("base", "checkpoints=1")
     make_run("new", "checkpoints=1", seconds=lambda *_: 20.0)
-    hpcckpt("compare base new --threshold 10%").expect(3, "from one checkpoint; about 10 would")
+    hpcckpt("compare base new --threshold 10%").expect(3, "one checkpoint cannot tell")
     hpcckpt("compare new base --threshold 10%").expect(0, "cannot tell")
 
 

@@ -9,8 +9,9 @@ import pytest
 from hpcckpt.errors import Failure
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
+from hpcckpt.records.standing import Standings
 from hpcckpt.results.collect import collect
-from tests.support import collected, edit_json, hpcckpt, message_of, severities
+from tests.support import collected, edit_json, hpcckpt, severities
 from tests.synthetic import make_run
 
 CLOSED = "division=closed checkpoint_folder=/ckpt"
@@ -44,9 +45,9 @@ def test_hpc_makes_the_gap_rules_warnings_that_show_their_values():
     strict, relaxed = (collected(make_run(v, f"hpc={v}", gap=241.3)) for v in ("no", "yes"))
     assert (strict["valid"], severities(strict)) == (False, dict.fromkeys(rules, "error"))
     assert (relaxed["valid"], severities(relaxed)) == (True, dict.fromkeys(rules, "warning"))
-    for rule in rules:
-        assert "241.3 s" in message_of(relaxed, rule) and "exemption" in message_of(relaxed, rule)
-    assert "the read was cold: on lustre" in message_of(relaxed, rules[0])
+    assert [finding["figures"]["gap"] for finding in relaxed["findings"]] == [241.3, 241.3]
+    assert relaxed["findings"][0]["figures"]["cache"] == "cold"
+    assert [finding["changes"] for finding in strict["findings"]] == [[{"hpc": True}]] * 2
 
 
 def test_hpc_is_read_from_the_metadata():
@@ -150,9 +151,10 @@ def test_damaged_records_never_change_a_valid_result():
     run = make_run("run", "checkpoints=2 size=1GiB hpc=true")
 
     def figures():
-        report = collect(History.of(RunDir.open(run)))
-        result = report.results[0]
-        return report.valid and (result.write.gib_per_s, result.read.gib_per_s, result.read.cache)
+        history = History.of(RunDir.open(run))
+        [judged] = collect([(history, Standings.of(history))])
+        write, read = judged.variants[0].write, judged.variants[0].read
+        return judged.verdict.valid and (write.timings.headline, read.timings.headline, read.cache)
 
     truth, chance = figures(), random.Random(0)
     assert truth

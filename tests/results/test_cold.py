@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -13,8 +14,10 @@ from hypothesis import strategies as st
 
 from hpcckpt.records.metadata import Client, Node
 from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
-from hpcckpt.results.checks import cold
-from hpcckpt.results.checks.cold_rules import RULES, NodeRead, deciding_rule
+from hpcckpt.results.judged import cold
+from hpcckpt.results.judged.cold_rules import RULES, NodeRead, deciding_rule
+from hpcckpt.results.measured.run import MeasuredRun, Variant
+from hpcckpt.results.measured.timings import TimedStep, Timings
 from hpcckpt.storage import page_cache
 from hpcckpt.storage.filesystems.kinds import FILE_SYSTEMS, kind_of
 from hpcckpt.storage.filesystems.mounts import Mount, mount_of
@@ -74,7 +77,7 @@ def test_evicted_half_warmed_and_read_twice():
     message = message_of(collected(run), "cold_read")
     # Half was cached, and a kernel that reclaims idle pages takes some of that meanwhile.
     assert 35 <= float(re.search(r"([\d.]+)% resident", message)[1]) <= 50
-    assert message.endswith("Start a new run without --evict none.")
+    assert collected(run)["findings"][0]["changes"] == [{"evict": "fadvise"}]
 
 
 def test_tmpfs_is_always_warm():
@@ -253,9 +256,12 @@ def test_cached_bytes_are_never_called_cold(filesystem, cached, mincore, counter
 def test_one_warm_node_makes_the_read_warm_and_is_named():
     rows = [seen(), seen(resident=SIZE), seen()]
     hosts = [Node(f"x{n}", "", 1) for n in range(3)]
-    restore = cold.Restore(rows, hosts, 1)
-    verdict = cold.judge([restore], Mount("lustre"), set())
-    assert verdict.cache == "warm" and "1 of 3 reads by a node (x1)" in verdict.evidence
+    timed = [TimedStep(SimpleNamespace(checkpoint=1), rows, hosts)]
+    read = Timings(bytes_per_checkpoint=3 * SIZE, timed=timed, mount=Mount("lustre"))
+    variant = Variant(engine="raw", name="raw", write=Timings(bytes_per_checkpoint=0), read=read)
+    [verdict] = cold.judge_reads(MeasuredRun(run_dir="", variants=[variant]))
+    figures = verdict.evidence.figures
+    assert (verdict.cache, figures["hosts"], figures["deciding"]) == ("warm", ["x1"], 1)
 
 
 @pytest.mark.parametrize(("options", "verdict"), [("rw", "cold"), ("rw,fsc=tag", "warm")])

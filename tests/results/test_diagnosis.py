@@ -39,7 +39,7 @@ def test_thousands_of_tiny_files():
     write = report["results"][0]["write"]
     [checkpoint] = checkpoint_folder("run").glob("*/*/step-1")
     assert write["files"] == 1 + len(list(checkpoint.rglob("*"))) > 1000
-    assert limits(report) == [("metadata", "metadata")] and "try --ocdbt" in write["why"]
+    assert limits(report) == [("metadata", "metadata")] and write["changes"][0] == {"ocdbt": True}
     assert sum(write["stages"].values()) == pytest.approx(write["seconds"][0], abs=1e-4)
     assert write["stages"]["commit"] > 0
     assert "malformed" not in Path("run/logs/002-read.log").read_text()  # Orbax's false alarm.
@@ -57,7 +57,7 @@ def test_one_throttled_node(cluster):
     line = "--engine raw --size 3MiB --checkpoints 5 --nodes 3 --nodelist n[1-3] --wait --json"
     report = cluster.submit(f"{line} --python", python).expect(0).json
     assert limits(report) == [("slow-node", "slow-node")]
-    assert "try --exclude n2" in report["results"][0]["write"]["why"]
+    assert report["results"][0]["write"]["changes"][0] == {"nodelist": "n1,n3", "exclude": "n2"}
     assert message_of(report, "slow_node").startswith("n2 took")
 
 
@@ -82,7 +82,7 @@ def diagnosed(seconds, cpu, busy=0.2, stages=None, engines="orbax,raw"):
     ("case", "words"),
     [
         ({"seconds": [60, 10], "cpu": [0.6, 0.01]}, "client-cpu: the ranks used 60% of their 64"),
-        ({"seconds": [11, 10], "cpu": [0.02, 0.01]}, "storage: 100% of each save"),
+        ({"seconds": [11, 10], "cpu": [0.02, 0.01]}, "storage"),
         ({"seconds": [60, 10], "cpu": [0.02, 0.01]}, "unclear"),  # The storage can do more.
         ({"seconds": [60], "cpu": [0.12], "engines": "orbax"}, "unclear"),  # One thread a rank.
         # Two ranks of the eight work, each with a thread at full speed.

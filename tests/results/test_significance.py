@@ -3,15 +3,20 @@
 import numpy as np
 import pytest
 
+from hpcckpt.plan.division import DivisionEntry
 from hpcckpt.records.metadata import Node
 from hpcckpt.records.samples import NodeSample
-from hpcckpt.results import significance
-from hpcckpt.results.advice.compare import compare
-from hpcckpt.results.advice.tuning import rank
-from hpcckpt.results.nightly import Gate
-from hpcckpt.results.nodes import TimedStep, add_nodes
-from hpcckpt.results.rates import with_rates
-from hpcckpt.results.report import Answer, Rates, ReadRates, Report, Result, WriteRates
+from hpcckpt.results.judged import significance
+from hpcckpt.results.judged.cold import ColdVerdict
+from hpcckpt.results.judged.comparison import compare
+from hpcckpt.results.judged.nightly import Gate
+from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
+from hpcckpt.results.judged.slow_nodes import NodeTimes, node_times
+from hpcckpt.results.judged.tuning import rank
+from hpcckpt.results.judged.verdict import Answer, Verdict
+from hpcckpt.results.measured.asked import Asked, asked_by
+from hpcckpt.results.measured.run import MeasuredRun, TrainingLoss, Variant
+from hpcckpt.results.measured.timings import TimedStep, Timings
 from tests.support import plan_of
 
 
@@ -29,29 +34,20 @@ def times():
 
 
 def result(name, saves, restores, losses=()):
-    write = WriteRates(seconds=saves, training_lost_seconds=list(losses))
-    return Result(
-        engine="orbax",
-        name=name,
-        bytes_per_checkpoint=2**30,
-        write=with_rates(write, 2**30, saves),
-        read=with_rates(ReadRates(seconds=restores, cache="cold"), 2**30, restores),
+    write, read = (
+        Timings(bytes_per_checkpoint=2**30, seconds=each, is_whole=True)
+        for each in (saves, restores)
     )
+    training = TrainingLoss(losses, [], 0.1, []) if losses else None
+    return Variant(engine="orbax", name=name, write=write, read=read, training=training)
 
 
-def report_of(result):
-    blank = dict.fromkeys(["gap_seconds", "total_seconds"]) | {"findings": [], "launches": []}
-    folders = {"checkpoint_folder": "c", "run_dir": "r"}
-    return Report(
-        valid=True,
-        finished=True,
-        hpc=False,
-        results=[result],
-        run_dir="",
-        workload="",
-        settings=folders,
-        **blank,
-    )
+def report_of(variant):
+    write = JudgedPhase(variant.write, NodeTimes())
+    read = JudgedPhase(variant.read, NodeTimes(), ColdVerdict("cold", None))
+    measured = MeasuredRun(run_dir="", variants=[variant])
+    asked = Asked(entry=DivisionEntry("", "", (), 0, 0, "", ""), description="")
+    return JudgedRun(measured, asked, [JudgedVariant(variant, write, read)], Verdict([], True))
 
 
 def gate_fails(base, new):
@@ -107,7 +103,8 @@ def test_a_gate_catches_a_fall_of_30_percent_in_one_phase(times):
 @pytest.mark.parametrize("has_loop", [True, False])
 @pytest.mark.parametrize(("variants", "count"), [(7, 3), (7, 5), (7, 10), (64, 5)])
 def test_tune_keeps_the_settings_among_identical_variants(times, variants, count, has_loop):
-    plan, names = plan_of(), ["orbax", *(f"orbax {n}" for n in range(1, variants))]
+    asked = asked_by(plan_of("mtbf=24h"))
+    names = ["orbax", *(f"orbax {n}" for n in range(1, variants))]
 
     def advises_change():
         losses = [times(count, 0.2, 0.5) if has_loop else () for _ in names]
@@ -115,7 +112,7 @@ def test_tune_keeps_the_settings_among_identical_variants(times, variants, count
         results = [
             result(name, times(count, 0.15), times(count, 0.15), lost) for name, lost in pairs
         ]
-        return rank(results, plan, mtbf=86400).advises_change
+        return rank(results, asked).advises_change
 
     assert sum(advises_change() for _ in range(120)) <= 0.05 * 120
 
@@ -145,7 +142,6 @@ def test_like_nodes_are_not_called_slow(times, nodes):
     def has_slow_nodes():
         by_step = zip(*(times(5, 0.2) for _ in hosts), strict=True)
         steps = [TimedStep(None, [NodeSample(t, 1, 0) for t in each], hosts) for each in by_step]
-        add_nodes(rates := Rates(), steps, tests_of_each_node=1)
-        return bool(rates.slow_nodes)
+        return bool(node_times(steps, tests_of_each_node=1).slow)
 
     assert sum(has_slow_nodes() for _ in range(100)) <= 5

@@ -227,7 +227,8 @@ def test_each_of_several_runs_in_a_folder_is_judged_and_shown():
     report = validated()
     assert [run["valid"] for run in report["runs"]] == [True, True, False]
     assert (report["valid"], report["gap_seconds"], len(report["launches"])) == (False, 545, 5)
-    assert report["findings"][0]["message"].startswith("llama3-8b/1020: the read began 545")
+    assert report["findings"][0]["message"].startswith("llama3-8b/1020: ")
+    assert report["findings"][0]["figures"]["gap"] == 545
     hpcckpt("validate .").expect(1, "2 valid", "llama3-8b/1010 104.7 GiB 12.0 at most 17.0 VALID")
     hpcckpt("validate . --hpc").expect(0, "(HPC exemption assumed): 3 runs", "17.0 VALID llama3")
 

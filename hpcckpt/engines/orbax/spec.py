@@ -254,12 +254,13 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
         uses_replicas = self.replica_parallel or self.single_replica_restore
         return (written.replicas > 1 and uses_replicas) or self.copy_on_device
 
-    def cure_for(self, limit: Limit) -> str | None:
+    def cures_for(self, limit: Limit) -> list[dict[str, object]]:
+        direct: dict[str, object] = {"engine": ("orbax-direct",)}
         if limit == "client-cpu" and self.compression:
-            return "--no-compression, or --engine orbax-direct"
+            return [{"compression": False}, direct]
         if limit == "metadata" and not self.ocdbt:
-            return "--ocdbt, which packs them into a few"
-        return "--engine orbax-direct" if limit in ("client-cpu", "metadata") else None
+            return [{"ocdbt": True}]
+        return [direct] if limit in ("client-cpu", "metadata") else []
 
     def code_to_paste(self) -> str:
         save = "save_async(path, state).result()" if self.async_save else "save(path, state)"

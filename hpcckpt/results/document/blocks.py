@@ -72,6 +72,10 @@ class Document:
     exit_code: int
     sections: Sequence[Section]
 
+    @property
+    def figures(self) -> list[Figure]:
+        return [each for part in self.sections for each in part.blocks if isinstance(each, Figure)]
+
 
 def paragraphs(texts: Sequence[str], are_notes: bool = False) -> list[Block]:
     return [Paragraph(text, are_notes) for text in texts if text]

@@ -2,11 +2,12 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from hpcckpt import text
-from hpcckpt.results.pages.run_tables import phases
-from hpcckpt.results.report import ReadRates, Report, WriteRates
+from hpcckpt.results.judged.run import JudgedRun
+from hpcckpt.results.worded.run import report_of
+from hpcckpt.results.worded.schema import ReadRates, Report, WriteRates
 
 _CSV_COLUMNS = (
     "run_id valid engine variant phase index bytes seconds blocking_seconds gib_per_s cache "
@@ -14,12 +15,12 @@ _CSV_COLUMNS = (
 )
 
 
-def as_csv(*reports: Report) -> str:
+def as_csv(runs: Sequence[JudgedRun]) -> str:
     """A row for each timed checkpoint."""
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(_CSV_COLUMNS.split())
-    for report in reports:
+    for report in map(report_of, runs):
         writer.writerows(_csv_rows(report))
     return out.getvalue()
 
@@ -31,7 +32,7 @@ def _csv_rows(report: Report) -> Iterator[list[object]]:
     about = [start, label, report.settings.get("nodes", "")]
     for result in report.results:
         nbytes = result.bytes_per_checkpoint
-        for phase, rates in phases(result):
+        for phase, rates in result.phases:
             run = [report.run_id, str(report.valid).lower(), result.engine, result.name, phase]
             cache = rates.cache if isinstance(rates, ReadRates) else ""
             losses = rates.training_lost_seconds if isinstance(rates, WriteRates) else []

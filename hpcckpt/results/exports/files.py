@@ -17,8 +17,9 @@ _OWN_START = {
 }
 
 
-def write_report(path: Path, content: bytes, is_named: bool = False) -> None:
+def write_report(path: Path, content: str | bytes, is_named: bool = False) -> None:
     """`is_named` says that the user has named the file, which may then be anything."""
+    content = content.encode() if isinstance(content, str) else content
     if is_named and path.exists() and not path.is_file():  # Such as /dev/null.
         path.write_bytes(content)
         return
@@ -30,7 +31,7 @@ def write_report(path: Path, content: bytes, is_named: bool = False) -> None:
     write_atomically(path, content)
 
 
-def write_reports(files: dict[Path, bytes]) -> list[str]:
+def write_reports(files: dict[Path, str]) -> list[str]:
     """Writes all that it can, and returns a sentence for each that it cannot."""
     problems = []
     for path, content in files.items():

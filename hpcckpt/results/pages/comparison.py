@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from hpcckpt import text
-from hpcckpt.results.advice.compare import Comparison, shown
-from hpcckpt.results.advice.scaling import Curve
 from hpcckpt.results.document.blocks import Document, Rows, Section, Table, paragraphs
+from hpcckpt.results.judged.differences import shown
 from hpcckpt.results.pages import run_facts, sections
-from hpcckpt.results.report import Report
+from hpcckpt.results.worded.schema import ComparisonReport, Report
+from hpcckpt.results.worded.sentences import words
 
 
-def document(comparison: Comparison, reports: Sequence[Report], curves: list[Curve]) -> Document:
+def document(comparison: ComparisonReport, reports: Sequence[Report]) -> Document:
     names = [f"run {number}" for number in range(1, len(reports) + 1)]
     runs = [["run", "verdict", "date", "folder"]] + [
         [str(number), report.verdict, run_facts.when(report), report.run_dir]
@@ -24,7 +24,7 @@ def document(comparison: Comparison, reports: Sequence[Report], curves: list[Cur
     parts = [
         Section("Runs", [Table(runs)]),
         Section("Rates", [Table(_rate_rows(comparison)), *paragraphs(comparison.notes)]),
-        *(sections.scaling(curves) or sections.side_by_side(names, reports)),
+        *(sections.scaling(comparison.scaling) or sections.side_by_side(names, reports)),
         Section(
             "What differs",
             [Table([["differs", *names], *differing])]
@@ -38,11 +38,11 @@ def document(comparison: Comparison, reports: Sequence[Report], curves: list[Cur
     return Document("Comparison", [lead], comparison.exit_code, parts)
 
 
-def _rate_rows(comparison: Comparison) -> Rows:
+def _rate_rows(comparison: ComparisonReport) -> Rows:
     rows = [["phase", "engine", "run", "GiB/s", "ratio", "typical (range)", ""]]
     for row in sorted(comparison.rows, key=lambda row: row.phase != "write"):
         ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
         typical = f"{row.typical_ratio:.2f} ({row.low:.2f}-{row.high:.2f})" if row.high else ""
         rate = text.rate(row.gib_per_s, row.is_upper_bound)
-        rows.append([row.phase, row.name, str(row.run), rate, ratio, typical, row.remark])
+        rows.append([row.phase, row.name, str(row.run), rate, ratio, typical, words(row.remark)])
     return rows

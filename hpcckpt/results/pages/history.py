@@ -4,21 +4,22 @@ import os
 from collections.abc import Sequence
 
 from hpcckpt import text
-from hpcckpt.results.advice.compare import shown
 from hpcckpt.results.document.blocks import Document, Rows, Section, Table, paragraphs
+from hpcckpt.results.judged.differences import shown
 from hpcckpt.results.pages.sections import figure
-from hpcckpt.results.trend import Entry, Trend, Workload
+from hpcckpt.results.worded.schema import HistoryReport, HistoryRun
 
 _MOST_TRENDS, _MOST_CHANGES = 12, 10
 
 
-def document(trend: Trend, workloads: Sequence[Workload]) -> Document:
-    names = [f"Workload {number}: {each.name}" for number, each in enumerate(workloads, 1)]
-    entries = [[entry for entry, _ in each.runs] for each in workloads]
+def document(trend: HistoryReport) -> Document:
+    names = [f"Workload {number}: {name}" for number, name in enumerate(trend.workloads, 1)]
+    numbers = range(1, min(len(names), _MOST_TRENDS) + 1)
+    entries = [[run for run in trend.runs if run.workload_number == n] for n in numbers]
     parts = [
         Section("The newest run", paragraphs(trend.judgement), on_page_only=True),
-        *map(_trend, names, entries[:_MOST_TRENDS]),
-        Section("Runs", [Table(_rows(trend, entries))]),
+        *map(_trend, names, entries),
+        Section("Runs", [Table(_rows(trend))]),
         Section("", paragraphs(names)),
         Section("Runs that cannot be read", paragraphs(trend.unreadable)),
         Section("", paragraphs(trend.judgement)),
@@ -27,11 +28,10 @@ def document(trend: Trend, workloads: Sequence[Workload]) -> Document:
     return Document("History", [lead], trend.exit_code, parts)
 
 
-def _rows(trend: Trend, workloads: Sequence[Sequence[Entry]]) -> Rows:
-    numbers = {entry.run_dir: n for n, entries in enumerate(workloads, 1) for entry in entries}
+def _rows(trend: HistoryReport) -> Rows:
     rows = [["date", "run", "label", "workload", "engine", "write GiB/s", "read GiB/s", ""]]
     for entry in trend.runs:
-        number = numbers.get(entry.run_dir)
+        number = entry.workload_number
         date = text.date(entry.start_time) if entry.start_time else "not started"
         about = [
             date,
@@ -41,7 +41,7 @@ def _rows(trend: Trend, workloads: Sequence[Sequence[Entry]]) -> Rows:
         ]
         remarks = [] if entry.valid else [entry.verdict]
         remarks += ["REGRESSION"] if entry.regression else []
-        remarks += [] if entry.was_alone else ["overlapped"]
+        remarks += ["overlapped" for each in entry.findings if each.check == "overlapping_run"]
         remarks += [f"changed: {text.some(list(entry.changes), 3)}"] if entry.changes else []
         for result in entry.results:
             phases = (result.write, result.read)
@@ -51,7 +51,7 @@ def _rows(trend: Trend, workloads: Sequence[Sequence[Entry]]) -> Rows:
     return rows
 
 
-def _trend(heading: str, entries: Sequence[Entry]) -> Section:
+def _trend(heading: str, entries: Sequence[HistoryRun]) -> Section:
     changed = [entry for entry in entries if entry.changes][-_MOST_CHANGES:]
     lines = []
     for number, entry in enumerate(changed, 1):

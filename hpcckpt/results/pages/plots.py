@@ -7,7 +7,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from hpcckpt.results.advice.scaling import Curve
 from hpcckpt.results.document.colours import RED, colour_of
 from hpcckpt.results.document.drawing import (
     CLEAR,
@@ -16,8 +15,8 @@ from hpcckpt.results.document.drawing import (
     panels,
     with_legend,
 )
-from hpcckpt.results.report import Rates, Result
-from hpcckpt.results.trend import Entry
+from hpcckpt.results.judged.scaling import Curve
+from hpcckpt.results.worded.schema import HistoryRun, Rates, Result
 
 _WIDE_RANGE = 16  # From this ratio of node counts, the axes are logarithmic.
 _MOST_WITH_MARKERS = 60
@@ -93,7 +92,7 @@ def side_by_side(named: Sequence[tuple[str, Result]]) -> Figure:
     return figure
 
 
-def trend(entries: Sequence[Entry], changed: Sequence[Entry]) -> Figure:
+def trend(entries: Sequence[HistoryRun], changed: Sequence[HistoryRun]) -> Figure:
     figure, by_phase = panels()
     engines = {result.name: result.engine for entry in entries for result in entry.results}
     unproven = {r.name for entry in entries for r in entry.results if r.read.is_upper_bound}

@@ -14,7 +14,8 @@ from hpcckpt.results.document.blocks import (
 )
 from hpcckpt.results.pages import run_bars, run_facts
 from hpcckpt.results.pages.run_tables import detail_rows, headline_rows, ranking_rows
-from hpcckpt.results.report import Report
+from hpcckpt.results.worded.schema import Report
+from hpcckpt.results.worded.sentences import words
 
 _HOW_RATES_ARE_TAKEN = (
     "Rates are in GiB/s. The headline is bytes over time, until the slowest rank is done. hpcckpt "
@@ -41,9 +42,9 @@ def summary(report: Report) -> Document:
     if tuning := report.tuning:
         sections += [
             Section("", [Table(ranking_rows(tuning))]),
-            Section("", paragraphs([tuning.conclusion])),
+            Section("", paragraphs([words(tuning.conclusion)])),
             Section("", code(f"# Orbax\n{tuning.orbax_code}")),
-            Section("", code(f"# MaxText\n{tuning.maxtext_settings}")),
+            Section("", code(f"# MaxText\n{words(tuning.maxtext_settings)}")),
         ]
     return Document(report.headline, [report.workload], report.exit_code, sections)
 
@@ -79,8 +80,8 @@ def _tuning(report: Report) -> list[Section]:
     if not (tuning := report.tuning):
         return []
     return [
-        Section(tuning.conclusion, code(tuning.orbax_code)),
-        Section("For MaxText", code(tuning.maxtext_settings)),
+        Section(words(tuning.conclusion), code(tuning.orbax_code)),
+        Section("For MaxText", code(words(tuning.maxtext_settings))),
         Section("Ranking", [Table(ranking_rows(tuning))]),
     ]
 

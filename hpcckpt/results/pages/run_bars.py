@@ -7,7 +7,8 @@ from datetime import datetime
 from hpcckpt import text
 from hpcckpt.results.document.blocks import Bar, Bars
 from hpcckpt.results.document.colours import DARK, GREY, PALE, RED, colour_of
-from hpcckpt.results.report import LaunchSummary, Rates, Result
+from hpcckpt.results.measured.run import LaunchSummary
+from hpcckpt.results.worded.schema import Rates, Result
 from hpcckpt.storage.stages import Stage
 
 _MOST_NODES, _MOST_LAUNCHES = 24, 12

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from hpcckpt import text
-from hpcckpt.results.advice import interval
 from hpcckpt.results.document.blocks import Labelled
-from hpcckpt.results.report import Report, Result
+from hpcckpt.results.judged.interval import Interval
+from hpcckpt.results.worded.schema import Report, Result
 
 _MOST_HOSTS_NAMED = 8
 
@@ -46,17 +46,15 @@ def limits(results: Sequence[Result], named: bool = True) -> Labelled:
 
 
 def cache_evidence(results: Sequence[Result]) -> Labelled:
-    """Results whose evidence differs only in its figures, in brackets, share a sentence."""
-    alike: dict[tuple[str, str], list[Result]] = {}
+    """Results that were judged for the same reasons share a sentence."""
+    alike: dict[tuple[str, ...], list[Result]] = {}
     for result in results:
-        reason = result.read.evidence.partition(" (")[0]
-        alike.setdefault((result.read.cache, reason), []).append(result)
+        alike.setdefault((result.read.cache, *result.read.cache_reasons), []).append(result)
     found = []
-    for (cache, _), group in alike.items():
+    for (cache, *_), group in alike.items():
         names = text.some([result.name for result in group], 6)
         evidence = group[0].read.evidence
-        if len(group) > 1:
-            evidence = evidence.replace(" (", f" (for {group[0].name}, ", 1)
+        evidence += f". The figures are {group[0].name}'s." if len(group) > 1 else ""
         found.append((cache, f"{names}: {evidence}" if len(results) > 1 else evidence))
     return found
 
@@ -73,7 +71,7 @@ def of_results(report: Report) -> Labelled:
         found += [(name, whose + fact) for name, fact in _result_facts(result)]
     for result in _advised(report):
         whose = f"{result.name}: " if len(report.results) > 1 else ""
-        found.append(("interval", whose + interval.sentence(result.intervals)))
+        found.append(("interval", whose + _interval(result.intervals)))
     return [(name, fact) for name, fact in found if fact]
 
 
@@ -99,3 +97,16 @@ def _result_facts(result: Result) -> Labelled:
         amplified = f"{read.amplification:.2f} times the stored bytes"
         found.append(("reads", amplified + (twice if read.reread_bytes else "")))
     return found
+
+
+def _interval(intervals: Sequence[Interval]) -> str:
+    """Of one interval, or of the two ends of a range."""
+
+    def span(words: list[str]) -> str:
+        return " to ".join(dict.fromkeys(words))
+
+    every = span([text.duration(each.seconds) for each in intervals])
+    if steps := [f"{int(float(f'{each.steps:.2g}')):,}" for each in intervals if each.steps]:
+        every += f" ({span(steps)} steps)"
+    lost = span([text.percent(each.lost_share) for each in intervals])
+    return f"save every {every}. Saves and failures then take {lost} of the training time."

@@ -7,7 +7,7 @@ from matplotlib.ticker import MaxNLocator
 
 from hpcckpt import text
 from hpcckpt.results.document.drawing import line_styles, mark_upper_bounds, panels, with_legend
-from hpcckpt.results.report import Rates, Result
+from hpcckpt.results.worded.schema import Rates, Result
 
 
 def each_checkpoint(results: Sequence[Result]) -> Figure:

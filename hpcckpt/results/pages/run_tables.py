@@ -4,7 +4,9 @@ import statistics
 
 from hpcckpt import text
 from hpcckpt.results.document.blocks import Rows
-from hpcckpt.results.report import Rates, ReadRates, Report, Result, Tuning, WriteRates
+from hpcckpt.results.judged.run import Tuning
+from hpcckpt.results.worded.schema import Rates, ReadRates, Report, WriteRates
+from hpcckpt.results.worded.sentences import words
 
 
 def headline_rows(report: Report) -> Rows:
@@ -49,16 +51,11 @@ def rate_cell(rates: Rates) -> str:
     return cell
 
 
-def phases(result: Result) -> list[tuple[str, Rates]]:
-    loop = [("restore in loop", result.restore_in_loop)] if result.restore_in_loop else []
-    return [("write", result.write), ("read", result.read), *loop]
-
-
 def detail_rows(report: Report) -> Rows:
     header = ["engine", "phase", "bytes/time", "median", "MLPerf mean of rates", "CPU s/GiB"]
     rows = [[*header, "O_DIRECT", "on disk", "files", "amplification", "read twice"]]
     for result in report.results:
-        for phase, rates in phases(result):
+        for phase, rates in result.phases:
             figures = [
                 rates.bytes_over_time_gib_per_s,
                 rates.median_gib_per_s,
@@ -80,5 +77,5 @@ def ranking_rows(tuning: Tuning) -> Rows:
     for each in tuning.ranking:
         lost = [] if each.lost_share is None else [text.percent(each.lost_share)]
         median, fastest, slowest = map(text.figure, (each.seconds, each.fastest, each.slowest))
-        rows.append([each.name, *lost, f"{median} ({fastest}-{slowest})", each.remark])
+        rows.append([each.name, *lost, f"{median} ({fastest}-{slowest})", words(each.remark)])
     return rows

@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from hpcckpt import text
-from hpcckpt.results.advice.scaling import Curve
 from hpcckpt.results.document.blocks import Figure, Section, Table, facts, paragraphs
-from hpcckpt.results.report import Finding, Report
+from hpcckpt.results.judged.scaling import Curve
+from hpcckpt.results.worded.schema import Finding, Report
 
 if TYPE_CHECKING:
     import matplotlib.figure

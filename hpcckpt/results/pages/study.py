@@ -7,13 +7,13 @@ from hpcckpt.plan.study import describe
 from hpcckpt.results.document.blocks import Document, Rows, Section, Table, facts, paragraphs
 from hpcckpt.results.pages import run_facts, sections
 from hpcckpt.results.pages.run_tables import rate_cell
-from hpcckpt.results.report import Report
-from hpcckpt.results.study import StudyReport
+from hpcckpt.results.worded.schema import Report, StudyReport
+from hpcckpt.results.worded.sentences import words
 
 
 def document(study: StudyReport, reports: Sequence[Report]) -> Document:
     names = [describe(run.varied) for run in study.runs]
-    conclusions = [f"{c.name}, {c.phase}: {c.conclusion}." for c in study.scaling]
+    conclusions = [f"{c.name}, {c.phase}: {words(c.conclusion)}" for c in study.scaling]
     parts = [
         Section("Runs", [Table(_rows(names, reports))]),
         Section("Saturation", paragraphs(conclusions)),

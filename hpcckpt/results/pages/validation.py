@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from hpcckpt import text
 from hpcckpt.results.document.blocks import Document, Section, Table, facts, paragraphs
 from hpcckpt.results.pages.run import summary
-from hpcckpt.results.report import Report, SeveralRuns
+from hpcckpt.results.worded.schema import Report, SeveralRuns
 
 
 def document(report: Report) -> Document:

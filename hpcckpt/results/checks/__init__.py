@@ -1,1 +1,0 @@
-"""Decides whether a run is valid, and whether its reads were cold."""

@@ -1,0 +1,183 @@
+"""Names what limited a rate. A cause is one function here, and the first that holds decides."""
+
+import math
+import statistics
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hpcckpt.engines.spec import Limit
+from hpcckpt.plan.plan import Phase
+from hpcckpt.results.judged.cures import larger_size, more_nodes, without_nodes
+from hpcckpt.results.judged.run import Cause, JudgedRun, JudgedVariant
+from hpcckpt.results.judged.statements import Cure, Statement
+from hpcckpt.results.measured.timings import Timings
+from hpcckpt.storage.stages import Stage
+
+_SLOW_NODES_SHARE = 0.3  # Of a step.
+_MANY_FILES, _TINY_FILE = 1000, 256 * 2**10
+_NEAR = 0.8  # Of two rates, the lower is at least this share of the higher.
+# An engine's fixed costs include idle waits of some tenths of a second, which look like I/O.
+_LONG_ENOUGH, _LONG_ENOUGH_FOR_THE_CEILING = 1.0, 0.1
+_CPU_USE = "the ranks used {cpu_share:.0%} of their {cores:count core}"
+
+
+class Case(NamedTuple):
+    """One variant's write or read."""
+
+    run: JudgedRun
+    variant: JudgedVariant
+    phase: Phase
+
+    def cause(self, limit: Limit, words: str, *cures: Cure, **figures: object) -> Cause:
+        """The engine's own cures come first. A template may name the step and the CPU's use."""
+        of_engine = [Cure(changes) for changes in self.variant.spec.cures_for(limit)]
+        figures |= {"step": "save" if self.phase == "write" else "restore"}
+        figures |= {"cpu_share": self.timings.cpu_share, "cores": round(self.timings.cores or 0)}
+        evidence = Statement(words, [*of_engine, *cures], "", **figures)
+        return Cause(limit, evidence.allowed_by(self.run.asked))
+
+    @property
+    def timings(self) -> Timings:
+        return self.variant.phase(self.phase).timings
+
+    @property
+    def seconds(self) -> float:
+        return statistics.fmean(self.timings.seconds)
+
+    @property
+    def rate(self) -> float:
+        return self.timings.headline or 0
+
+    @property
+    def fastest(self) -> "Case":
+        """Of all the variants, in this phase."""
+        return max((self._replace(variant=v) for v in self.run.variants), key=lambda c: c.rate)
+
+    def share_of(self, *stages: Stage) -> float:
+        return sum(self.timings.stages.get(stage, 0) for stage in stages) / self.seconds
+
+    @property
+    def ranks(self) -> int:
+        return self.run.asked.layouts[self.phase].ranks
+
+    @property
+    def working_ranks(self) -> int:
+        """Those that move bytes. The ranks of the other replicas only wait."""
+        layout, spec = self.run.asked.layouts[self.phase], self.variant.spec
+        is_write = self.phase == "write"
+        is_shared = spec.replicas_share_writing if is_write else not spec.restores_by_broadcast
+        return self.ranks if is_shared else math.ceil(layout.shards / layout.devices_per_rank)
+
+
+_RULES: list[Callable[[Case], Cause | None]] = []
+
+
+def cause_of(run: JudgedRun, variant: JudgedVariant, phase: Phase) -> Cause:
+    return next(found for rule in _RULES if (found := rule(Case(run, variant, phase))))
+
+
+def _rule(function: Callable[[Case], Cause | None]) -> Callable[[Case], Cause | None]:
+    _RULES.append(function)
+    return function
+
+
+@_rule
+def _slow_node(case: Case) -> Cause | None:
+    nodes = case.variant.phase(case.phase).nodes
+    share = nodes.cost_seconds / case.seconds
+    if not nodes.slow or share < _SLOW_NODES_SHARE:
+        return None
+    words = "the other nodes waited for {hosts:some} during {share:.0%} of each {step}."
+    cures = without_nodes(nodes.slow, case.run.asked)
+    return case.cause("slow-node", words, *cures, hosts=nodes.slow, share=share)
+
+
+@_rule
+def _too_short(case: Case) -> Cause | None:
+    if case.seconds >= _LONG_ENOUGH_FOR_THE_CEILING:
+        return None
+    return case.cause("unclear", "a {step} is too short to tell.", *larger_size(case.run.asked))
+
+
+@_rule
+def _tiny_files(case: Case) -> Cause | None:
+    files, stored = case.variant.measured.files or 0, case.variant.measured.stored_bytes
+    kept_up = case.fastest.variant is not case.variant and case.rate >= _NEAR * case.fastest.rate
+    if files < _MANY_FILES or not stored or stored / files > _TINY_FILE or kept_up:
+        return None
+    words = "a checkpoint is {files:,} files of {size:size} on average, at {rate:figure} a second."
+    figures = {"files": files, "size": stored / files, "rate": files / case.seconds}
+    return case.cause("metadata", words, *larger_size(case.run.asked), **figures)
+
+
+@_rule
+def _creating_and_committing(case: Case) -> Cause | None:
+    share = case.share_of(Stage.CREATE, Stage.COMMIT)
+    if share < 0.5 or share * case.seconds < _LONG_ENOUGH:
+        return None
+    words = "creating and committing the files took {share:.0%} of each save."
+    return case.cause("metadata", words, *larger_size(case.run.asked), share=share)
+
+
+@_rule
+def _unrecorded(case: Case) -> Cause | None:
+    if case.timings.cpu_share is not None and case.timings.stages:
+        return None
+    return case.cause("unclear", "its stages or its cores are unknown.")
+
+
+@_rule
+def _client_cpu(case: Case) -> Cause | None:
+    own, by_anyone = case.timings.cpu_share or 0, case.timings.busy_share or 0
+    share = case.rate / case.fastest.rate
+    left_behind = share < 0.6  # So the storage can do more.
+    if not (own >= 0.75 or (own >= 0.5 and left_behind) or (own >= 0.35 and by_anyone >= 0.85)):
+        return None
+    words = _CPU_USE
+    words += ", and other work {others:.0%}" if by_anyone - own >= 0.2 else ""
+    words += ", for {share:.0%} of {fastest}'s rate." if left_behind else "."
+    figures = {"others": by_anyone - own, "share": share, "fastest": case.fastest.variant.name}
+    return case.cause("client-cpu", words, more_nodes(case.run.asked, "for more cores"), **figures)
+
+
+def _waited_for_storage(case: Case) -> bool:
+    """Whether its time went to moving bytes, with CPU to spare."""
+    # Idle ranks must not hide how busy the others are.
+    own = (case.timings.cpu_share or 0) * case.ranks / case.working_ranks
+    cores_of_a_rank = own * (case.timings.cores or 0) / case.ranks
+    # One thread at full speed can hold up an engine, but the ceiling has many.
+    has_cpu_to_spare = own < 0.5 and (case.variant.measured.is_ceiling or cores_of_a_rank < 0.5)
+    was_crowded_out = (case.timings.busy_share or 0) >= 0.85 and own >= 0.1
+    # Ranks that are done wait for those that are not, so that counts as I/O too.
+    share = case.share_of(Stage.TRANSFER, Stage.FSYNC, Stage.WAIT)
+    return has_cpu_to_spare and share >= 0.7 and not was_crowded_out
+
+
+@_rule
+def _storage(case: Case) -> Cause | None:
+    has_ceiling = any(each.variant.measured.is_ceiling for each in (case, case.fastest))
+    if not (_waited_for_storage(case) and case.rate >= _NEAR * case.fastest.rate):
+        return None
+    if not (case.seconds >= _LONG_ENOUGH or has_ceiling):
+        return None
+    words = "its time went to moving bytes, and " + _CPU_USE + "."
+    return case.cause("storage", words, more_nodes(case.run.asked, "to see if the rate grows"))
+
+
+@_rule
+def _nothing_stands_out(case: Case) -> Cause:
+    stages, settings = case.timings.stages, case.run.asked.settings
+    longest = max(stages, key=stages.__getitem__)
+    words, cures = "{stage} took {share:.0%} of each {step}, and " + _CPU_USE, []
+    if case.seconds < _LONG_ENOUGH:
+        cures += larger_size(case.run.asked)
+    if case.working_ranks < case.ranks:
+        words += ", though only {working:,} of the {ranks:,} moved bytes"
+        if case.phase == "write" and "replica_parallel" in case.variant.measured.options:
+            cures.append(Cure({"replica_parallel": True}))
+    if not any(each.measured.is_ceiling for each in case.run.variants):
+        cures.append(Cure({"engine": (*settings.engine, "raw")}, "to see what the storage can do"))
+    figures = {"stage": longest, "share": stages[longest] / case.seconds}
+    return case.cause(
+        "unclear", words + ".", *cures, working=case.working_ranks, ranks=case.ranks, **figures
+    )

@@ -1,0 +1,137 @@
+"""Was a read cold? It is as warm as its warmest node at its warmest checkpoint."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence, Set
+from typing import NamedTuple
+
+from hpcckpt.records.metadata import Client
+from hpcckpt.records.samples import CacheEvidence, Eviction, sum_if_known
+from hpcckpt.results.judged.cold_rules import MOST_RESIDENT, Cache, NodeRead, Rule, deciding_rule
+from hpcckpt.results.judged.statements import Statement
+from hpcckpt.results.measured.run import MeasuredRun, Variant
+from hpcckpt.results.measured.timings import Timings
+from hpcckpt.storage.filesystems.kinds import FileSystem, kind_of
+
+_WARMEST_FIRST: tuple[Cache, ...] = ("warm", "unproven", "cold")
+
+
+class ColdVerdict(NamedTuple):
+    cache: Cache
+    evidence: Statement
+    rules: Sequence[Rule] = ()  # Those that decided it, the commonest first.
+    causes: frozenset[NodeRead] = frozenset()  # The kinds of read that they decided.
+    reread_bytes: int = 0
+    evictions: frozenset[Eviction] = frozenset()
+
+
+class _Judged(NamedTuple):
+    host: str
+    moved_bytes: int
+    cache: CacheEvidence
+    seen: NodeRead
+    rule: Rule
+
+
+def hosts_sharing_a_cache(clients: Iterable[Client], filesystem: FileSystem) -> set[str]:
+    """Host names of one kernel are containers. Only mounts of their own keep their caches apart."""
+    by_kernel: dict[str, set[tuple[str, int | None]]] = {}
+    for node, device in clients:
+        by_kernel.setdefault(node.boot_id, set()).add((node.host, device))
+    sharing: set[str] = set()
+    for mounts in by_kernel.values():
+        are_apart = filesystem.cache_per_mount and all(device is not None for _, device in mounts)
+        by_cache: dict[int | None, set[str]] = {}
+        for host, device in mounts:
+            by_cache.setdefault(device if are_apart else None, set()).add(host)
+        sharing.update(*(hosts for hosts in by_cache.values() if len(hosts) > 1))
+    return sharing
+
+
+def judge_reads(run: MeasuredRun) -> list[ColdVerdict]:
+    """Of each variant's read."""
+    return [judge_restores(variant.read, variant, run) for variant in run.variants]
+
+
+def judge_restores(restores: Timings, variant: Variant, run: MeasuredRun) -> ColdVerdict:
+    if run.mlperf and run.mlperf.first_hosts:
+        return ColdVerdict("unproven", _mlperfs_evidence(*run.mlperf.first_hosts))
+    filesystem = kind_of(restores.mount)
+    sharing = hosts_sharing_a_cache(run.clients, filesystem)
+    reads = list(_judge_each(restores, variant, filesystem, sharing))
+    if not reads:
+        return ColdVerdict("unproven", Statement("nothing was read"))
+    cache = min({read.rule.verdict for read in reads}, key=_WARMEST_FIRST.index)
+    deciding = [read for read in reads if read.rule.verdict == cache]
+    rules = [rule for rule, _ in Counter(read.rule for read in deciding).most_common()]
+    hosts = sorted({read.host for read in deciding})
+    where = "{deciding:,} of {reads:,} reads by a node ({hosts:some})"
+    evidence = Statement(
+        "on {filesystem}, in "
+        + ("every read on {nodes:count node}" if cache == "cold" else where)
+        + ", {reasons}{probes}",
+        filesystem=restores.mount.type,
+        deciding=len(deciding),
+        reads=len(reads),
+        hosts=hosts,
+        nodes=len(hosts),
+        reasons=" or ".join(rule.reason for rule in rules),
+        probes=_probes(reads, filesystem),
+    )
+    return ColdVerdict(
+        cache,
+        evidence,
+        rules,
+        causes=frozenset(read.seen for read in deciding),
+        reread_bytes=sum(_reread_bytes(read, filesystem) for read in reads) // len(restores.timed),
+        evictions=frozenset(read.cache.eviction for read in reads),
+    )
+
+
+def _mlperfs_evidence(writer: str, reader: str) -> Statement:
+    words = "MLPerf records no cache evidence, and the reader's first host, {reader}, is "
+    words += "the writer's" if reader == writer else "not the writer's ({writer})"
+    return Statement(words, reader=reader, writer=writer)
+
+
+def _judge_each(
+    restores: Timings, variant: Variant, filesystem: FileSystem, sharing: Set[str]
+) -> Iterator[_Judged]:
+    """`sharing` holds the hosts that may share a cache with another."""
+    rule_for = functools.cache(deciding_rule)  # Thousands of nodes come to a few cases.
+    state = max(restores.bytes_per_checkpoint + variant.padding_bytes, 1)
+    stored = variant.stored_by_checkpoint
+    for step, samples, hosts in restores.timed:
+        stored_share = stored.get(step.checkpoint, state) / state
+        for node, sample in zip(hosts, samples, strict=True):
+            if sample.cache and sample.cache.needed_bytes:  # Else another replica read for it.
+                shares_cache = node.host in sharing
+                read = NodeRead.of(sample, sample.cache, filesystem, stored_share, shares_cache)
+                yield _Judged(node.host, sample.moved_bytes, sample.cache, read, rule_for(read))
+
+
+def _reread_bytes(read: _Judged, filesystem: FileSystem) -> int:
+    """What the node's ranks asked for a second time, which its cache may have served."""
+    once = read.cache.probed_bytes
+    fetched = read.cache.fetched_bytes
+    if filesystem.fetch_counter and read.rule.verdict == "cold" and fetched is not None:
+        once = min(once, fetched)
+    # Indexes and headers make a small excess that is no second read of the data.
+    return read.moved_bytes - once if read.moved_bytes > once * (1 + MOST_RESIDENT) else 0
+
+
+def _probes(reads: list[_Judged], filesystem: FileSystem) -> Statement:
+    probed = sum(read.cache.probed_bytes for read in reads)
+    resident = sum_if_known(read.cache.resident_bytes for read in reads)
+    fetched = sum_if_known(read.cache.fetched_bytes for read in reads)
+    parts = []
+    if probed and resident is not None and (filesystem.page_cache_only or resident):
+        parts.append("{resident:.1%} resident")
+    if filesystem.fetch_counter and fetched is not None:
+        parts.append("{fetched:size} fetched for {moved:size} read")
+    return Statement(
+        f" ({', '.join(parts)})" if parts else "",
+        resident=(resident or 0) / max(probed, 1),
+        fetched=fetched,
+        moved=sum(read.moved_bytes for read in reads),
+    )

@@ -1,0 +1,80 @@
+"""What would make a read cold. A cure is named only where it can work."""
+
+from collections.abc import Iterator, Set
+
+from hpcckpt.engines import ENGINES
+from hpcckpt.results.judged.cold_rules import NodeRead
+from hpcckpt.results.judged.statements import Cure, Statement
+from hpcckpt.results.measured.asked import Asked
+
+
+def cure_for(causes: Set[NodeRead], asked: Asked, are_kept: bool) -> Statement | None:
+    """`causes` are the nodes' reads that kept a read from being cold.
+
+    `are_kept` says that the checkpoints outlast the read job.
+    """
+    if not causes:
+        return None
+    filesystem = next(iter(causes)).filesystem
+    if filesystem.in_memory:
+        return Statement("Start a new run with a --checkpoint-folder on a disk.")
+    if not filesystem.can_prove_cold:
+        return Statement(
+            "No probe can prove a read cold on {filesystem}. That takes a --checkpoint-folder on "
+            "another file system.",
+            filesystem=filesystem.name,
+        )
+    if not all(read.covered for read in causes):
+        return None  # The engine did not list its files, which no option changes.
+    sentences = ["{filesystem} has a cache that cannot be emptied."] if filesystem.own_cache else []
+    sentences += _with_these_checkpoints(causes, asked) if are_kept else []
+    sentences += _beyond_the_settings(causes, asked)
+    cures = list(_for_a_new_run(causes, asked))
+    return Statement(" ".join(sentences), cures, filesystem=filesystem.name).allowed_by(asked)
+
+
+def _other_nodes_help(causes: Set[NodeRead], asked: Asked) -> bool:
+    return not asked.is_local and all(r.filesystem.remote and not r.shares_cache for r in causes)
+
+
+def _with_these_checkpoints(causes: Set[NodeRead], asked: Asked) -> Iterator[str]:
+    if _other_nodes_help(causes, asked) and not asked.settings.one_job:
+        yield (
+            "The checkpoints are kept, so you can submit read.sh again, to nodes that have neither "
+            "written nor read them."
+        )
+    elif all(r.resident and r.evicted and r.filesystem.page_cache_only for r in causes):
+        yield (
+            "Another program may have had the files mapped, or been reading them. They are kept, "
+            "so the read can be repeated once it has ended."
+        )
+
+
+def _beyond_the_settings(causes: Set[NodeRead], asked: Asked) -> Iterator[str]:
+    filesystem = next(iter(causes)).filesystem
+    if filesystem.remote and asked.is_local:
+        yield "On two or more nodes of a cluster (--site), no node need read what it wrote."
+    if filesystem.remote and any(read.shares_cache for read in causes):
+        shared = "a mount" if filesystem.cache_per_mount else "a kernel"
+        yield f"These containers share {shared}. Use nodes that each have their own."
+
+
+def _for_a_new_run(causes: Set[NodeRead], asked: Asked) -> Iterator[Cure]:
+    filesystem, settings = next(iter(causes)).filesystem, asked.settings
+    can_see_eviction = all(
+        read.delivered is not None or (filesystem.page_cache_only and read.resident is not None)
+        for read in causes
+    )
+    if can_see_eviction and not filesystem.own_cache and not any(r.evicted for r in causes):
+        yield Cure({"evict": "fadvise"})
+    if _other_nodes_help(causes, asked) and any(read.familiar for read in causes):
+        purpose = "so that no node reads what it wrote"
+        if settings.nodes == settings.read_nodes == settings.replicas == 1:
+            yield Cure({"nodes": 2}, purpose)
+        elif not settings.avoid_writers:
+            two_jobs = {"one_job": False} if settings.one_job else {}
+            yield Cure({"avoid_writers": True} | two_jobs, purpose)
+    if filesystem.direct_bypasses_cache and not any(read.direct for read in causes):
+        able = tuple(name for name, spec in ENGINES.items() if spec().uses_o_direct)
+        unbuffered = {"buffered": False} if asked.shared_settings.get("buffered") else {}
+        yield Cure({"engine": able} | unbuffered, "whose O_DIRECT bypasses the cache")

@@ -1,0 +1,150 @@
+"""Was one node's restore cold? The first rule that holds decides, and they err against cold.
+
+Warmth is believed from any probe. Cold needs one that is known to hold on that file system.
+docs/measuring.md lists the rules under the same names, in the same order.
+"""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
+from hpcckpt.storage.filesystems.kinds import FileSystem
+
+Cache = Literal["cold", "warm", "unproven"]
+MOST_RESIDENT = 0.01
+# Compression makes the distinct bytes that a node must fetch an estimate, hence the margin.
+LEAST_FETCHED = 0.9
+
+
+class NodeRead(NamedTuple):
+    """One node's restore of one checkpoint, in the terms that the rules use."""
+
+    filesystem: FileSystem
+    covered: bool  # The probed files hold the bytes that it needed.
+    direct: bool  # Every byte went by O_DIRECT.
+    resident: bool | None  # Over 1% was in the page cache beforehand. None: no probe works.
+    delivered: bool | None  # Storage delivered 90% of the bytes. None: no counter is exact.
+    delivered_all: bool
+    familiar: bool  # The node had written or read some of the bytes.
+    evicted: bool
+    shares_cache: bool  # Possibly, with another node, as containers do.
+
+    @classmethod
+    def of(
+        cls,
+        sample: NodeSample,
+        cache: CacheEvidence,
+        filesystem: FileSystem,
+        stored_share: float = 1.0,
+        shares_cache: bool = False,
+    ) -> "NodeRead":
+        """`stored_share` is what compression has left of the state."""
+        wanted = cache.needed_bytes * min(stored_share, 1)
+        distinct = min(wanted, cache.probed_bytes, sample.moved_bytes)
+        resident = cache.resident_bytes
+        fetched = cache.fetched_bytes if filesystem.fetch_counter else None
+        nearly_all = (1 - MOST_RESIDENT) * min(sample.moved_bytes, cache.probed_bytes)
+        return cls(
+            filesystem=filesystem,
+            covered=sample.moved_bytes > 0 and cache.probed_bytes >= LEAST_FETCHED * wanted,
+            direct=sample.direct_bytes >= sample.moved_bytes,
+            resident=None if resident is None else resident > MOST_RESIDENT * distinct,
+            delivered=None if fetched is None else fetched >= LEAST_FETCHED * distinct,
+            delivered_all=fetched is not None and fetched >= nearly_all,
+            familiar=cache.wrote or cache.read_before,
+            evicted=cache.eviction is not Eviction.NONE,
+            shares_cache=shares_cache,
+        )
+
+
+class Rule(NamedTuple):
+    name: str
+    verdict: Cache
+    reason: str
+    holds: Callable[[NodeRead], bool]
+
+
+RULES = (
+    Rule(
+        "memory",
+        "warm",
+        "the file system is held in memory",
+        lambda read: read.filesystem.in_memory,
+    ),
+    Rule(
+        "not-covered",
+        "unproven",
+        "the probes did not cover the bytes that were read",
+        lambda read: not read.covered,
+    ),
+    Rule(
+        "direct",
+        "cold",
+        "O_DIRECT bypassed the cache",
+        lambda read: read.direct and (read.delivered or read.filesystem.direct_bypasses_cache),
+    ),
+    Rule(
+        "resident",
+        "warm",
+        f"over {MOST_RESIDENT:.0%} of the bytes were in the page cache beforehand",
+        lambda read: read.resident is True and not read.direct,
+    ),
+    Rule(
+        "not-delivered",
+        "warm",
+        f"storage delivered under {LEAST_FETCHED:.0%} of the bytes",
+        lambda read: read.delivered is False,
+    ),
+    Rule(
+        "not-resident",
+        "cold",
+        f"at most {MOST_RESIDENT:.0%} of the bytes were in the page cache beforehand",
+        lambda read: read.resident is False and read.filesystem.page_cache_only,
+    ),
+    Rule(
+        "delivered",
+        "cold",
+        "storage delivered every byte",
+        lambda read: read.delivered_all,
+    ),
+    Rule(
+        "direct-past-cache",
+        "unproven",
+        "the bytes were cached, and O_DIRECT is not known to bypass that here",
+        lambda read: read.resident is True,
+    ),
+    Rule(
+        "own-cache",
+        "warm",
+        "the node had written or read those bytes, and eviction does not reach this cache",
+        lambda read: read.familiar and not read.direct and read.filesystem.own_cache,
+    ),
+    Rule(
+        "not-evicted",
+        "warm",
+        "the node had written or read those bytes, and nothing was evicted",
+        lambda read: read.familiar and not read.direct and not read.evicted,
+    ),
+    Rule(
+        "familiar",
+        "unproven",
+        "the node had written or read those bytes, and no probe here confirms their eviction",
+        lambda read: read.familiar,
+    ),
+    Rule(
+        "other-node",
+        "cold",
+        "the node had never written or read those bytes",
+        lambda read: read.filesystem.remote and not read.shares_cache,
+    ),
+    Rule(
+        "no-probe",
+        "unproven",
+        "no probe is known to work here",
+        lambda read: True,
+    ),
+)
+
+
+def deciding_rule(read: NodeRead) -> Rule:
+    return next(rule for rule in RULES if rule.holds(read))

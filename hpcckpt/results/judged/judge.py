@@ -1,0 +1,74 @@
+"""Judges one run: each phase by itself, then the checks, and for a sound run the advice."""
+
+from dataclasses import replace
+
+from hpcckpt.plan.plan import PHASES, Phase
+from hpcckpt.results.judged import cold, interval, tuning
+from hpcckpt.results.judged.causes import cause_of
+from hpcckpt.results.judged.checks import run_checks
+from hpcckpt.results.judged.cold_cures import cure_for
+from hpcckpt.results.judged.final_read import read_is_final
+from hpcckpt.results.judged.notes import notes_on
+from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
+from hpcckpt.results.judged.slow_nodes import node_times
+from hpcckpt.results.judged.verdict import Verdict
+from hpcckpt.results.measured.asked import Asked
+from hpcckpt.results.measured.run import MeasuredRun, Variant
+from hpcckpt.results.measured.timings import Timings
+
+
+def judge(measured: MeasuredRun, asked: Asked, has_no_jobs: bool = False) -> JudgedRun:
+    """With `has_no_jobs`, a run that is not finished has failed."""
+    verdicts = cold.judge_reads(measured)
+    are_kept = asked.settings.keep or not read_is_final(
+        measured, verdicts, asked.settings.require_cold
+    )
+    variants = [
+        _variant(variant, verdict, measured, asked, are_kept)
+        for variant, verdict in zip(measured.variants, verdicts, strict=True)
+    ]
+    finished = measured.is_finished or has_no_jobs
+    run = JudgedRun(measured.without_samples(), asked, variants, Verdict([], finished))
+    run = replace(run, verdict=Verdict(run_checks(run), finished))
+    if run.verdict.is_sound and not measured.mlperf:
+        run = _with_advice(run)
+    return replace(run, notes=notes_on(run))
+
+
+def _variant(
+    variant: Variant, read: cold.ColdVerdict, run: MeasuredRun, asked: Asked, are_kept: bool
+) -> JudgedVariant:
+    ceiling = next((each for each in run.variants if each.is_ceiling), None)
+
+    def judged(timings: Timings, phase: Phase | None = None) -> JudgedPhase:
+        own, most = timings.headline, ceiling and phase and getattr(ceiling, phase).headline
+        timed = timings.timed if timings.is_whole else ()
+        nodes = node_times(timed, tests_of_each_node=len(PHASES) * len(run.variants))
+        share_of_raw = own / most if own and most else None
+        return JudgedPhase(timings.without_samples(), nodes, share_of_raw=share_of_raw)
+
+    in_loop = None
+    if variant.in_loop:
+        verdict = cold.judge_restores(variant.in_loop, variant, run)
+        in_loop = replace(judged(variant.in_loop), cold=verdict)
+    cure = cure_for(read.causes, asked, are_kept) if read.cache != "cold" else None
+    return JudgedVariant(
+        variant.without_samples(),
+        judged(variant.write, "write"),
+        replace(judged(variant.read, "read"), cold=read, cold_cure=cure),
+        in_loop,
+    )
+
+
+def _with_advice(run: JudgedRun) -> JudgedRun:
+    variants = [
+        replace(
+            each,
+            write=replace(each.write, cause=cause_of(run, each, "write")),
+            read=replace(each.read, cause=cause_of(run, each, "read")),
+            intervals=interval.advise(each.measured, run.asked),
+        )
+        for each in run.variants
+    ]
+    ranking = tuning.rank(run.measured.variants, run.asked) if run.asked.is_sweep else None
+    return replace(run, variants=variants, tuning=ranking)

@@ -1,0 +1,84 @@
+"""Which runs the gate of `history` judges: the newest, and the others of its night."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from hpcckpt.results.judged.differences import place_of
+from hpcckpt.results.judged.run import JudgedRun
+from hpcckpt.results.measured.folders import Unreadable
+
+# These may differ from night to night in what is meant as the same run.
+_INCIDENTAL = ("label", "run_dir", "checkpoint_folder", "checkpoints", "walltime", "timeout")
+
+
+class _Keys(NamedTuple):
+    """Ways in which a run repeats an earlier one, the closest first."""
+
+    in_folder: Hashable
+    on_storage: Hashable  # Each night may have a folder of its own.
+    with_any_settings: Hashable
+
+
+class Round(NamedTuple):
+    runs: list[JudgedRun]
+    previous: JudgedRun | None  # The run that the newest repeats. The round begins after it.
+
+    def may_include(self, unreadable: Unreadable) -> bool:
+        """By what is left of its records; failing that, by when its folder last changed."""
+        if not self.runs or any(run.measured.study_dir == unreadable.path for run in self.runs):
+            return True
+        boundary = (self.previous or self.runs[0]).measured
+        last = boundary.launches[-1].start_time if boundary.launches else None
+        if unreadable.last_start and last:
+            return unreadable.last_start > last
+        return unreadable.changed_at >= boundary.rendered_at
+
+    def forerunners(self, run: JudgedRun, workload: Sequence[JudgedRun]) -> list[JudgedRun]:
+        """The workload's earlier runs, without those that another run of the round repeats."""
+        rivals = {key for each in self.runs for key in _keys(each)[:2]} - {*_keys(run)}
+        distinct = {each.measured.run_id: each for each in workload}  # Copies go.
+        earlier = list(distinct.values())[: list(distinct).index(run.measured.run_id)]
+        return [each for each in earlier if rivals.isdisjoint(_keys(each))]
+
+
+def latest_round(runs: Sequence[JudgedRun]) -> Round:
+    """`runs` come in time order, and those that have not started last.
+
+    The newest is the last to start, unless one that was rendered after it has not started.
+    """
+    if not runs:
+        return Round([], None)
+    started = [each for each in runs if each.measured.start_time]
+    unstarted = sorted((each for each in runs if not each.measured.start_time), key=_rendered_at)
+    newest = max(started[-1:] + unstarted, key=_rendered_at)
+    own = _keys(newest)
+    before = [each for each in started if each.measured.run_id != newest.measured.run_id]
+    keys = [_keys(each) for each in before]
+    repeated = (n for key in own for n in reversed(range(len(keys))) if key in keys[n])
+    previous, judged = None, {}
+    if (at := next(repeated, None)) is not None:
+        previous = before[at]
+        waiting = [each for each in unstarted if _rendered_at(each) > _rendered_at(previous)]
+        # A single experiment with other settings is not a part of the night.
+        recurring = {key for each in keys[:at] for key in each} - {own.with_any_settings}
+        judged = {
+            _keys(each).in_folder: each
+            for each in sorted([*before[at + 1 :], *waiting], key=_rendered_at)
+            if not (each.measured.machine and recurring.isdisjoint(_keys(each)))
+        }
+    judged[own.in_folder] = newest
+    chosen = {each.run_dir for each in judged.values()}
+    studies = {each.measured.study_dir for each in judged.values()} - {""}
+    return Round(
+        [r for r in runs if r.run_dir in chosen or r.measured.study_dir in studies], previous
+    )
+
+
+def _keys(run: JudgedRun) -> _Keys:
+    chosen = sorted(i for i in run.asked.shared_settings.items() if i[0] not in _INCIDENTAL)
+    settings, place = repr([chosen, [each.name for each in run.variants]]), place_of(run)
+    return _Keys((settings, place), (settings, run.measured.storage), (run.asked.workload, place))
+
+
+def _rendered_at(run: JudgedRun) -> float:
+    return run.measured.rendered_at

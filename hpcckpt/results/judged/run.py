@@ -1,0 +1,114 @@
+"""A run with all that has been concluded from it. judge.py makes one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from hpcckpt.engines import ENGINES
+from hpcckpt.engines.spec import EngineSpec, Limit
+from hpcckpt.plan.plan import Phase
+from hpcckpt.results.judged.cold import ColdVerdict
+from hpcckpt.results.judged.interval import Interval
+from hpcckpt.results.judged.slow_nodes import NodeTimes
+from hpcckpt.results.judged.statements import Statement
+from hpcckpt.results.judged.verdict import Verdict
+from hpcckpt.results.measured.asked import Asked
+from hpcckpt.results.measured.run import MeasuredRun, Variant
+from hpcckpt.results.measured.timings import Timings
+
+
+@dataclass(frozen=True)
+class Cause:
+    limit: Limit
+    evidence: Statement
+
+
+@dataclass(frozen=True)
+class JudgedPhase:
+    """One variant's write, or its read."""
+
+    timings: Timings
+    nodes: NodeTimes
+    cold: ColdVerdict | None = None  # Of a read.
+    cold_cure: Statement | None = None
+    cause: Cause | None = None
+    share_of_raw: float | None = None
+
+    @property
+    def cache(self) -> str:
+        return self.cold.cache if self.cold else ""
+
+    @property
+    def is_upper_bound(self) -> bool:
+        """Whether the storage itself may be slower than its rates."""
+        return self.cache in ("warm", "unproven")
+
+
+@dataclass(frozen=True)
+class JudgedVariant:
+    measured: Variant
+    write: JudgedPhase
+    read: JudgedPhase
+    in_loop: JudgedPhase | None = None
+    intervals: Sequence[Interval] = ()
+
+    @property
+    def name(self) -> str:
+        return self.measured.name
+
+    @property
+    def spec(self) -> EngineSpec:
+        return ENGINES[self.measured.engine](**self.measured.options)
+
+    def phase(self, name: Phase) -> JudgedPhase:
+        return self.write if name == "write" else self.read
+
+
+class Placing(msgspec.Struct, frozen=True):
+    name: str
+    seconds: float  # Of a save and a restore: the median, then the range.
+    fastest: float
+    slowest: float
+    remark: Statement  # Against the user's own settings.
+    lost_share: float | None = None  # Of the training time, at its best interval.
+
+
+class Tuning(msgspec.Struct, frozen=True):
+    ranking: list[Placing]
+    winner: str  # The user's own settings, unless a variant is really better.
+    conclusion: Statement
+    orbax_code: str
+    maxtext_settings: Statement
+    advises_change: bool
+
+
+@dataclass(frozen=True)
+class JudgedRun:
+    measured: MeasuredRun
+    asked: Asked
+    variants: Sequence[JudgedVariant]
+    verdict: Verdict
+    tuning: Tuning | None = None
+    notes: Sequence[Statement] = ()
+
+    @property
+    def run_dir(self) -> str:
+        return self.measured.run_dir
+
+    @property
+    def was_alone(self) -> bool:
+        """Whether no other run is known to have used the file system at the same time."""
+        return not self.measured.overlaps
+
+    def reads(self, cache: str) -> list[JudgedVariant]:
+        """The variants whose complete read was so."""
+        return [each for each in self.variants if self.measured.read and each.read.cache == cache]
+
+    @property
+    def featured(self) -> JudgedVariant | None:
+        """The one shown in detail: a sweep's winner, or the first that training could use."""
+        winner = self.tuning.winner if self.tuning else None
+        return min(
+            self.variants, key=lambda v: (v.name != winner, v.measured.is_ceiling), default=None
+        )

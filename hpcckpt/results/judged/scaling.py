@@ -1,0 +1,124 @@
+"""How a rate grows with the number of nodes, and where it stops growing."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from hpcckpt.plan.plan import PHASES, Phase
+from hpcckpt.results.judged import significance
+from hpcckpt.results.judged.run import JudgedPhase, JudgedRun
+from hpcckpt.results.judged.significance import Difference
+from hpcckpt.results.judged.statements import Statement, too_noisy
+
+# More nodes count as useless if they add less than this share of the rate. Where they are less than
+# twice as many, it is this share of what they ideally would add.
+_WORTHWHILE = 0.25
+
+
+class Point(msgspec.Struct, frozen=True):
+    nodes: int
+    gib_per_s: float
+    min_gib_per_s: float
+    max_gib_per_s: float
+    gib_per_s_per_node: float
+    efficiency: float  # That, against the smallest run's.
+    is_upper_bound: bool  # Of a read that is not proven cold.
+    run_dir: str
+
+
+class Curve(msgspec.Struct, frozen=True):
+    engine: str
+    name: str  # The variant's, and whatever else sets these runs apart from others.
+    variant: str
+    phase: Phase
+    points: list[Point]
+    saturation_nodes: int | None  # More nodes than this were shown to add little.
+    conclusion: Statement
+
+    @property
+    def has_upper_bounds(self) -> bool:
+        return any(point.is_upper_bound for point in self.points)
+
+
+class _Key(NamedTuple):
+    engine: str
+    variant: str
+    group: str
+    phase: Phase
+
+
+class _OnCurve(NamedTuple):
+    run: JudgedRun
+    phase: JudgedPhase
+
+
+def curves(grouped: Sequence[tuple[str, JudgedRun]]) -> list[Curve]:
+    """One curve for each variant and phase of each group of runs. Of one size, the last counts."""
+    by_curve: dict[_Key, dict[int, _OnCurve]] = {}
+    for group, run in grouped:
+        # A run that shared the file system would bend the curve.
+        for variant in run.variants if run.verdict.is_sound and run.was_alone else ():
+            for phase, (_, nodes) in zip(PHASES, run.asked.entry.jobs, strict=False):
+                if variant.phase(phase).timings.bytes_over_time:
+                    key = _Key(variant.measured.engine, variant.name, group, phase)
+                    by_curve.setdefault(key, {})[nodes] = _OnCurve(run, variant.phase(phase))
+    return [
+        _curve(k, dict(sorted(by_nodes.items())))
+        for k, by_nodes in by_curve.items()
+        if len(by_nodes) > 1
+    ]
+
+
+def _curve(key: _Key, by_nodes: dict[int, _OnCurve]) -> Curve:
+    nodes, conclusion = _saturation(by_nodes)
+    causes = {count: each.phase.cause for count, each in by_nodes.items()}
+    if held_up := [f"{n:,}" for n, cause in causes.items() if cause and cause.limit == "slow-node"]:
+        words = "{conclusion} Slow nodes bend this curve, at {nodes:some} nodes."
+        conclusion = Statement(words, conclusion=conclusion, nodes=held_up)
+    name = f"{key.variant} {key.group}".strip()
+    return Curve(key.engine, name, key.variant, key.phase, _points(by_nodes), nodes, conclusion)
+
+
+def _points(by_nodes: dict[int, _OnCurve]) -> list[Point]:
+    points: list[Point] = []
+    for nodes, (run, phase) in by_nodes.items():
+        rate = phase.timings.bytes_over_time or 0
+        efficiency = rate / nodes / points[0].gib_per_s_per_node if points else 1.0
+        each = phase.timings.rates or [rate]
+        figures = rate, min(each), max(each), rate / nodes, efficiency
+        points.append(Point(nodes, *figures, phase.is_upper_bound, run.run_dir))
+    return points
+
+
+def _saturation(by_nodes: dict[int, _OnCurve]) -> tuple[int | None, Statement]:
+    counts, times = (
+        list(by_nodes),
+        {n: e.phase.timings.seconds_per_gib for n, e in by_nodes.items()},
+    )
+    if not all(times.values()):
+        return None, Statement("cannot tell, without the times of the single checkpoints.")
+    if any(each.phase.is_upper_bound for each in by_nodes.values()):
+        return None, Statement("cannot tell, since a read that is not cold is only an upper bound.")
+    comparisons = len(counts) * (len(counts) - 1) // 2
+
+    def gain(fewer: int, more: int) -> tuple[Difference, float]:
+        """How many times as fast the larger run is, and what would be worthwhile."""
+        found = significance.difference(times[fewer], times[more], comparisons)
+        return found, 1 + _WORTHWHILE * min(1, more / fewer - 1)
+
+    for index, nodes in enumerate(counts[:-1]):
+        gains = (gain(nodes, more) for more in counts[index + 1 :])
+        if all(found.high < worthwhile for found, worthwhile in gains):
+            words = "saturated by {nodes:count node}, at {rate:figure} GiB/s."
+            rate = by_nodes[nodes].phase.timings.bytes_over_time
+            return nodes, Statement(words, nodes=nodes, rate=rate)
+    fewer, more = counts[-2:]
+    found, worthwhile = gain(fewer, more)
+    words, doubt = "{more:,} nodes were {ratio:.2f} times as fast as {fewer:,}.", None
+    if found.low > worthwhile:
+        words = f"no saturation was reached: {words}"
+    else:
+        words += " {doubt}"
+        doubt = too_noisy("show saturation", found.needed(worthwhile), by_nodes[more].run.asked)
+    return None, Statement(words, more=more, fewer=fewer, ratio=found.ratio, doubt=doubt)

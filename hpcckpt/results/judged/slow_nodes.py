@@ -1,0 +1,95 @@
+"""Each node's part in a phase, and which nodes held it up."""
+
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hpcckpt.results.judged import significance
+from hpcckpt.results.measured.timings import TimedStep
+
+_SLOW = 1.25  # Times the other nodes' seconds.
+_LEAST_COST = 0.1  # Seconds of each step. Less is within the jitter of a barrier.
+_WORTH_A_DOUBT = 2.0  # A node that seems this slow is named even if the test cannot tell.
+_LIKE_SHARE = 0.85  # A node that moved less than this of the most had an easier task.
+_NODES_LISTED = 100
+
+
+class NodeSeconds(NamedTuple):
+    host: str
+    seconds: float  # The mean over the checkpoints, until its own data had moved.
+
+
+class NodeTimes(NamedTuple):
+    means: Sequence[NodeSeconds] = ()  # Slowest first; a sample, if there are many.
+    slow: Sequence[str] = ()
+    slowest: str = ""  # Of those. If there are none, one that seems slow, and may be so by chance.
+    ratio: float = 1  # Of its time to the other nodes'.
+    cost_seconds: float = 0  # What these nodes added to a step.
+    checkpoints_needed: int = 0  # To tell that from chance.
+
+
+def node_times(timed: Sequence[TimedStep], tests_of_each_node: int) -> NodeTimes:
+    seconds: dict[str, list[float]] = {}
+    for each in timed:
+        for node, sample in zip(each.hosts, each.samples, strict=True):
+            if sample.moved_bytes:
+                seconds.setdefault(node.host, []).append(sample.seconds)
+    means = [NodeSeconds(host, sum(own) / len(own)) for host, own in seconds.items()]
+    means.sort(key=lambda node: node.seconds, reverse=True)
+
+    steps = [peers for peers in map(_peers, timed) if len(peers) > 1]
+    found = _test_slow_ones(steps, len(means) * tests_of_each_node)
+    slow = [host for host, difference in found.items() if difference.is_longer]
+    doubtful = [host for host, difference in found.items() if difference.ratio >= _WORTH_A_DOUBT]
+    hosts = slow or doubtful[:1]
+    if not hosts or (cost := _cost(steps, set(hosts))) < _LEAST_COST:
+        return NodeTimes(_sample(means))
+    slowest = found[hosts[0]]
+    needed = 0 if slow else slowest.needed()
+    return NodeTimes(_sample(means), slow, hosts[0], slowest.ratio, cost, needed)
+
+
+def _peers(timed: TimedStep) -> dict[str, float]:
+    """The seconds of the nodes that had a like task."""
+    least = _LIKE_SHARE * max(sample.moved_bytes for sample in timed.samples)
+    pairs = zip(timed.hosts, timed.samples, strict=True)
+    return {node.host: sample.seconds for node, sample in pairs if sample.moved_bytes >= least}
+
+
+def _test_slow_ones(
+    steps: list[dict[str, float]], comparisons: int
+) -> dict[str, significance.Difference]:
+    """Slowest first. Each time is held against its own step, since drift hits all nodes alike."""
+    relative: dict[str, list[float]] = {}
+    for peers in steps:
+        # For a node in the slower half, this is the median of the others.
+        others = statistics.median(sorted(peers.values())[:-1])
+        for host, seconds in peers.items():
+            relative.setdefault(host, []).append(max(seconds, 1e-6) / max(others, 1e-6))
+    by_count: dict[int, list[str]] = {}  # A relaunch may have run on other nodes.
+    for host, own in relative.items():
+        if max(own) >= _SLOW and significance.typical(own) >= _SLOW:
+            by_count.setdefault(len(own), []).append(host)
+    found: dict[str, significance.Difference] = {}
+    for count, hosts in by_count.items():
+        rows = [relative[host] for host in hosts]
+        found.update(
+            zip(hosts, significance.differences(rows, [1.0] * count, comparisons), strict=True)
+        )
+    return dict(sorted(found.items(), key=lambda item: -item[1].ratio))
+
+
+def _cost(steps: list[dict[str, float]], slow: set[str]) -> float:
+    """The mean seconds that the other nodes waited for these."""
+    waits = []
+    for peers in steps:
+        others = [seconds for host, seconds in peers.items() if host not in slow]
+        waits.append(max(peers.values()) - max(others) if others else 0.0)
+    return statistics.fmean(waits)
+
+
+def _sample(nodes: list[NodeSeconds]) -> list[NodeSeconds]:
+    """Evenly spaced ranks, from the slowest node to the fastest."""
+    if len(nodes) <= _NODES_LISTED:
+        return nodes
+    return [nodes[n * (len(nodes) - 1) // (_NODES_LISTED - 1)] for n in range(_NODES_LISTED)]

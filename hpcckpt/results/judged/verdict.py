@@ -1,0 +1,68 @@
+"""Findings, and what they come to for a run or a study."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from hpcckpt.results.judged.statements import Statement
+
+Severity = Literal["error", "warning"]
+
+
+class Answer(enum.IntEnum):
+    """Of a gate or a target. Its value is the exit code."""
+
+    PASS = 0
+    FAIL = 1
+    CANNOT_TELL = 3
+
+    @classmethod
+    def worst(cls, answers: Iterable["Answer"]) -> "Answer":
+        return max(answers, key=[cls.PASS, cls.CANNOT_TELL, cls.FAIL].index, default=cls.PASS)
+
+
+class Finding(NamedTuple):
+    check: str
+    severity: Severity
+    statement: Statement
+    whose: str = ""  # The run's name, where it stands among the findings of several.
+
+
+class Verdict(NamedTuple):
+    findings: Sequence[Finding]
+    finished: bool
+
+    @classmethod
+    def on_all(
+        cls, named: Sequence[tuple[str, "Verdict"]], own: Sequence[Finding] = ()
+    ) -> "Verdict":
+        findings = [f._replace(whose=name) for name, each in named for f in each.findings]
+        return cls(errors_first([*own, *findings]), all(each.finished for _, each in named))
+
+    def has(self, check: str) -> bool:
+        return any(finding.check == check for finding in self.findings)
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def valid(self) -> bool:
+        return self.finished and not self.errors
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether its figures hold. A run that only misses its target is invalid, but sound."""
+        on_targets = ("below_target", "unproven_target")
+        return self.finished and all(finding.check in on_targets for finding in self.errors)
+
+    @property
+    def exit_code(self) -> Answer:
+        if self.valid:
+            return Answer.PASS
+        has_failed = self.finished and {each.check for each in self.errors} != {"unproven_target"}
+        return Answer.FAIL if has_failed else Answer.CANNOT_TELL
+
+
+def errors_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.severity != "error")

@@ -1,0 +1,1 @@
+"""What was recorded, and what was asked for, as frozen values. Nothing here judges."""

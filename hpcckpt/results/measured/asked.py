@@ -1,0 +1,73 @@
+"""What a run was asked to do: as much of its plan as judging it and describing it take."""
+
+import functools
+import itertools
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from hpcckpt.config.settings import Settings
+from hpcckpt.engines import ENGINES
+from hpcckpt.masking import mask_command
+from hpcckpt.plan import changes
+from hpcckpt.plan.division import DivisionEntry
+from hpcckpt.plan.plan import PHASES, Phase, Plan, Workload
+from hpcckpt.workload.layout import Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asked:
+    entry: DivisionEntry
+    description: str
+    settings: Settings = field(default_factory=Settings)
+    assume_hpc: bool = False  # The reader wants the verdict as if the run had the exemption.
+
+    # The rest is empty for MLPerf's results.
+    allows: Callable[[Mapping[str, object]], bool] = lambda _: False  # A change of settings.
+    workload: Workload | None = None
+    layouts: Mapping[Phase, Layout] = field(default_factory=dict)
+    is_local: bool = False
+    is_sweep: bool = False
+    shared_settings: dict[str, Any] = field(default_factory=dict)  # With secrets hidden.
+    command: str = ""
+    ior_command: str = ""
+    notes: Sequence[str] = ()
+
+
+def asked_by(plan: Plan, node_memory: int = 0, mtbf: int = 0, shown_python: str = "") -> Asked:
+    """`node_memory` is what the run found. `mtbf` replaces the plan's own."""
+    site = plan.site
+    if site.is_local and not site.node_memory:  # Else the planner would ask this machine.
+        site = replace(site, node_memory=node_memory)
+    return Asked(
+        entry=plan.division_entry(),
+        description=plan.description,
+        settings=replace(plan.settings, mtbf=mtbf or plan.settings.mtbf),
+        allows=functools.partial(changes.allows, replace(plan, site=site)),
+        workload=plan.workload,
+        layouts={phase: plan.layout(phase) for phase in PHASES},
+        is_local=site.is_local,
+        is_sweep=plan.tuning,
+        shared_settings=plan.shared_settings | ({"python": shown_python} if shown_python else {}),
+        command=shared_command(plan.command),
+        ior_command=_ior_command(plan),
+        notes=plan.notes,
+    )
+
+
+def shared_command(command: str) -> str:
+    """A command line of hpcckpt's, whose --python may set variables."""
+    pairs = itertools.pairwise(["", *shlex.split(command)])
+    return shlex.join(mask_command(word) if flag == "--python" else word for flag, word in pairs)
+
+
+def _ior_command(plan: Plan) -> str:
+    """Of the run's own ceiling, or else of the one that it could have had."""
+    settings = plan.settings
+    for spec in [*plan.specs, *(kind() for kind in ENGINES.values())]:
+        if found := spec.ior_command(plan.write, settings.checkpoints, settings.checkpoint_folder):
+            return found
+    return ""

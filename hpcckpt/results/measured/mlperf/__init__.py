@@ -1,0 +1,1 @@
+"""Reads result folders of mlpstorage, MLPerf Storage's own tool. It writes nothing."""

@@ -1,0 +1,120 @@
+"""Each run of mlpstorage as a measured value, with what it was asked to do."""
+
+from collections import Counter
+from pathlib import Path
+
+from hpcckpt.config.settings import Settings
+from hpcckpt.plan.division import PROCESSES, DivisionEntry
+from hpcckpt.results.measured.asked import Asked
+from hpcckpt.results.measured.mlperf.invocation import Invocation
+from hpcckpt.results.measured.mlperf.pieces import with_pieces_joined
+from hpcckpt.results.measured.mlperf.runs import Run, find_runs
+from hpcckpt.results.measured.run import MeasuredRun, MlperfRun, Variant
+from hpcckpt.results.measured.timings import Timings
+
+
+def measure_all(top: Path, require_cold: bool, assume_hpc: bool) -> list[tuple[MeasuredRun, Asked]]:
+    """Several runs are told apart by their `run_id`."""
+    runs, found = find_runs(top), []
+    for run, name in zip(runs, _names(runs, top), strict=True):
+        invocations = with_pieces_joined(run.invocations)
+        asked = Asked(
+            entry=_entry(invocations),
+            description=_description(invocations),
+            settings=Settings(require_cold=require_cold),
+            assume_hpc=assume_hpc,
+        )
+        found.append((_measure(run, name if runs[1:] else "", invocations), asked))
+    return found
+
+
+def _names(runs: list[Run], top: Path) -> list[str]:
+    """A run goes by its folder, and by its first invocation too where it shares that folder."""
+    runs_in = Counter(run.folder for run in runs)
+    names = []
+    for run in runs:
+        path = run.folder.relative_to(top)
+        if runs_in[run.folder] > 1:
+            path /= Path(run.invocations[0].launch.log).name if run.invocations else "(damaged)"
+        names.append(str(path))
+    return names
+
+
+def _measure(run: Run, name: str, invocations: list[Invocation]) -> MeasuredRun:
+    write, read = _write_and_its_read(invocations)
+    named, foreign, variants = _named(invocations), [], []
+    if write and read and read.checkpoints != write.checkpoints:
+        foreign = [f"{read.launch.name} read other files than {write.launch.name} wrote."]
+    if write:
+        nothing = Timings(bytes_per_checkpoint=write.write.bytes_per_checkpoint)
+        restores = read.read if read else nothing
+        variants = [Variant(engine="dlio", name="dlio", write=write.write, read=restores)]
+    return MeasuredRun(
+        run_dir=str(run.folder),
+        run_id=name,
+        mlperf=MlperfRun(
+            round=named.round.name if named else "",
+            has_gap_limit=not named or named.round.has_gap_limit,
+            pause_seconds=_pause(write, read) if write and read else None,
+            first_hosts=(write.host, read.host) if write and read else (),
+            is_subset=bool(named and _is_subset(named.entry)),
+        ),
+        launches=[each.launch for each in invocations],
+        write=write.launch if write else None,
+        read=read.launch if read else None,
+        variants=variants,
+        hpc=any(each.hpc for each in invocations),
+        fsync=bool(write and write.fsync),
+        node_memory_bytes=write.node_memory_bytes if write else 0,
+        results_on_same_filesystem=any(each.same_filesystem for each in (write, read) if each),
+        versions={"mlperf_storage": named.round.name} if named else {},
+        damaged=run.damaged,
+        foreign=foreign,
+    )
+
+
+def _named(invocations: list[Invocation]) -> Invocation | None:
+    """The one that gives the run its round and its model."""
+    return _write_and_its_read(invocations)[0] or next(iter(invocations), None)
+
+
+def _description(invocations: list[Invocation]) -> str:
+    words = ["MLPerf Storage"]
+    if named := _named(invocations):
+        words += [named.round.name, named.entry.model, named.entry.division]
+        words += ["subset"] if _is_subset(named.entry) else []
+    return " ".join(filter(None, words))
+
+
+def _write_and_its_read(
+    invocations: list[Invocation],
+) -> tuple[Invocation | None, Invocation | None]:
+    """The last complete write, and the first complete read from there on."""
+    complete = [each for each in invocations if each.is_complete]
+    write = next((each for each in reversed(complete) if each.launch.writes), None)
+    later = complete[complete.index(write) :] if write else []
+    return write, next((each for each in later if each.launch.reads), None)
+
+
+def _entry(invocations: list[Invocation]) -> DivisionEntry:
+    pair = [each for each in _write_and_its_read(invocations) if each]
+    if not pair:
+        return DivisionEntry("", "", (), 0, 0, "", "")
+    write = pair[0]
+    return write.entry._replace(
+        jobs=tuple(each.entry.jobs[0] for each in pair),
+        writes=sum(each.launch.writes for each in invocations),
+        reads=sum(each.launch.reads for each in invocations),
+        rules=write.round.division_rules,
+    )
+
+
+def _is_subset(entry: DivisionEntry) -> bool:
+    is_part = entry.model in PROCESSES and entry.jobs[0].processes < PROCESSES[entry.model][0]
+    return entry.is_subset and is_part
+
+
+def _pause(write: Invocation, read: Invocation) -> float | None:
+    if write.returned and read.called:
+        return max(0.0, (read.called - write.returned).total_seconds())
+    return None

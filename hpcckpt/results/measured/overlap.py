@@ -1,0 +1,96 @@
+"""Finds runs whose I/O overlapped on one file system, so that each slowed the other."""
+
+import contextlib
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcckpt.errors import Failure
+from hpcckpt.records.history import History
+from hpcckpt.records.launch import Launch
+from hpcckpt.records.metadata import Metadata
+from hpcckpt.records.study import STUDY_FILE, is_study
+from hpcckpt.storage.filesystems.kinds import kind_of
+
+_CLOCK_SKEW = 3600  # Between a file server's clock and a node's.
+
+
+class _Activity(NamedTuple):
+    """The timed steps of one launch, in seconds since 1970."""
+
+    run_dir: Path
+    record: Metadata
+    spans: list[tuple[float, float]]
+
+
+def find_overlaps(histories: Sequence[History], look_beside: bool) -> list[dict[str, float]]:
+    """For each run, the seconds that it shared with others, by their folders.
+
+    With `look_beside`, the runs that lie next to these count too.
+    """
+    everyones = [each for history in histories for each in _activities(history, every_launch=True)]
+    if look_beside and everyones:
+        folders = {history.run.path for history in histories}
+        everyones += _beside(folders, since=min(each.spans[0][0] for each in everyones))
+    everyones.sort(key=lambda each: each.spans[0])
+    starts = [each.spans[0][0] for each in everyones]
+    longest = max((each.spans[-1][1] - each.spans[0][0] for each in everyones), default=0)
+    found = []
+    for history in histories:
+        seconds: dict[str, float] = {}
+        for activity in _activities(history):
+            start, end = activity.spans[0][0], activity.spans[-1][1]
+            for other in everyones[bisect_left(starts, start - longest) : bisect_left(starts, end)]:
+                if common := _seconds_in_common(activity, other):
+                    seconds[str(other.run_dir)] = seconds.get(str(other.run_dir), 0) + common
+        found.append(seconds)
+    return found
+
+
+def _activities(history: History, every_launch: bool = False) -> Iterator[_Activity]:
+    counting = [*history.series_writes, *filter(None, [history.read])]
+    for _, record in history.launches if every_launch else counting:
+        if record.steps:
+            yield _activity(history.run.path, record)
+
+
+def _activity(run_dir: Path, record: Metadata) -> _Activity:
+    starts = [step.start_time.timestamp() for step in record.steps]
+    spans = [(at, at + step.seconds) for at, step in zip(starts, record.steps, strict=True)]
+    return _Activity(run_dir, record, spans)
+
+
+def _beside(run_dirs: set[Path], since: float) -> Iterable[_Activity]:
+    """The runs of a study count as lying where the study does."""
+    homes = {path.parents[1] if is_study(path.parent) else path.parent for path in run_dirs}
+    studies = {file.parent for home in homes for file in home.glob(f"*/{STUDY_FILE}")}
+    found = []
+    for parent in homes | studies | {path.parent for path in run_dirs}:
+        for file in parent.glob("*/invocations/*/metadata.json"):
+            with contextlib.suppress(OSError, Failure):  # Another's damage is no concern here.
+                is_recent = file.stat().st_mtime >= since - _CLOCK_SKEW
+                if is_recent and file.parents[2] not in run_dirs:
+                    record = Launch(file.parent).load()
+                    found += [_activity(file.parents[2], record)] if record.steps else []
+    return found
+
+
+def _seconds_in_common(first: _Activity, second: _Activity) -> float:
+    if first.record.run_id == second.record.run_id or not _share_storage(first, second):
+        return 0
+    return sum(
+        min(end, other_end) - max(start, other_start)
+        for start, end in first.spans
+        for other_start, other_end in second.spans
+        if start < other_end and other_start < end
+    )
+
+
+def _share_storage(first: _Activity, second: _Activity) -> bool:
+    mount, other = first.record.filesystem, second.record.filesystem
+    if (mount.type, mount.source) != (other.type, other.source):
+        return False
+    hosts, other_hosts = ({node.host for node in each.record.hosts} for each in (first, second))
+    # Two machines' own disks may bear one name.
+    return kind_of(mount).remote or ":" in mount.source or bool(hosts & other_hosts)

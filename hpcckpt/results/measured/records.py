@@ -1,0 +1,196 @@
+"""Reads a run's records into one measured value."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from hpcckpt.config.settings import MAX_CHECKPOINTS
+from hpcckpt.masking import mask_passwords
+from hpcckpt.records.history import History, Mishap, Recorded
+from hpcckpt.records.metadata import Kind, Metadata
+from hpcckpt.records.next_step import next_step
+from hpcckpt.records.standing import Standings
+from hpcckpt.records.stored import DamagedRecord
+from hpcckpt.records.study import is_study
+from hpcckpt.results.measured.asked import shared_command
+from hpcckpt.results.measured.logs import failed_log_tail
+from hpcckpt.results.measured.run import LaunchSummary, Machine, MeasuredRun, Storage, Variant
+from hpcckpt.results.measured.timings import TimedStep, Timings
+from hpcckpt.results.measured.training import training_loss
+from hpcckpt.storage.filesystems.mounts import Mount
+
+
+def measure(
+    history: History, standings: Standings, overlaps: Mapping[str, float] | None = None
+) -> MeasuredRun:
+    """`standings` adds what the scheduler says to what the records do."""
+    run, plan, loader = history.run, history.run.plan, _StepLoader(history)
+    variants = [loader.variant(index) for index in range(len(plan.variants))]
+    damaged = list(dict.fromkeys(history.damaged + loader.damaged))
+    is_spoiled = bool(damaged or history.foreign) and not history.running
+    summaries = {each.launch: _summary(each) for each in history.launches}
+    write, read = history.complete("write"), history.complete("read")
+    started = [each.record for each in history.launches if each.record.versions]
+    machine = _machine(history)
+    on_storage = [history.write.record] if history.write and machine else started
+    next_command = "" if standings.read.done else next_step(history, standings).command
+    return MeasuredRun(
+        run_dir=str(run.path),
+        run_id=plan.run_id,
+        launches=list(summaries.values()),
+        write=summaries[write.launch] if write else None,
+        read=summaries[read.launch] if read else None,
+        variants=variants,
+        standings=standings,
+        is_finished=standings.finished or is_spoiled,
+        hpc=any(each.record.args.get("hpc") is True for each in history.launches),
+        fsync=history.was_fsynced,
+        storage=_storage(on_storage[-1]) if on_storage else None,
+        machine=machine,
+        node_memory_bytes=write.record.node_memory_bytes if write else 0,
+        results_on_same_filesystem=write is not None and write.record.results_on_same_filesystem,
+        versions=_versions(started[-1]) if started else {},
+        clients=[client for each in history.launches for client in each.record.clients],
+        overlaps=overlaps or {},
+        damaged=damaged,
+        foreign=[
+            f"{launch.name} belongs to run {record.run_id}, and plan.json to run {plan.run_id}."
+            for launch, record in history.foreign
+        ],
+        wrong_bytes=list(map(_describe, history.wrong_bytes)),
+        unreadable=list(map(_describe, history.unreadable)),
+        no_invocations={e.launch.name for e in history.launches}
+        - {e.launch.name for e in history.in_series},
+        log_tail=failed_log_tail(standings, plan.mask),
+        next_command=shared_command(next_command),
+        rendered_at=(run.path / "plan.json").stat().st_mtime,
+        study_dir=str(run.path.parent) if is_study(run.path.parent) else "",
+    )
+
+
+@dataclass
+class _StepLoader:
+    """Loads the steps' samples, and notes what is wrong with them on the way."""
+
+    history: History
+    damaged: list[str] = field(default_factory=list)
+
+    def variant(self, index: int) -> Variant:
+        history, plan = self.history, self.history.run.plan
+        write, read = history.complete("write"), history.complete("read")
+        written = _stamped_count(write.record, "write") if write else 0
+        kept = _stamped_count(read.record, "read") if read else 0
+        every, newest = range(1, written + 1), range(written - kept + 1, written + 1)
+        writes, reads = history.series_writes, [history.read] if history.read else []
+
+        saves = self._timings(writes, "save", index, write, every)
+        in_loop, train_step = plan.settings.restore_in_loop, plan.settings.train_step
+        return Variant(
+            engine=plan.variants[index].engine,
+            name=plan.variants[index].name,
+            options=plan.variants[index].options,
+            padding_bytes=plan.write.padded_bytes - plan.bytes_per_checkpoint,
+            write=saves,
+            read=self._timings(reads, "restore", index, read, newest),
+            in_loop=self._timings(writes, "restore", index, write, every) if in_loop else None,
+            training=training_loss(saves.steps, train_step) if train_step else None,
+        )
+
+    def _timings(
+        self,
+        launches: list[Recorded],
+        kind: Kind,
+        variant: int,
+        complete: Recorded | None,
+        numbers: range,
+    ) -> Timings:
+        """A phase that is `complete` must have one step for each of these checkpoints."""
+        timed = [each for recorded in launches for each in self._steps(recorded, kind, variant)]
+        has_all = bool(numbers) and sorted(e.step.checkpoint for e in timed) == list(numbers)
+        if complete and not (has_all or self.damaged or self.history.damaged):
+            name = complete.launch.name
+            self.damaged.append(f"{name} holds {len(timed)} of {len(numbers)} timings.")
+        is_verified = not self.history.wrong_bytes and all(each.step.verified for each in timed)
+        return Timings(
+            bytes_per_checkpoint=self.history.run.plan.bytes_per_checkpoint,
+            seconds=[each.step.seconds for each in timed],
+            is_whole=bool(complete) and has_all and (kind == "save" or is_verified),
+            timed=timed,
+            mount=launches[-1].record.filesystem if launches else Mount(),
+        )
+
+    def _steps(self, recorded: Recorded, kind: Kind, variant: int) -> list[TimedStep]:
+        found, (launch, record) = [], recorded
+        for step in record.steps:
+            if step.kind != kind or step.variant != variant:
+                continue
+            try:
+                samples = launch.load_samples(record, step)
+            except DamagedRecord as error:
+                self.damaged.append(str(error))
+                continue
+            if len(samples) != len(record.hosts):
+                self.damaged.append(f"the hosts of {launch.name} do not match its steps.")
+            elif step.logical_bytes != self.history.run.plan.bytes_per_checkpoint:
+                self.damaged.append(f"plan.json and {launch.name} disagree on the size.")
+            else:
+                found.append(TimedStep(step, samples, record.hosts))
+        return found
+
+
+def _stamped_count(record: Metadata, phase: str) -> int:
+    stamped = record.args.get(f"num_checkpoints_{phase}")
+    return stamped if isinstance(stamped, int) and 0 <= stamped <= MAX_CHECKPOINTS else 0
+
+
+def _describe(mishap: Mishap) -> str:
+    return f"checkpoint {mishap.checkpoint.number} in {mishap.launch.name}"
+
+
+def _versions(record: Metadata) -> dict[str, str]:
+    return record.versions | {"device": record.platform} if record.versions else {}
+
+
+def _storage(record: Metadata) -> Storage:
+    _, is_remote, export = mask_passwords(record.filesystem.source).rpartition(":/")
+    return Storage(record.filesystem.type, f"/{export}" * bool(is_remote), record.filesystem.point)
+
+
+def _machine(history: History) -> Machine | None:
+    write, read = (each.record if each else None for each in (history.write, history.read))
+    if write is None or not write.hosts:
+        return None
+    return Machine(
+        write_hosts=[node.host for node in write.hosts],
+        read_hosts=[node.host for node in read.hosts] if read else [],
+        cpu=write.cpu,
+        memory_bytes=write.node_memory_bytes,
+        mount_source=mask_passwords(write.filesystem.source),
+        mount_point=write.filesystem.point,
+        mount_options=mask_passwords(write.mount_options),
+        striping=write.striping,
+    )
+
+
+def _summary(recorded: Recorded) -> LaunchSummary:
+    launch, record = recorded
+    last = record.steps[-1] if record.steps else None
+    try:
+        io_end_time = last.start_time + timedelta(seconds=last.seconds) if last else None
+    except OverflowError:  # The step's checksum reports the damage.
+        io_end_time = None
+    return LaunchSummary(
+        name=launch.name,
+        status=record.status,
+        error=record.error,
+        log=str(launch.log),
+        start_time=record.invocation_start_time,
+        end_time=record.invocation_end_time,
+        io_start_time=record.steps[0].start_time if record.steps else None,
+        io_end_time=io_end_time,
+        start_up_seconds=record.start_up_seconds,
+        writes=_stamped_count(record, "write"),
+        reads=_stamped_count(record, "read"),
+        nodes=len(record.hosts),
+        ranks=sum(node.ranks for node in record.hosts),
+    )

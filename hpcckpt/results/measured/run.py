@@ -1,0 +1,176 @@
+"""All that was recorded of one run, whether by hpcckpt or by mlpstorage."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import NamedTuple, Self
+
+import msgspec
+
+from hpcckpt.engines import ENGINES
+from hpcckpt.records.metadata import Client, TracedStep
+from hpcckpt.records.standing import Standings
+from hpcckpt.results.measured.timings import Timings
+
+
+class LaunchSummary(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    status: str
+    error: str | None = None
+    log: str = ""
+    start_time: datetime | None
+    end_time: datetime | None
+    io_start_time: datetime | None = None
+    io_end_time: datetime | None = None
+    start_up_seconds: dict[str, float] = {}
+    writes: int
+    reads: int
+    nodes: int = 0
+    ranks: int = 0
+
+    @property
+    def seconds(self) -> float:
+        start, end = self.start_time, self.end_time
+        return (end - start).total_seconds() if start and end else 0
+
+
+class Machine(msgspec.Struct, frozen=True, kw_only=True):
+    """The CPU, the memory and the mount are those of the first node that wrote."""
+
+    write_hosts: list[str]
+    read_hosts: list[str]
+    cpu: str
+    memory_bytes: int
+    mount_source: str
+    mount_point: str
+    mount_options: str
+    striping: str
+
+
+class Storage(NamedTuple):
+    """Which file system. A device's name and a server's address change, so they are no part."""
+
+    type: str
+    export: str  # Its name on the server, if it has one.
+    mount_point: str
+
+    def __str__(self) -> str:
+        name = f"{self.type} :{self.export}" if self.export else self.type
+        return f"{name} at {self.mount_point}" if self.mount_point else name
+
+
+class TrainingLoss(NamedTuple):
+    """What each save took from a training loop."""
+
+    seconds: list[float]
+    error_seconds: list[float]  # How far each may be off.
+    step_seconds: float  # Of an undisturbed step.
+    trace: list[TracedStep]  # Through the save whose loss is the median.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    engine: str
+    name: str
+    options: dict[str, bool | int] = field(default_factory=dict)
+    padding_bytes: int = 0
+    write: Timings
+    read: Timings
+    in_loop: Timings | None = None  # The restores inside the write job.
+    training: TrainingLoss | None = None
+
+    @property
+    def is_ceiling(self) -> bool:
+        return self.engine in ENGINES and ENGINES[self.engine].is_ceiling
+
+    @property
+    def files(self) -> int | None:
+        """In a checkpoint, with its folders."""
+        return max((step.files or 0 for step in self.write.steps), default=0) or None
+
+    @property
+    def stored_by_checkpoint(self) -> dict[int, int]:
+        return {step.checkpoint: step.moved_bytes for step in self.write.steps}
+
+    @property
+    def stored_bytes(self) -> int | None:
+        stored = self.stored_by_checkpoint
+        return sum(stored.values()) // len(stored) if stored else None
+
+    def amplification(self, restores: Timings) -> float | None:
+        """The bytes that were read, over those that are stored."""
+        stored = self.stored_by_checkpoint
+        on_disk = sum(stored.get(step.checkpoint, 0) for step in restores.steps)
+        return sum(step.moved_bytes for step in restores.steps) / on_disk if on_disk else None
+
+    def without_samples(self) -> Self:
+        write, read = self.write.without_samples(), self.read.without_samples()
+        in_loop = self.in_loop and self.in_loop.without_samples()
+        return replace(self, write=write, read=read, in_loop=in_loop)
+
+
+class MlperfRun(NamedTuple):
+    """What only a run of mlpstorage has."""
+
+    round: str
+    has_gap_limit: bool = True
+    pause_seconds: float | None = None  # From the write's return to the read's call.
+    first_hosts: tuple[str, ...] = ()  # Of the write and of the read.
+    is_subset: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasuredRun:
+    run_dir: str
+    run_id: str = ""
+    mlperf: MlperfRun | None = None
+    launches: Sequence[LaunchSummary] = ()
+    write: LaunchSummary | None = None  # The last complete write.
+    read: LaunchSummary | None = None  # The complete read that is bound to it.
+    variants: Sequence[Variant]
+    standings: Standings | None = None
+    is_finished: bool = True  # Nothing that is queued or running can change its verdict.
+
+    hpc: bool = False  # It is stamped with the HPC exemption.
+    fsync: bool = True
+    storage: Storage | None = None
+    machine: Machine | None = None
+    node_memory_bytes: int = 0
+    results_on_same_filesystem: bool = False
+    versions: Mapping[str, str] = field(default_factory=dict)
+    clients: Sequence[Client] = ()
+    overlaps: Mapping[str, float] = field(default_factory=dict)  # Seconds, by the other's folder.
+
+    damaged: Sequence[str] = ()
+    foreign: Sequence[str] = ()
+    wrong_bytes: Sequence[str] = ()
+    unreadable: Sequence[str] = ()
+    # Launches that never touched the checkpoints that count: refused, or of an earlier write.
+    no_invocations: Set[str] = frozenset()
+    log_tail: Sequence[str] = ()  # Of a phase that failed.
+    next_command: str = ""  # For a run that is not complete.
+
+    rendered_at: float = 0
+    study_dir: str = ""  # If it is one of a study's runs.
+
+    @property
+    def start_time(self) -> datetime | None:
+        began = self.write or next(iter(self.launches), None)
+        return began.start_time if began else None
+
+    @property
+    def gap_seconds(self) -> float | None:
+        write, read = self.write, self.read
+        if write and read and write is not read and write.end_time and read.start_time:
+            return (read.start_time - write.end_time).total_seconds()
+        return None
+
+    @property
+    def total_seconds(self) -> float | None:
+        if self.write and self.read and self.write.start_time and self.read.end_time:
+            return (self.read.end_time - self.write.start_time).total_seconds()
+        return None
+
+    def without_samples(self) -> Self:
+        """The nodes' samples are most of its size, and a history holds a thousand runs."""
+        return replace(self, clients=(), variants=[v.without_samples() for v in self.variants])

@@ -1,1 +1,0 @@
-"""Judges result folders of mlpstorage, MLPerf Storage's own tool. It writes nothing."""

@@ -1,0 +1,150 @@
+"""The report on one run."""
+
+import statistics
+from typing import Any
+
+from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
+from hpcckpt.results.judged.statements import Statement
+from hpcckpt.results.judged.verdict import Finding, Verdict
+from hpcckpt.results.worded import schema
+from hpcckpt.results.worded.sentences import verdict_word, words
+
+
+def report_of(run: JudgedRun) -> schema.Report:
+    measured, asked = run.measured, run.asked
+    return schema.Report(
+        **verdict_fields(run.verdict),
+        headline=_headline(run),
+        hpc=measured.hpc,
+        gap_seconds=measured.gap_seconds,
+        total_seconds=measured.total_seconds,
+        results=results_of(run),
+        featured_name=run.featured.name if run.featured else "",
+        tuning=run.tuning,
+        notes=[*asked.notes, *map(words, run.notes)],
+        run_id=measured.run_id,
+        run_dir=measured.run_dir,
+        label=asked.settings.label,
+        start_time=measured.start_time,
+        workload=asked.description,
+        filesystem=_filesystem(run),
+        machine=measured.machine,
+        command=asked.command,
+        ior_command=asked.ior_command,
+        log_tail=measured.log_tail,
+        next_command=measured.next_command,
+        launches=measured.launches,
+        settings=asked.shared_settings,
+        versions=measured.versions,
+    )
+
+
+def verdict_fields(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "valid": verdict.valid,
+        "finished": verdict.finished,
+        "findings": list(map(finding_of, verdict.findings)),
+        "verdict": verdict_word(verdict),
+        "is_sound": verdict.is_sound,
+        "exit_code": verdict.exit_code,
+    }
+
+
+def finding_of(finding: Finding) -> schema.Finding:
+    figures = finding.statement.figures
+    return schema.Finding(
+        check=finding.check,
+        severity=finding.severity,
+        message=": ".join(filter(None, [finding.whose, words(finding.statement)])),
+        figures={name: each for name, each in figures.items() if not isinstance(each, Statement)},
+        changes=_changes(finding.statement),
+    )
+
+
+def results_of(run: JudgedRun) -> list[schema.Result]:
+    return [_result(variant, is_ours=not run.measured.mlperf) for variant in run.variants]
+
+
+def _headline(run: JudgedRun) -> str:
+    """The verdict, with what a reader must know before any figure."""
+    is_unproven = any(each.read.cache == "unproven" for each in run.variants)
+    caveat = " (the read is unproven, so its rate is an upper bound)"
+    return verdict_word(run.verdict) + (caveat if run.verdict.is_sound and is_unproven else "")
+
+
+def _filesystem(run: JudgedRun) -> str:
+    storage, machine = run.measured.storage, run.measured.machine
+    striping = f" ({machine.striping})" if machine and machine.striping else ""
+    return f"{storage.type} at {run.asked.settings.checkpoint_folder}{striping}" if storage else ""
+
+
+def _changes(statement: Statement | None) -> schema.Changes:
+    return [cure.changes for cure in statement.cures] if statement else []
+
+
+def _result(variant: JudgedVariant, is_ours: bool) -> schema.Result:
+    measured, loss = variant.measured, variant.measured.training
+
+    def read_rates(phase: JudgedPhase) -> schema.ReadRates:
+        cold = phase.cold
+        return schema.ReadRates(
+            **_rates(phase),
+            cache=phase.cache,
+            cache_reasons=[rule.reason for rule in cold.rules] if cold else [],
+            evidence=words(cold.evidence if cold else None),
+            cure=words(phase.cold_cure),
+            verified=phase.timings.is_whole if is_ours else None,
+            amplification=measured.amplification(phase.timings),
+            reread_bytes=cold.reread_bytes if cold else 0,
+        )
+
+    return schema.Result(
+        engine=measured.engine,
+        name=measured.name,
+        options=measured.options,
+        is_ceiling=measured.is_ceiling,
+        bytes_per_checkpoint=measured.write.bytes_per_checkpoint,
+        padding_bytes=measured.padding_bytes,
+        stored_bytes=measured.stored_bytes,
+        write=schema.WriteRates(
+            **_rates(variant.write),
+            files=measured.files,
+            training_lost_seconds=loss.seconds if loss else [],
+            training_lost_error_seconds=loss.error_seconds if loss else [],
+            train_step_seconds=loss.step_seconds if loss else None,
+            step_trace=loss.trace if loss else [],
+        ),
+        read=read_rates(variant.read),
+        restore_in_loop=read_rates(variant.in_loop) if variant.in_loop else None,
+        intervals=variant.intervals,
+    )
+
+
+def _rates(phase: JudgedPhase) -> dict[str, Any]:
+    timings, nodes, cause = phase.timings, phase.nodes, phase.cause
+    doubt = "" if nodes.slow else f"too noisy; needs {nodes.checkpoints_needed:,} checkpoints"
+    slowness = schema.Slowness(nodes.slowest, nodes.ratio, nodes.cost_seconds, doubt)
+    return {
+        "gib_per_s": timings.headline,
+        "seconds": timings.seconds,
+        "bytes_over_time_gib_per_s": timings.bytes_over_time,
+        "mean_of_rates_gib_per_s": timings.mean_of_rates,
+        "median_gib_per_s": statistics.median(timings.rates) if timings.rates else None,
+        "min_gib_per_s": min(timings.rates, default=None),
+        "max_gib_per_s": max(timings.rates, default=None),
+        "is_upper_bound": phase.is_upper_bound,
+        "share_of_raw": phase.share_of_raw,
+        "blocking_seconds": [step.blocking_seconds for step in timings.steps],
+        "cpu_seconds_per_gib": timings.cpu_seconds_per_gib,
+        "cores": timings.cores,
+        "cpu_share": timings.cpu_share,
+        "busy_share": timings.busy_share,
+        "stages": timings.stages,
+        "limited_by": cause.limit if cause else "unclear",
+        "why": words(cause.evidence if cause else None),
+        "changes": _changes(cause.evidence if cause else None),
+        "o_direct": timings.o_direct,
+        "node_seconds": nodes.means,
+        "slow_nodes": nodes.slow,
+        "slowness": slowness if nodes.slowest else None,
+    }

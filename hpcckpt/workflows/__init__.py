@@ -1,0 +1,1 @@
+"""What each command does with a run or a study. Here the jobs and the results meet."""

@@ -1,0 +1,72 @@
+"""compare and history: two views of a list of runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcckpt.errors import Failure, InputError
+from hpcckpt.records.history import History
+from hpcckpt.records.rundir import RunDir
+from hpcckpt.records.standing import Standings
+from hpcckpt.records.study import is_study
+from hpcckpt.results.collect import collect, collect_mlperf
+from hpcckpt.results.document.blocks import Document
+from hpcckpt.results.judged import comparison
+from hpcckpt.results.judged.history import trend_of
+from hpcckpt.results.judged.run import JudgedRun
+from hpcckpt.results.measured.folders import runs_below
+from hpcckpt.results.pages import comparison as comparison_page
+from hpcckpt.results.pages import history as history_page
+from hpcckpt.results.worded.many_runs import comparison_report, history_report
+from hpcckpt.results.worded.run import report_of
+from hpcckpt.workflows.folders import Folder
+from hpcckpt.workflows.output import Output
+from hpcckpt.workflows.reports import output_of
+
+
+class View(NamedTuple):
+    output: Output
+    page: Document
+    runs: Sequence[JudgedRun]
+    has_curves: bool = False
+
+
+def is_of_mlperf(path: str) -> bool:
+    return Path(path).is_dir() and not (is_study(path) or Path(path, "plan.json").exists())
+
+
+def compare(given: Sequence[Folder | Path], threshold: float | None) -> View:
+    """A study stands for all of its runs, and so does a path, which holds MLPerf's results."""
+    folders = [each for each in given if isinstance(each, Folder)]
+    missing = [problem for folder in folders for problem in folder.lost]
+    own = iter(_judge([run for folder in folders for run in folder.runs], look_beside=True))
+    runs: list[JudgedRun] = []
+    for each in given:
+        runs += [next(own) for _ in each.runs] if isinstance(each, Folder) else _of_mlperf(each)
+    if missing and len(runs) < 2:
+        raise Failure("\n".join(missing))
+    if len(runs) < 2:
+        raise InputError("compare needs two or more runs; the first is the baseline.")
+    report = comparison_report(comparison.compare(runs, threshold, missing))
+    page = comparison_page.document(report, list(map(report_of, runs)))
+    return View(output_of(report, page), page, runs, bool(report.scaling))
+
+
+def history(top: Path, threshold: float | None) -> View:
+    found, unreadable = runs_below(top)
+    trend = trend_of(_judge(found, look_beside=False), unreadable, threshold)
+    report = history_report(trend, str(top))
+    page = history_page.document(report)
+    return View(output_of(report, page), page, trend.runs)
+
+
+def _judge(runs: Sequence[RunDir], look_beside: bool) -> list[JudgedRun]:
+    return collect([(each, Standings.of(each)) for each in map(History.of, runs)], look_beside)
+
+
+def _of_mlperf(folder: Path) -> list[JudgedRun]:
+    """A long gap alone does not keep a result out of a comparison."""
+    try:
+        return collect_mlperf(folder, require_cold=False, assume_hpc=True)
+    except InputError as error:
+        raise InputError(f"{folder} is not a run directory, and {error}") from None

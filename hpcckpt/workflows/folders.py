@@ -1,0 +1,44 @@
+"""The folder that a command is given."""
+
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcckpt.records.rundir import RunDir
+from hpcckpt.records.study import Study, is_study
+
+
+class Folder(NamedTuple):
+    """A run, or a study."""
+
+    path: Path
+    runs: list[RunDir]
+    study: Study | None = None
+
+    @classmethod
+    def open(cls, path: str | Path) -> "Folder":
+        return cls.of(Study.open(path) if is_study(path) else RunDir.open(path))
+
+    @classmethod
+    def of(cls, opened: RunDir | Study) -> "Folder":
+        if isinstance(opened, RunDir):
+            return cls(opened.path, [opened])
+        return cls(opened.path, [run for _, run in opened.runs], opened)
+
+    @property
+    def names(self) -> list[str]:
+        """Of its runs. A lone run needs none."""
+        return [member.name for member, _ in self.study.runs] if self.study else [""]
+
+    @property
+    def lost(self) -> list[str]:
+        """Why some of a study's runs cannot be opened."""
+        return self.study.lost if self.study else []
+
+    @property
+    def is_local(self) -> bool:
+        return all(run.plan.site.is_local for run in self.runs)
+
+    @property
+    def quoted(self) -> str:
+        return shlex.quote(str(self.path))

@@ -1,0 +1,86 @@
+"""collect and validate."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcckpt.jobs.survey import Survey, survey_all
+from hpcckpt.results import collect as collector
+from hpcckpt.results.document.blocks import Document
+from hpcckpt.results.document.markdown import as_markdown
+from hpcckpt.results.document.terminal import as_text
+from hpcckpt.results.exports.csv import as_csv
+from hpcckpt.results.exports.json import as_json
+from hpcckpt.results.judged.run import JudgedRun
+from hpcckpt.results.judged.study import JudgedStudy, judge_study
+from hpcckpt.results.pages import run as run_page
+from hpcckpt.results.pages import study as study_page
+from hpcckpt.results.pages import validation
+from hpcckpt.results.worded.many_runs import study_report, validation_report
+from hpcckpt.results.worded.run import report_of
+from hpcckpt.workflows.folders import Folder
+from hpcckpt.workflows.output import Output
+
+
+class Collected(NamedTuple):
+    output: Output
+    files: Callable[[], dict[Path, str]]  # Drawing takes time, so the output is printed first.
+
+
+def output_of(report: object, document: Document) -> Output:
+    return Output(lambda: as_json(report), lambda: as_text(document), document.exit_code)
+
+
+def judge_surveyed(
+    surveys: Sequence[Survey], look_beside: bool = False, mtbf: int = 0, has_no_jobs: bool = False
+) -> list[JudgedRun]:
+    seen = [(each.history, each.standings) for each in surveys]
+    return collector.collect(seen, look_beside, mtbf, has_no_jobs)
+
+
+def as_study(folder: Folder, runs: Sequence[JudgedRun]) -> JudgedStudy:
+    members = [member for member, _ in folder.study.runs] if folder.study else []
+    return judge_study(list(zip(members, runs, strict=True)), folder.lost)
+
+
+def collect(folder: Folder, mtbf: int = 0, has_no_jobs: bool = False) -> Collected:
+    """With `has_no_jobs`, a run that is not finished has failed."""
+    runs = judge_surveyed(survey_all(folder.runs), True, mtbf, has_no_jobs)
+    if not folder.study:
+        report = report_of(runs[0])
+        return Collected(output_of(report, run_page.summary(report)), lambda: _files_of(runs[0]))
+    study = as_study(folder, runs)
+    whole = study_report(study, str(folder.path))
+    document = study_page.document(whole, [report_of(run) for _, run in study.runs])
+
+    def files() -> dict[Path, str]:
+        own = _files(folder.path, whole, runs, document)
+        for run in runs:
+            own |= _files_of(run) if run.verdict.finished else {}
+        return own
+
+    return Collected(output_of(whole, document), files)
+
+
+def _files_of(run: JudgedRun) -> dict[Path, str]:
+    folder, report = Path(run.run_dir), report_of(run)
+    page = run_page.page(report)
+    return _files(folder, report, [run], page) | {folder / "report.md": as_markdown(page)}
+
+
+def _files(
+    folder: Path, report: object, runs: Sequence[JudgedRun], page: Document
+) -> dict[Path, str]:
+    from hpcckpt.results.document.html import as_html  # Matplotlib is slow to import.
+
+    return {
+        folder / "report.json": as_json(report),
+        folder / "report.csv": as_csv(runs),
+        folder / "report.html": as_html(page),
+    }
+
+
+def validate(folder: Path, require_cold: bool, assume_hpc: bool) -> Output:
+    runs = collector.collect_mlperf(folder, require_cold, assume_hpc)
+    report = validation_report(runs, str(folder))
+    return output_of(report, validation.document(report))

@@ -1,0 +1,125 @@
+"""status: what the jobs of a run or a study are doing, and what to do next."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hpcckpt import text
+from hpcckpt.jobs.survey import Survey, survey_all
+from hpcckpt.plan.plan import FORMAT
+from hpcckpt.records.next_step import (
+    Action,
+    next_step,
+    next_step_of_study,
+    stuck_phase,
+    what_holds_it,
+)
+from hpcckpt.records.rundir import RunDir
+from hpcckpt.workflows.folders import Folder
+from hpcckpt.workflows.output import Output
+
+
+class _Verdict(NamedTuple):
+    word: str = "NOT FINISHED"
+    exit_code: int = 3
+    first_error: str = ""
+
+
+def status(folder: Folder) -> Output:
+    """Its exit code is the one that `collect` would give."""
+    surveys = survey_all(folder.runs)
+    whole, verdicts = _verdicts(folder, surveys)
+    runs = [_as_json(*each) for each in zip(surveys, verdicts, strict=True)]
+    record: dict[str, object]
+    if folder.study:
+        for entry, (member, _) in zip(runs, folder.study.runs, strict=True):
+            entry["varied"] = member.varied
+        record = {"run_dir": str(folder.path), "runs": runs, "verdict": whole.word}
+        lines = _lines_of_study(folder, surveys, verdicts)
+    else:
+        record, lines = runs[0], _lines_of_run(surveys[0], whole)
+    return Output(
+        lambda: json.dumps({"format": FORMAT, **record}, indent=2) + "\n",
+        lambda: "\n".join(lines),
+        whole.exit_code,
+    )
+
+
+def _verdicts(folder: Folder, surveys: Sequence[Survey]) -> tuple[_Verdict, list[_Verdict]]:
+    """On the whole folder, and on each of its runs."""
+    has_records = any(h.launches or h.damaged or h.foreign or s.finished for h, s, *_ in surveys)
+    if not (has_records or folder.lost):
+        return _Verdict(), [_Verdict()] * len(surveys)
+    # These are slow to import, and status is typed often while jobs are queued.
+    from hpcckpt.results.worded.sentences import verdict_word, words
+    from hpcckpt.workflows.reports import as_study, judge_surveyed
+
+    runs = judge_surveyed(surveys)
+    whole = as_study(folder, runs).verdict if folder.study else runs[0].verdict
+    first, *others = (
+        _Verdict(verdict_word(v), v.exit_code, words(v.errors[0].statement) if v.errors else "")
+        for v in (whole, *(run.verdict for run in runs))
+    )
+    return first, others
+
+
+def _as_json(seen: Survey, verdict: _Verdict) -> dict[str, object]:
+    jobs = [
+        {
+            "phase": standing.phase,
+            "job_id": standing.job_id,
+            "state": standing.progress,
+            "detail": standing.detail,
+            "log": str(standing.log or ""),
+        }
+        for standing in seen.standings
+    ]
+    return {"run_dir": str(seen.history.run.path), "jobs": jobs, "verdict": verdict.word}
+
+
+def _lines_of_run(seen: Survey, verdict: _Verdict) -> list[str]:
+    run, standings = seen.history.run, seen.standings
+    rows = [[s.phase, s.job_id or "-", s.progress, s.detail] for s in standings]
+    lines = [text.table([["phase", "job", "state", ""], *rows])]
+    lines += [f"Log of the {s.phase}: {s.log}" for s in standings if s.log and not s.done]
+    if standings.read.done:
+        ending = f": {verdict.first_error}" if verdict.first_error else "."
+        lines.append(f"The run is {verdict.word}{ending}")
+    if standings.finished and (left := _left_on_disk(run)):
+        lines.append(left)
+    if stuck := stuck_phase(standings):
+        lines.append(f"The {what_holds_it(stuck, run.path)}")
+    elif command := next_step(seen.history, standings).command:
+        lines.append(f"Next: {command}")
+    return lines
+
+
+def _lines_of_study(
+    folder: Folder, surveys: Sequence[Survey], verdicts: Sequence[_Verdict]
+) -> list[str]:
+    rows = [["run", "write", "read", "verdict", ""]]
+    for name, seen, verdict in zip(folder.names, surveys, verdicts, strict=True):
+        detail = next((each.detail for each in seen.standings if each.detail), "")
+        rows.append([name, *(each.progress for each in seen.standings), verdict.word, detail])
+    lines = [text.table(rows), *folder.lost]
+    steps = [next_step(each.history, each.standings) for each in surveys]
+    for name, step in zip(folder.names, steps, strict=True):
+        if step.action is Action.NEW_RUN:
+            instead = step.command and f" In its place: {step.command}"
+            lines.append(f"{name} cannot become valid.{instead}")
+    if command := next_step_of_study(folder.path, steps).command:
+        lines.append(f"Next: {command}")
+    return lines
+
+
+def _left_on_disk(run: RunDir) -> str | None:
+    folder = run.checkpoints
+    count = len(folder.on_disk()) if run.owns_checkpoints and folder.is_ours() else 0
+    if not count:
+        return None
+    return (
+        f"Left on disk: {text.count(count, 'checkpoint')}, up to "
+        f"{text.size(count * run.plan.write.padded_bytes)}, in {folder.path}. "
+        f"To remove that: hpcckpt clean {shlex.quote(str(run.path))}"
+    )
