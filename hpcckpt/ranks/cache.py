@@ -11,8 +11,6 @@ from hpcckpt.storage.filesystems.kinds import FetchCounter, kind_of
 from hpcckpt.storage.filesystems.mounts import Mount
 
 _ATTEMPTS = 3
-# To commit a save, one rank may read the indexes in every rank's files. They are less than this.
-_MOST_INDEX = 0.1
 
 
 class Probe(NamedTuple):
@@ -21,6 +19,7 @@ class Probe(NamedTuple):
     file_bytes: int
     resident_bytes: int | None
     eviction: Eviction
+    resident_before_eviction: int | None = None
 
 
 class _WorkingProbes(NamedTuple):
@@ -45,15 +44,11 @@ class NodeCache:
         node, eviction = self._world.on_node, self._eviction
         files = sorted(set().union(*node.allgather(set(own_files))))
         share = files[node.rank :: node.size]
-        unevicted = self._probe(share, Eviction.NONE) if self._has_own_cache else None
+        before = self._probe(share, Eviction.NONE).resident_bytes if self._has_own_cache else None
         if eviction is Eviction.DROP_CACHES:
             dropped = node.bcast(self._world.leads_node and page_cache.drop_all())
             eviction = eviction if dropped else Eviction.FADVISE
-        probe = self._probe(share, eviction)
-        # What has left the page cache may remain in the client's own cache, so it still counts.
-        if unevicted and (unevicted.resident_bytes or 0) > _MOST_INDEX * unevicted.file_bytes:
-            return unevicted._replace(eviction=eviction)
-        return probe
+        return self._probe(share, eviction)._replace(resident_before_eviction=before)
 
     def _probe(self, share: list[Path], eviction: Eviction) -> Probe:
         """Of the whole node, each of whose ranks gives its share of the files."""

@@ -173,6 +173,7 @@ class Driver:
             eviction=probe.eviction,
             wrote=familiarity.wrote,
             read_before=familiarity.read_before,
+            resident_before_eviction=probe.resident_before_eviction,
         )
 
         self._doing("verifying", checkpoint)

@@ -25,6 +25,8 @@ class CacheEvidence(NamedTuple):
     eviction: Eviction
     wrote: bool  # It wrote some of those bytes itself.
     read_before: bool
+    # Probed only where the client has a cache of its own, which eviction does not reach.
+    resident_before_eviction: int | None = None
 
 
 class NodeSample(NamedTuple):
@@ -53,11 +55,15 @@ class _Columns(msgspec.Struct, omit_defaults=True):
     evicted: list[int] = []
     wrote: list[int] = []
     read_before: list[int] = []
+    resident_before_eviction: list[int] = []
 
 
 def encode_samples(samples: Sequence[NodeSample]) -> bytes:
     def stored(count: int | None) -> int:
         return _STORED_NONE if count is None else count
+
+    def if_any(counts: list[int | None]) -> list[int]:
+        return [] if all(count is None for count in counts) else list(map(stored, counts))
 
     caches = [sample.cache for sample in samples if sample.cache]
     columns = _Columns(
@@ -71,13 +77,16 @@ def encode_samples(samples: Sequence[NodeSample]) -> bytes:
         evicted=[_EVICTIONS.index(cache.eviction) for cache in caches],
         wrote=[int(cache.wrote) for cache in caches],
         read_before=[int(cache.read_before) for cache in caches],
+        resident_before_eviction=if_any([cache.resident_before_eviction for cache in caches]),
     )
     return msgspec.json.encode(columns)
 
 
 def decode_samples(content: bytes) -> list[NodeSample]:
     def loaded(counts: list[int]) -> list[int | None]:
-        return [None if count == _STORED_NONE else count for count in counts]
+        """A column that was left out is unknown for every node."""
+        known = [None if count == _STORED_NONE else count for count in counts]
+        return known or [None] * len(columns.probed)
 
     columns = msgspec.json.decode(content, type=_Columns)
     figures = (columns.seconds, columns.moved, columns.direct)
@@ -92,6 +101,7 @@ def decode_samples(content: bytes) -> list[NodeSample]:
         [_EVICTIONS[index] for index in columns.evicted],
         map(bool, columns.wrote),
         map(bool, columns.read_before),
+        loaded(columns.resident_before_eviction),
     )
     return list(map(NodeSample, *figures, caches))
 

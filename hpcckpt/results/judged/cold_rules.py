@@ -14,6 +14,16 @@ Cache = Literal["cold", "warm", "unproven"]
 MOST_RESIDENT = 0.01
 # Compression makes the distinct bytes that a node must fetch an estimate, hence the margin.
 LEAST_FETCHED = 0.9
+# To commit a save, one rank may read the indexes in every rank's files. They are less than this.
+_MOST_INDEX = 0.1
+
+
+def cached_bytes(cache: CacheEvidence, filesystem: FileSystem) -> int | None:
+    """The probe that counts. What eviction took from the page cache may remain in another."""
+    before = cache.resident_before_eviction
+    if filesystem.own_cache and before and before > _MOST_INDEX * cache.probed_bytes:
+        return before
+    return cache.resident_bytes
 
 
 class NodeRead(NamedTuple):
@@ -41,7 +51,7 @@ class NodeRead(NamedTuple):
         """`stored_share` is what compression has left of the state."""
         wanted = cache.needed_bytes * min(stored_share, 1)
         distinct = min(wanted, cache.probed_bytes, sample.moved_bytes)
-        resident = cache.resident_bytes
+        resident = cached_bytes(cache, filesystem)
         fetched = cache.fetched_bytes if filesystem.fetch_counter else None
         nearly_all = (1 - MOST_RESIDENT) * min(sample.moved_bytes, cache.probed_bytes)
         return cls(

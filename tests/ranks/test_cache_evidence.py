@@ -1,0 +1,67 @@
+"""Ranks record what they saw of the cache, and the collector chooses what counts."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from hpcckpt.ranks.cache import NodeCache
+from hpcckpt.records.samples import (
+    CacheEvidence,
+    Eviction,
+    NodeSample,
+    decode_samples,
+    encode_samples,
+)
+from hpcckpt.results.checks.cold_rules import NodeRead, deciding_rule
+from hpcckpt.storage.filesystems.kinds import kind_of
+from hpcckpt.storage.filesystems.mounts import Mount
+
+SIZE = 2**20
+STRANGER = CacheEvidence(SIZE, 0, SIZE, None, Eviction.FADVISE, wrote=False, read_before=False)
+
+
+def rule_for(filesystem, cache, moved=SIZE, stored_share=1.0):
+    sample = NodeSample(1.0, moved, 0, cache)
+    read = NodeRead.of(sample, cache, kind_of(Mount(filesystem)), stored_share)
+    return deciding_rule(read).name
+
+
+@pytest.mark.parametrize(("filesystem", "before"), [("gpfs", SIZE), ("ext4", None)])
+def test_a_node_keeps_both_probes_where_the_client_has_a_cache_of_its_own(filesystem, before):
+    node = SimpleNamespace(rank=0, size=1, bcast=lambda own: own, allgather=lambda own: [own])
+    world = SimpleNamespace(on_node=node, leads_node=True, wait_for_all=lambda: None)
+    control, data = Path("control"), Path("data")
+    for path in (control, data):
+        path.write_bytes(bytes(SIZE))
+    probe = NodeCache(world, Mount(filesystem), Eviction.FADVISE, control).evict_and_probe([data])
+    assert (probe.resident_before_eviction, probe.resident_bytes) == (before, 0)
+
+
+@pytest.mark.parametrize(
+    ("filesystem", "before", "after", "rule"),
+    [
+        ("gpfs", SIZE // 5, 0, "resident"),
+        ("gpfs", SIZE // 20, 0, "other-node"),  # No more than the indexes.
+        ("gpfs", SIZE // 20, SIZE // 20, "resident"),
+        ("gpfs", None, SIZE // 5, "resident"),  # Earlier releases stored one probe.
+        ("lustre", SIZE, 0, "not-resident"),
+    ],
+)
+def test_the_collector_chooses_between_the_probes(filesystem, before, after, rule):
+    cache = STRANGER._replace(resident_bytes=after, resident_before_eviction=before)
+    assert rule_for(filesystem, cache) == rule
+
+
+def test_both_probes_are_stored():
+    caches = [STRANGER._replace(resident_before_eviction=count) for count in (7, None, 0)]
+    samples = [NodeSample(1.0, SIZE, 0, cache) for cache in caches]
+    assert decode_samples(encode_samples(samples)) == samples
+
+
+def test_samples_of_earlier_releases_keep_their_bytes():
+    stored = (
+        b'{"seconds":[1.0],"moved":[9],"direct":[0],"probed":[9],"resident":[0],"needed":[9],'
+        b'"fetched":[-1],"evicted":[1],"wrote":[1],"read_before":[0]}'
+    )
+    assert encode_samples(decode_samples(stored)) == stored
