@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from hpcckpt.engines.spec import EngineSpec
 from hpcckpt.storage.memory import Array
 from hpcckpt.storage.stages import BeginStage
-from hpcckpt.workload.layout import Layout
+from hpcckpt.workload.layout import Layout, Leaf
 from hpcckpt.workload.state import Place, State
 
 T = TypeVar("T")
@@ -115,6 +115,10 @@ class Engine(abc.ABC, Generic[Spec, Held]):
         These are evicted and probed, so an engine that cannot list them gets no cold read.
         """
         return []
+
+    def compresses(self, leaf: Leaf) -> bool:
+        """Whether a restore may fetch fewer bytes of this leaf than its shards hold."""
+        return False
 
     @property
     def training_work(self) -> TrainingWork | None:

@@ -23,6 +23,7 @@ from hpcckpt.ranks.clock import Clock, Timing
 from hpcckpt.ranks.cores import Cores
 from hpcckpt.ranks.figures import Figures, step_of
 from hpcckpt.ranks.guard import Guard
+from hpcckpt.ranks.needed import needed_by_node
 from hpcckpt.ranks.placement import Familiarity
 from hpcckpt.ranks.recorder import Recorder
 from hpcckpt.ranks.training import TrainingLoop, cpu_of_the_save, no_steps_yet, summarise
@@ -31,11 +32,9 @@ from hpcckpt.ranks.world import World
 from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.metadata import Checkpoint, Kind, TrainingSteps, now
 from hpcckpt.records.samples import CacheEvidence
-from hpcckpt.storage.boxes import extent, overlap, whole
 from hpcckpt.storage.stages import Stage
 from hpcckpt.workload import state, values
 from hpcckpt.workload.layout import Layout
-from hpcckpt.workload.tensors import ITEM_SIZES
 
 _ENGINE_PATIENCE = 30  # So that the guard, whose message says more, gives up first.
 _STEP_PATIENCE = 3  # Times as long as training steps should take.
@@ -165,15 +164,18 @@ class Driver:
         restored = engine.restore(path, target)
         timing = self._stop_clock()
         self.world.wait_for_all()
+        fetched = self.cache.fetched_since(fetched_before)
+        needed = needed_by_node(self.world, engine)
         cache = CacheEvidence(
             probed_bytes=probe.file_bytes,
             resident_bytes=probe.resident_bytes,
-            needed_bytes=self._needed_by_node(engine),
-            fetched_bytes=self.cache.fetched_since(fetched_before),
+            needed_bytes=needed.bytes,
+            fetched_bytes=fetched,
             eviction=probe.eviction,
             wrote=familiarity.wrote,
             read_before=familiarity.read_before,
             resident_before_eviction=probe.resident_before_eviction,
+            least_bytes=needed.least_bytes,
         )
 
         self._doing("verifying", checkpoint)
@@ -216,15 +218,6 @@ class Driver:
         timing = self.clock.stop()
         busy_share = self._cores.times().busy_share_since(self._core_times_at_start)
         return timing._replace(cores=self._cores.count, busy_share=busy_share)
-
-    def _needed_by_node(self, engine: AnyEngine) -> int:
-        own = state.places(engine.reading, self.world.rank) if engine.reads_files else []
-        needed = 0
-        for place in set().union(*self.world.on_node.allgather(set(own))):
-            leaf = engine.written.leaves[place.leaf]
-            if (stored := overlap(place.box, whole(leaf.shape))) is not None:
-                needed += math.prod(extent(stored)) * ITEM_SIZES[leaf.dtype]
-        return needed
 
     def _record(
         self,

@@ -27,6 +27,7 @@ class CacheEvidence(NamedTuple):
     read_before: bool
     # Probed only where the client has a cache of its own, which eviction does not reach.
     resident_before_eviction: int | None = None
+    least_bytes: int | None = None  # What the engine's compression can leave of `needed_bytes`.
 
 
 class NodeSample(NamedTuple):
@@ -56,6 +57,7 @@ class _Columns(msgspec.Struct, omit_defaults=True):
     wrote: list[int] = []
     read_before: list[int] = []
     resident_before_eviction: list[int] = []
+    least: list[int] = []
 
 
 def encode_samples(samples: Sequence[NodeSample]) -> bytes:
@@ -78,6 +80,7 @@ def encode_samples(samples: Sequence[NodeSample]) -> bytes:
         wrote=[int(cache.wrote) for cache in caches],
         read_before=[int(cache.read_before) for cache in caches],
         resident_before_eviction=if_any([cache.resident_before_eviction for cache in caches]),
+        least=if_any([cache.least_bytes for cache in caches]),
     )
     return msgspec.json.encode(columns)
 
@@ -102,6 +105,7 @@ def decode_samples(content: bytes) -> list[NodeSample]:
         map(bool, columns.wrote),
         map(bool, columns.read_before),
         loaded(columns.resident_before_eviction),
+        loaded(columns.least),
     )
     return list(map(NodeSample, *figures, caches))
 

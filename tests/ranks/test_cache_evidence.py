@@ -3,9 +3,12 @@
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import tensorstore
 
 from hpcckpt.ranks.cache import NodeCache
+from hpcckpt.ranks.needed import least_share
 from hpcckpt.records.samples import (
     CacheEvidence,
     Eviction,
@@ -16,6 +19,8 @@ from hpcckpt.records.samples import (
 from hpcckpt.results.checks.cold_rules import NodeRead, deciding_rule
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import Mount
+from hpcckpt.workload import state, values
+from hpcckpt.workload.tensors import ITEM_SIZES
 
 SIZE = 2**20
 STRANGER = CacheEvidence(SIZE, 0, SIZE, None, Eviction.FADVISE, wrote=False, read_before=False)
@@ -65,3 +70,38 @@ def test_samples_of_earlier_releases_keep_their_bytes():
         b'"fetched":[-1],"evicted":[1],"wrote":[1],"read_before":[0]}'
     )
     assert encode_samples(decode_samples(stored)) == stored
+
+
+SMALL_LEAVES = STRANGER._replace(needed_bytes=1_600_000, least_bytes=1_240_000, wrote=True)
+
+
+@pytest.mark.parametrize(
+    ("written", "moved", "probed", "fetched"),
+    [  # As two ranks of one node recorded them, for 1,000 leaves of bfloat16.
+        pytest.param(8_345_576, 2_748_356, 8_015_515, 1_376_256, id="orbax"),
+        pytest.param(4_879_733, 2_515_610, 4_544_148, 1_261_568, id="no compression"),
+        pytest.param(2_233_592, 2_416_631, 1_422_631, 8_208_384, id="no OCDBT"),
+    ],
+)
+def test_small_leaves_are_cold_only_if_storage_delivered_them(written, moved, probed, fetched):
+    def rule(**changes):
+        cache = SMALL_LEAVES._replace(probed_bytes=probed, fetched_bytes=fetched)
+        return rule_for("ext4", cache._replace(**changes), moved, written / cache.needed_bytes)
+
+    assert rule() == "not-resident"
+    assert rule(fetched_bytes=1_100_000) == "not-delivered"
+    assert rule(resident_bytes=16_384) == "resident"
+    assert rule(probed_bytes=1_100_000) == "not-covered"
+
+
+@pytest.mark.parametrize("dtype", ITEM_SIZES)
+def test_the_least_size_is_close_below_what_zstd_leaves(dtype):
+    shape = (64, 1024)
+    data = np.empty(shape, state.carrier(dtype))
+    values.fill(data, 1, dtype, shape, ((0, 64), (0, 1024)))
+    metadata = {"codecs": [{"name": "zstd"}], "shape": [data.nbytes], "data_type": "uint8"}
+    spec = {"driver": "zarr3", "kvstore": "memory://", "metadata": metadata}
+    store = tensorstore.open(spec, create=True).result()
+    store.write(data.view(np.uint8).ravel()).result()
+    left = len(store.kvstore["c/0"]) / data.nbytes
+    assert left - 0.1 < least_share(dtype) < left + 0.01

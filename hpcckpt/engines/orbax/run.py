@@ -21,10 +21,11 @@ from hpcckpt.engines.jax_common.tree import JaxTree, Tree
 from hpcckpt.engines.orbax.spec import OrbaxSpec
 from hpcckpt.storage import durable
 from hpcckpt.storage.stages import BeginStage, Stage
-from hpcckpt.workload.layout import source_ranks
+from hpcckpt.workload.layout import Leaf, source_ranks
 
 _TREE_FOLDER = "state"
 _SMALL_FILES = ("_CHECKPOINT_METADATA", "commit_success.txt", "orbax.checkpoint", "_METADATA")
+_LARGEST_IN_INDEX = 1024  # OCDBT keeps chunks up to this size in its index, which it compresses.
 
 
 class _ReportingHandler(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
@@ -88,6 +89,11 @@ class Orbax(JaxTree[OrbaxSpec]):
         folders = [tree / f"ocdbt.process_{rank}/d" for rank in sorted(writers)]
         folders.append(tree / "d")  # The merged index holds the smallest chunks itself.
         return [file for folder in folders if folder.is_dir() for file in folder.iterdir()]
+
+    def compresses(self, leaf: Leaf) -> bool:
+        writers = self.written.replicas if self.spec.replica_parallel else 1
+        is_small = self.written.shard_bytes(leaf) <= _LARGEST_IN_INDEX * writers
+        return self.spec.compression or (self.spec.ocdbt and is_small)
 
     @functools.cached_property
     def _checkpointer(self) -> ocp.AsyncCheckpointer:

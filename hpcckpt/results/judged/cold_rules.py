@@ -26,6 +26,16 @@ def cached_bytes(cache: CacheEvidence, filesystem: FileSystem) -> int | None:
     return cache.resident_bytes
 
 
+def _stored_size_of_shards(cache: CacheEvidence, stored_share: float) -> float:
+    """The lower of two estimates.
+
+    With small leaves, most of what a save writes is metadata and superseded copies of its index,
+    so `stored_share` alone would hide that the shards were compressed.
+    """
+    by_share = cache.needed_bytes * min(stored_share, 1)
+    return min(by_share, cache.least_bytes or cache.needed_bytes)
+
+
 class NodeRead(NamedTuple):
     """One node's restore of one checkpoint, in the terms that the rules use."""
 
@@ -48,8 +58,8 @@ class NodeRead(NamedTuple):
         stored_share: float = 1.0,
         shares_cache: bool = False,
     ) -> "NodeRead":
-        """`stored_share` is what compression has left of the state."""
-        wanted = cache.needed_bytes * min(stored_share, 1)
+        """`stored_share` is the bytes that the save wrote for each byte of state."""
+        wanted = _stored_size_of_shards(cache, stored_share)
         distinct = min(wanted, cache.probed_bytes, sample.moved_bytes)
         resident = cached_bytes(cache, filesystem)
         fetched = cache.fetched_bytes if filesystem.fetch_counter else None

@@ -1,0 +1,45 @@
+"""How many bytes a node must get from storage in one restore."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from hpcckpt.engines.engine import AnyEngine
+from hpcckpt.ranks.world import World
+from hpcckpt.storage.boxes import extent, overlap, whole
+from hpcckpt.workload import state, values
+from hpcckpt.workload.tensors import ITEM_SIZES
+
+_SAMPLE = (2**15,)
+
+
+class Needed(NamedTuple):
+    """The distinct shards that a node's ranks read."""
+
+    bytes: int
+    least_bytes: int  # Once the engine has compressed them.
+
+
+def needed_by_node(world: World, engine: AnyEngine) -> Needed:
+    """The node's ranks call it together."""
+    own = state.places(engine.reading, world.rank) if engine.reads_files else []
+    needed, least = 0, 0.0
+    for place in set().union(*world.on_node.allgather(set(own))):
+        leaf = engine.written.leaves[place.leaf]
+        if (stored := overlap(place.box, whole(leaf.shape))) is not None:
+            nbytes = math.prod(extent(stored)) * ITEM_SIZES[leaf.dtype]
+            needed += nbytes
+            least += nbytes * (least_share(leaf.dtype) if engine.compresses(leaf) else 1)
+    return Needed(needed, math.ceil(least))
+
+
+@functools.cache
+def least_share(dtype: str) -> float:
+    """What zstd can leave of the values. They never repeat, so it is the entropy of their bytes."""
+    sample = np.empty(_SAMPLE, state.carrier(dtype))
+    values.fill(sample, 0, dtype, _SAMPLE, whole(_SAMPLE))
+    _, counts = np.unique(sample.view(np.uint8), return_counts=True)
+    shares = counts / sample.nbytes
+    return float(-(shares * np.log2(shares)).sum() / 8)
