@@ -54,9 +54,11 @@ class RuntimeSetup(NamedTuple):
 class Moved(NamedTuple):
     """What one rank did in a save or a restore."""
 
-    bytes: int
+    bytes: int  # Zero also where the engine could not count them.
     direct_bytes: int = 0  # Of those, with O_DIRECT.
     synced_bytes: int = 0  # Of those, fsynced before the commit.
+    all_synced: bool = False  # Known from the engine's settings, in place of that count.
+    stages_known: bool = True  # False if the engine never heard that its own I/O had ended.
 
 
 class PendingSave(NamedTuple):

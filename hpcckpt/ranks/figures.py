@@ -69,12 +69,20 @@ class Figures(NamedTuple):
                 sum(part.moved.bytes for part in parts),
                 sum(part.moved.direct_bytes for part in parts),
                 sum(part.moved.synced_bytes for part in parts),
+                all(part.moved.all_synced for part in parts),
+                # A rank that had nothing to move may hear nothing.
+                any(part.moved.stages_known for part in parts),
             ),
             cache=parts[0].cache,
         )
 
     def as_sample(self) -> NodeSample:
-        return NodeSample(self.own_seconds, self.moved.bytes, self.moved.direct_bytes, self.cache)
+        seconds = self.own_seconds if self.moved.stages_known else self.seconds
+        return NodeSample(seconds, self.moved.bytes, self.moved.direct_bytes, self.cache)
+
+    @property
+    def is_fsynced(self) -> bool:
+        return self.moved.all_synced or self.moved.synced_bytes >= self.moved.bytes > 0
 
     def mean_stages(self) -> dict[str, float]:
         """They sum to the step, since a rank that is done early waits for the slowest."""
@@ -103,7 +111,7 @@ def step_of(
         start_time=start_time,
         seconds=job.seconds,
         blocking_seconds=job.blocking_seconds,
-        stages=job.mean_stages(),
+        stages=job.mean_stages() if job.moved.stages_known else {},
         cpu_seconds=round(job.cpu_seconds, 4),
         cores=round(job.cores, 2),
         busy_share=None if job.busy_cores is None else round(job.busy_cores / job.cores, 3),
@@ -111,7 +119,7 @@ def step_of(
         logical_bytes=logical_bytes,
         moved_bytes=job.moved.bytes,
         direct_bytes=job.moved.direct_bytes,
-        fsynced=job.moved.synced_bytes >= job.moved.bytes > 0 if kind == "save" else None,
+        fsynced=job.is_fsynced if kind == "save" else None,
         resident_bytes=sum_if_known(c.resident_bytes for c in caches) if caches else None,
         fetched_bytes=sum_if_known(c.fetched_bytes for c in caches) if caches else None,
     )

@@ -178,11 +178,20 @@ def test_the_mount_of_a_path(path, kind, monkeypatch):
     assert mount_of(Path(path)).type == kind
 
 
-def seen(direct=0, probed=SIZE, resident=0, fetched=0, evicted=True, wrote=True, read_before=False):
+def seen(
+    direct=0,
+    probed=SIZE,
+    resident=0,
+    fetched=0,
+    evicted=True,
+    wrote=True,
+    read_before=False,
+    moved=SIZE,
+):
     """By default, a node that wrote these bytes, evicted them, and saw none cached or fetched."""
     eviction = Eviction.FADVISE if evicted else Eviction.NONE
     cache = CacheEvidence(probed, resident, SIZE, fetched, eviction, wrote, read_before)
-    return NodeSample(1.0, SIZE, direct, cache)
+    return NodeSample(1.0, moved, direct, cache)
 
 
 def rule_for(filesystem, sample):
@@ -196,6 +205,7 @@ PROBE_CASES = [
     ("ext4", {"fetched": SIZE, "resident": SIZE // 50}, "warm", "resident"),
     ("ext4", {"fetched": SIZE, "resident": SIZE, "direct": SIZE}, "cold", "direct"),
     ("ext4", {"fetched": SIZE, "probed": SIZE // 2}, "unproven", "not-covered"),
+    ("ext4", {"fetched": SIZE, "moved": 0}, "unproven", "not-counted"),
     ("lustre", {}, "cold", "not-resident"),
     ("lustre", {"resident": SIZE, "wrote": False}, "warm", "resident"),
     ("lustre", {"resident": None}, "unproven", "familiar"),

@@ -6,26 +6,24 @@ v1 begins each save with a collective, and on CPUs that connects every pair of r
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import threading
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
-import tensorstore
 from orbax.checkpoint import type_handlers, v1
 
 from hpcckpt.direct.trees import all_processes
 from hpcckpt.engines.engine import Moved, PendingSave, Restored
 from hpcckpt.engines.jax_common.tree import JaxTree, Tree
+from hpcckpt.engines.orbax import internals
 from hpcckpt.engines.orbax.spec import OrbaxSpec
 from hpcckpt.storage import durable
 from hpcckpt.storage.stages import BeginStage, Stage
 from hpcckpt.workload.layout import Leaf, source_ranks
 
 _TREE_FOLDER = "state"
-_SMALL_FILES = ("_CHECKPOINT_METADATA", "commit_success.txt", "orbax.checkpoint", "_METADATA")
-_LARGEST_IN_INDEX = 1024  # OCDBT keeps chunks up to this size in its index, which it compresses.
 
 
 class _ReportingHandler(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
@@ -42,12 +40,13 @@ class _ReportingHandler(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
 
 class Orbax(JaxTree[OrbaxSpec]):
     def __post_init__(self) -> None:
-        _ = self._checkpointer, self._tensorstore_fsyncs  # Made before any clock starts.
+        _ = self._checkpointer  # Made before any clock starts.
+        self._fsyncs = internals.tensorstore_fsyncs(self.spec.ocdbt)
 
     def begin_save(self, path: Path, held: Tree) -> PendingSave:
-        before = _file_bytes("written")
+        before = internals.file_bytes("written")
         watching = contextlib.ExitStack()
-        watching.enter_context(self._watching_own_io())
+        own_io = watching.enter_context(self._watching_own_io())
         chunking = ocp.SaveArgs(chunk_byte_size=self.spec.largest_chunk)
         tree = ocp.args.PyTreeSave(
             held,
@@ -62,16 +61,17 @@ class Orbax(JaxTree[OrbaxSpec]):
                 self._checkpointer.wait_until_finished()
             self.begin_stage(Stage.COMMIT)
             _sync_metadata(path)
-            moved = _file_bytes("written") - before
-            return Moved(moved, synced_bytes=moved if self._tensorstore_fsyncs else 0)
+            moved = internals.file_bytes("written") - before
+            return Moved(moved, all_synced=self._fsyncs, stages_known=own_io.is_set())
 
         return PendingSave(wait, True) if self.spec.async_save else PendingSave.finished(wait())
 
     def restore(self, path: Path, target: Tree) -> Restored:
-        before = _file_bytes("read")
-        with self._watching_own_io(), self._context():
+        before = internals.file_bytes("read")
+        with self._watching_own_io() as own_io, self._context():
             tree = jax.block_until_ready(v1.load(path, target))
-        return Restored(Moved(_file_bytes("read") - before), self.shards_of(tree))
+        moved = internals.file_bytes("read") - before
+        return Restored(Moved(moved, stages_known=own_io.is_set()), self.shards_of(tree))
 
     @property
     def reads_files(self) -> bool:
@@ -92,7 +92,7 @@ class Orbax(JaxTree[OrbaxSpec]):
 
     def compresses(self, leaf: Leaf) -> bool:
         writers = self.written.replicas if self.spec.replica_parallel else 1
-        is_small = self.written.shard_bytes(leaf) <= _LARGEST_IN_INDEX * writers
+        is_small = self.written.shard_bytes(leaf) <= internals.LARGEST_IN_INDEX * writers
         return self.spec.compression or (self.spec.ocdbt and is_small)
 
     @functools.cached_property
@@ -134,24 +134,8 @@ class Orbax(JaxTree[OrbaxSpec]):
             composite, timeout_secs=self.timeout_seconds, multiprocessing_options=processes
         )
 
-    @functools.cached_property
-    def _tensorstore_fsyncs(self) -> bool:
-        context = type_handlers.get_ts_context(use_ocdbt=self.spec.ocdbt)
-        return bool(context["file_io_sync"].to_json())
-
-    @contextlib.contextmanager
-    def _watching_own_io(self) -> Iterator[None]:
-        """Orbax ends on a barrier, which hides a slow node; it reports this event before that."""
-
-        def listen(event: str, duration_secs: float, **_: str | int) -> None:
-            if event.endswith("/worker/total_duration_secs"):
-                self.begin_stage(Stage.WAIT)
-
-        jax.monitoring.register_event_duration_secs_listener(listen)
-        try:
-            yield
-        finally:
-            jax.monitoring.unregister_event_duration_listener(listen)
+    def _watching_own_io(self) -> contextlib.AbstractContextManager[threading.Event]:
+        return internals.watching_own_io(lambda: self.begin_stage(Stage.WAIT))
 
     def _context(self) -> contextlib.AbstractContextManager[object]:
         context: contextlib.AbstractContextManager[object] = v1.Context()
@@ -171,16 +155,10 @@ def _sync_metadata(checkpoint: Path) -> None:
     """Orbax fsyncs its arrays, but neither its small files nor the rename that commits them."""
     if jax.process_index() == 0:
         for folder in (checkpoint / _TREE_FOLDER, checkpoint):
-            for path in (*(folder / name for name in _SMALL_FILES), folder):
+            for path in (*(folder / name for name in internals.SMALL_FILES), folder):
                 if path.exists():
                     durable.fsync(path)
         durable.fsync(checkpoint.parent)
-
-
-def _file_bytes(direction: Literal["read", "written"]) -> int:
-    name = f"/tensorstore/kvstore/file/bytes_{direction}"
-    metrics = tensorstore.experimental_collect_matching_metrics(name)
-    return sum(int(entry["value"]) for metric in metrics for entry in metric["values"])
 
 
 ENGINE = Orbax

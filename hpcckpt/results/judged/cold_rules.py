@@ -32,7 +32,7 @@ def _stored_size_of_shards(cache: CacheEvidence, stored_share: float) -> float:
     With small leaves, most of what a save writes is metadata and superseded copies of its index,
     so `stored_share` alone would hide that the shards were compressed.
     """
-    by_share = cache.needed_bytes * min(stored_share, 1)
+    by_share = cache.needed_bytes * min(stored_share or 1, 1)
     return min(by_share, cache.least_bytes or cache.needed_bytes)
 
 
@@ -48,6 +48,7 @@ class NodeRead(NamedTuple):
     familiar: bool  # The node had written or read some of the bytes.
     evicted: bool
     shares_cache: bool  # Possibly, with another node, as containers do.
+    counted: bool = True  # The engine told how many bytes it read.
 
     @classmethod
     def of(
@@ -58,7 +59,7 @@ class NodeRead(NamedTuple):
         stored_share: float = 1.0,
         shares_cache: bool = False,
     ) -> "NodeRead":
-        """`stored_share` is the bytes that the save wrote for each byte of state."""
+        """`stored_share` is what the save wrote for each byte of state, or 0 if unknown."""
         wanted = _stored_size_of_shards(cache, stored_share)
         distinct = min(wanted, cache.probed_bytes, sample.moved_bytes)
         resident = cached_bytes(cache, filesystem)
@@ -74,6 +75,7 @@ class NodeRead(NamedTuple):
             familiar=cache.wrote or cache.read_before,
             evicted=cache.eviction is not Eviction.NONE,
             shares_cache=shares_cache,
+            counted=sample.moved_bytes > 0,
         )
 
 
@@ -90,6 +92,12 @@ RULES = (
         "warm",
         "the file system is held in memory",
         lambda read: read.filesystem.in_memory,
+    ),
+    Rule(
+        "not-counted",
+        "unproven",
+        "the engine could not count the bytes that it read",
+        lambda read: not read.counted,
     ),
     Rule(
         "not-covered",
