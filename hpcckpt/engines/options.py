@@ -11,6 +11,8 @@ from hpcckpt.workload.layout import Layout
 
 _BLOCK_UNIT = 64 * 2**10  # The largest page size in use, which O_DIRECT's blocks must keep to.
 AsyncSave = Annotated[bool, switch("Save in the background.", "async_checkpointing")]
+# In the code to paste, between the start of a background save and the wait for it.
+TRAIN_HERE = "# Train here, while it saves. Wait only before the next save, and before you exit."
 CONCURRENT_GB = "checkpoint_storage_concurrent_gb"
 USUAL_BYTES_IN_FLIGHT = 96 * 10**9  # MaxText's.
 BytesInFlight = Annotated[

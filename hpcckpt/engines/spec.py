@@ -102,6 +102,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
     def code_to_paste(self) -> str | None:
         """Python that saves `state` at `path`, and loads `abstract_state` into `restored`.
 
+        A background save leaves a place to train in, marked by TRAIN_HERE.
         None if a training script could not use this engine; `tune` then leaves it unranked.
         """
         return None

@@ -7,6 +7,7 @@ from hpcckpt import text
 from hpcckpt.engines.jax_common import JAX_RUNTIME, ORBAX_PACKAGES
 from hpcckpt.engines.options import (
     CONCURRENT_GB,
+    TRAIN_HERE,
     USUAL_BYTES_IN_FLIGHT,
     AsyncSave,
     BytesInFlight,
@@ -263,14 +264,18 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
         return [direct] if limit in ("client-cpu", "metadata") else []
 
     def code_to_paste(self) -> str:
-        save = "save_async(path, state).result()" if self.async_save else "save(path, state)"
+        save = ["    ocp.save(path, state)"]
+        if self.async_save:
+            save = ["    saving = ocp.save_async(path, state)", TRAIN_HERE, "saving.result()"]
         lines = [
             "from orbax.checkpoint import v1 as ocp",
             "",
             "context = ocp.Context()",
             *(f"context.{name} = {value}" for name, value in self.context_settings().items()),
             "with context:",
-            f"    ocp.{save}",
+            *save,
+            "",
+            "with context:",
             "    restored = ocp.load(path, abstract_state)",
         ]
         return "\n".join(lines)

@@ -5,7 +5,13 @@ from typing import Annotated
 import msgspec
 
 from hpcckpt.engines.jax_common import JAX_RUNTIME, ORBAX_PACKAGES
-from hpcckpt.engines.options import USUAL_BYTES_IN_FLIGHT, AsyncSave, BytesInFlight, DirectIoSpec
+from hpcckpt.engines.options import (
+    TRAIN_HERE,
+    USUAL_BYTES_IN_FLIGHT,
+    AsyncSave,
+    BytesInFlight,
+    DirectIoSpec,
+)
 from hpcckpt.engines.spec import Options
 from hpcckpt.parsing.keys import switch
 from hpcckpt.text import MIB
@@ -63,7 +69,9 @@ class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
             "",
             f"checkpointer = DirectCheckpointer({', '.join(changed)})",
             "checkpointer.save(path, state)",
-            "checkpointer.wait()" + ("  # Training may go on first." if self.async_save else ""),
+            *([TRAIN_HERE] if self.async_save else []),
+            "checkpointer.wait()",
+            "",
             "restored = checkpointer.restore(path, abstract_state)",
         ]
         return "\n".join(lines)
