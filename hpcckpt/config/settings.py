@@ -263,6 +263,10 @@ def flag(name: str) -> str:
 
 
 def typed_form(name: str, value: object) -> str:
+    return typed_value(KEYS.get(name), value)
+
+
+def typed_value(key: Key | None, value: object) -> str:
     """The value as a user would type it; it parses back to the same value."""
     if value is None:
         return "null"
@@ -272,8 +276,8 @@ def typed_form(name: str, value: object) -> str:
         return ",".join(value)
     if isinstance(value, float) and 0 < value < 1 and value * 1000 == round(value * 1000):
         return f"{round(value * 1000)}ms"
-    if isinstance(value, int) and value:
-        for unit, scale in _UNITS.get(KEYS[name].parse, ()):
+    if key and isinstance(value, int) and value:
+        for unit, scale in _UNITS.get(key.parse, ()):
             if value % scale == 0:
                 return f"{value // scale}{unit}"
     return str(value)

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -134,16 +134,28 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
         return self.traits.is_local
 
 
+class Profile(NamedTuple):
+    """A profile with all that it extends merged in. Its [with_...] tables are not yet applied."""
+
+    source: str  # A shipped site's name, or the file's absolute path.
+    table: Table
+
+    @property
+    def name(self) -> str:
+        return Path(self.source).stem
+
+
+NAMED_TABLES: dict[str, type[msgspec.Struct]] = {"queues": Queue, "cautions": Caution}
 _SITE_KEYS = keys_of(Site)
 _APPENDED = ("setup", "directives", "launcher_args")
-_OVERLAYS = ("with_daos", "with_gpus")
+OVERLAYS = ("with_daos", "with_gpus")
 # A profile may clear its parent's folder.
 _DEFAULTS = {k: dataclasses.replace(key, needs_text=False) for k, key in settings.KEYS.items()}
-_PROFILE_KEYS = _DEFAULTS | _without_nulls(
+PROFILE_KEYS = _DEFAULTS | _without_nulls(
     _SITE_KEYS
     | {f"extra_{name}": _SITE_KEYS[name] for name in _APPENDED}
     | {"extends": Key(p.line)}
-    | dict.fromkeys(_OVERLAYS, Key(lambda table: _parse_overlay(table)))
+    | dict.fromkeys(OVERLAYS, Key(lambda table: _parse_overlay(table)))
 )
 
 
@@ -161,10 +173,29 @@ def profile_path(name: str, base: Path = Path()) -> Path:
     raise unknown("site", name, shipped)
 
 
-def load_site(name: str, wanted: Table) -> tuple[Site, Table]:
-    """The site as the wanted settings make it, and the settings that its profile declares."""
+def load_profile(name: str) -> Profile:
     path = profile_path(name)
-    profile = _load(path, depth=0)
+    source = path.stem if path in shipped_sites().values() else str(path)
+    return Profile(source, _load(path, depth=0))
+
+
+def parse_flat_profile(table: object) -> Table:
+    """A copy of a profile, which depends on no other file."""
+    profile = _parse_profile(table)
+    if "extends" in profile:
+        raise InputError("a copy extends nothing. Remove extends, or give a profile with --site.")
+    if "scheduler" not in profile:
+        raise InputError('it names no scheduler. Add scheduler = "slurm", "pbs" or "local".')
+    return _merge({}, profile)
+
+
+def load_site(name: str, wanted: Table) -> tuple[Site, Table]:
+    return site_of(load_profile(name), wanted)
+
+
+def site_of(loaded: Profile, wanted: Table) -> tuple[Site, Table]:
+    """The site as the wanted settings make it, and the settings that its profile declares."""
+    profile = dict(loaded.table)
     with_daos, with_gpus = profile.pop("with_daos", None), profile.pop("with_gpus", {})
     asked = profile | wanted
     if asked.get("platform") == "gpu":
@@ -173,22 +204,24 @@ def load_site(name: str, wanted: Table) -> tuple[Site, Table]:
         profile = _merge(profile, with_gpus)
     if asked.get("daos"):
         if with_daos is None:
-            raise InputError(f"site {path.stem} has no [with_daos] table. Leave out --daos.")
+            raise InputError(f"site {loaded.name} has no [with_daos] table. Leave out --daos.")
         profile = _merge(profile, with_daos)
     if "scheduler" not in profile:
-        raise InputError(f'{path}: names no scheduler. Add extends = "slurm", "pbs" or a site.')
+        raise InputError(
+            f'{loaded.source}: names no scheduler. Add extends = "slurm", "pbs" or a site.'
+        )
     own = {key: profile.pop(key) for key in _SITE_KEYS if key in profile}
     queues = tuple(Queue(name=name, **limits) for name, limits in own.pop("queues", {}).items())
     cautions = tuple(Caution(name=name, **keys) for name, keys in own.pop("cautions", {}).items())
-    return Site(name=path.stem, queues=queues, cautions=cautions, **own), without_unset(profile)
+    return Site(name=loaded.name, queues=queues, cautions=cautions, **own), without_unset(profile)
 
 
 def _parse_profile(table: object) -> Table:
-    return parse_table(_PROFILE_KEYS, table)
+    return parse_table(PROFILE_KEYS, table)
 
 
 def _parse_overlay(table: object) -> Table:
-    if {"extends", *_OVERLAYS} & set(map(plain_key, as_table(table))):
+    if {"extends", *OVERLAYS} & set(map(plain_key, as_table(table))):
         raise InputError("extends and [with_...] tables belong at the top of a profile.")
     return _parse_profile(table)
 
@@ -211,7 +244,7 @@ def _load(path: Path, depth: int) -> Table:
 
 def _add_extras_to_overlays(parent: Table, child: Table) -> None:
     """A list in the parent's [with_...] table replaces the plain one, so it needs them too."""
-    for overlay in (parent.get(name, {}) for name in _OVERLAYS):
+    for overlay in (parent.get(name, {}) for name in OVERLAYS):
         for name in overlay.keys() & _APPENDED:
             overlay[name] += child.get(f"extra_{name}", ())
 

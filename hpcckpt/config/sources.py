@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from hpcckpt.config import maxtext
 from hpcckpt.config.maxtext_files import entries_of, is_yaml, known_keys, load_run
 from hpcckpt.config.settings import KEYS, Settings, flag, with_files_found
-from hpcckpt.config.sites import Site, load_site
+from hpcckpt.config.settings_file import SavedRun, split_saved
+from hpcckpt.config.sites import Profile, Site, load_profile, site_of
 from hpcckpt.config.variables import read_variables
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
@@ -38,6 +39,8 @@ _FOR_A_CLUSTER = {
     *("platform", "devices_per_rank", "replicas", "tensor_parallel"),
     *("model", "size", "size_per_node"),
 }
+# The only defaults of the user's own that hold when a run is repeated.
+_OWN_IN_A_REPEAT = ("account", "run_dir")
 
 
 class Request(NamedTuple):
@@ -49,6 +52,8 @@ class Request(NamedTuple):
     site_defaults: Settings
     notes: tuple[str, ...] = ()
     implied: frozenset[str] = frozenset()  # The precision that a MaxText run brings unasked.
+    profile: Profile | None = None  # From which `site` was made.
+    sweep: tuple[str, ...] | None = None  # Of the `tune` that it repeats.
 
     def chosen(self, name: str) -> bool:
         return self.origins.get(name, FROM_SITE) != FROM_SITE
@@ -78,8 +83,9 @@ def gather(
     if config is not None:
         with located("--config"):
             config = os.path.expanduser(str(_CONFIG.read(config)))
-    explicit, of_maxtext = _typed_layers(config, assignments)
-    if (config, {}) in explicit and not of_maxtext:
+    table, saved = _read_config(config)
+    explicit, of_maxtext = _typed_layers(config, table, assignments)
+    if (config, {}) in explicit and not (of_maxtext or saved):
         notes.append(f"{config} holds no settings.")
     for spelling, value in flags.items():
         name = name_of(KEYS, spelling)
@@ -88,8 +94,12 @@ def gather(
                 (flag(name), with_files_found({name: KEYS[name].read(value, spelling)}))
             )
 
-    wanted, _ = _flatten(ambient + explicit)
-    site, site_settings = load_site(wanted.get("site", "local"), wanted)
+    if saved:
+        explicit, profile = _layers_of_a_repeat(saved, ambient, explicit, notes)
+        ambient = []
+    else:
+        profile = load_profile(_flatten(ambient + explicit)[0].get("site", "local"))
+    site, site_settings = site_of(profile, _flatten(ambient + explicit)[0])
     if here and not site.is_local and "site" not in _flatten(explicit)[0]:
         left_out = [name for name in _flatten(ambient)[0] if name in _FOR_A_CLUSTER]
         notes.append(f"This runs here, not on {site.name}, so without your {', '.join(left_out)}.")
@@ -97,7 +107,8 @@ def gather(
             (origin, {name: value for name, value in layer.items() if name not in left_out})
             for origin, layer in ambient
         ]
-        site, site_settings = load_site("local", _flatten(ambient + explicit)[0])
+        profile = load_profile("local")
+        site, site_settings = site_of(profile, _flatten(ambient + explicit)[0])
 
     values, origins = _flatten(ambient + explicit)
     values, origins = site_settings | values, dict.fromkeys(site_settings, FROM_SITE) | origins
@@ -111,11 +122,43 @@ def gather(
     if values.get("division") == "closed" and origins.get("checkpoints") == FROM_SITE:
         del values["checkpoints"], origins["checkpoints"]
     request = Request(Settings(**values), site, origins, Settings(**site_settings), tuple(notes))
+    request = request._replace(profile=profile, sweep=saved.sweep if saved else None)
     return _with_mesh_and_notes(request, of_maxtext) if of_maxtext else request
 
 
+def _read_config(config: str | None) -> tuple[dict[str, object], SavedRun | None]:
+    if not config or is_yaml(config):
+        return {}, None
+    table = read_toml(Path(config))
+    with located(config):
+        return split_saved(table)
+
+
+def _layers_of_a_repeat(
+    saved: SavedRun, ambient: list[Layer], explicit: list[Layer], notes: list[str]
+) -> tuple[list[Layer], Profile]:
+    """The user's own defaults give way to a run's settings.toml. `notes` gains what did."""
+    own, origins = _flatten(ambient)
+    profile = saved.profile
+    if other_site := _flatten(explicit)[0].get("site"):
+        profile = load_profile(other_site)
+        notes.append(f"--site {other_site} takes the place of the profile that the run saved.")
+    holding = _OWN_IN_A_REPEAT if not site_of(profile, {})[0].is_local else ("run_dir",)
+    if aside := [f"{name} (from {origins[name]})" for name in own if name not in holding]:
+        notes.append(f"This repeats a run, so it leaves aside your own {', '.join(aside)}.")
+    kept = [(origins[name], {name: own[name]}) for name in own if name in holding]
+    of_file = [layer for layer in explicit if not _is_typed(layer[0])]
+    typed = [layer for layer in explicit if _is_typed(layer[0])]
+    named = (of_file[-1][0], {"site": profile.source} if profile.source != "local" else {})
+    return [*of_file, named, *kept, *typed], profile
+
+
+def _is_typed(origin: str) -> bool:
+    return origin == _WORD or origin.startswith("--")
+
+
 def _typed_layers(
-    config: str | None, assignments: Sequence[str]
+    config: str | None, of_config: dict[str, object], assignments: Sequence[str]
 ) -> tuple[list[Layer], maxtext.MaxTextRun | None]:
     """Of --config and of the words. A YAML file, or a key of MaxText's alone, adds one."""
     yaml_files = [word for word in assignments if is_yaml(word) and "=" not in word]
@@ -123,7 +166,7 @@ def _typed_layers(
     if config and is_yaml(config):
         yaml_files.append(config)
     elif config:
-        tables.insert(0, (config, read_toml(Path(config))))
+        tables.insert(0, (config, of_config))
     if yaml_files[1:]:
         raise InputError(
             f"{' and '.join(yaml_files)}: give one YAML file; base_config names others."

@@ -1,4 +1,4 @@
-"""Writes a run directory: the plan, and the job scripts from their templates."""
+"""Writes a run directory: the plan, the settings, and the job scripts from their templates."""
 
 import json
 import re
@@ -6,9 +6,11 @@ import shlex
 from pathlib import Path
 
 import jinja2
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from hpcckpt import data_folder, masking, text
+from hpcckpt.config.settings_file import SETTINGS_FILE
 from hpcckpt.errors import InputError
 from hpcckpt.jobs.launchers import FoundLauncher, find_launcher, launcher_line
 from hpcckpt.plan.plan import FORMAT, Phase, Plan, Script
@@ -34,6 +36,8 @@ def render(plan: Plan) -> RunDir:
     """Everything is rendered before anything is written, so bad input leaves nothing behind."""
     run = RunDir(Path(plan.settings.run_dir), plan)
     files = {name: script.encode() for name, script in scripts(run).items()}
+    if plan.settings_toml is not UNSET:
+        files[SETTINGS_FILE] = plan.settings_toml.encode()
     check_is_new(run.path)
     try:
         run.path.mkdir(parents=True, exist_ok=True)
@@ -43,7 +47,8 @@ def render(plan: Plan) -> RunDir:
     except OSError as error:
         raise InputError(f"cannot make {run.path}: {error.strerror}. Give a --run-dir.") from None
     try:
-        run = run._replace(plan=replace(plan, run_dir_inode=run.path.stat().st_ino))
+        inode = run.path.stat().st_ino
+        run = run._replace(plan=replace(plan, run_dir_inode=inode, settings_toml=UNSET))
         for name, content in ({"plan.json": encode(run.plan)} | files).items():
             (run.path / name).write_bytes(content)
             if content.startswith(b"#!"):
@@ -66,6 +71,7 @@ def discard(run: RunDir) -> None:
     """Undoes `render`, for a run of which nothing was queued."""
     for name in (
         "plan.json",
+        SETTINGS_FILE,
         "record.sh",
         "jobs.json",
         ".submit.lock",

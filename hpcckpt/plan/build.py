@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hpcckpt import __version__, text
 from hpcckpt.config.settings import KEYS, Settings, flag, typed_form
-from hpcckpt.config.sites import profile_path, shipped_sites
+from hpcckpt.config.sites import load_profile
 from hpcckpt.config.sources import Request
 from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
@@ -19,6 +19,7 @@ from hpcckpt.plan.paths import with_paths
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.queues import choose_queue
 from hpcckpt.plan.refusals import check_plan
+from hpcckpt.plan.repeat import settings_to_repeat
 from hpcckpt.plan.variants import Change, Variant, default_sweep, parse_sweep, variants_for
 from hpcckpt.workload.layout import Layout, lay_out
 from hpcckpt.workload.model_files import find_model
@@ -31,7 +32,7 @@ from hpcckpt.workload.train_state import state_of
 def build_plan(
     request: Request, sweep: Sequence[str] | None = None, attended: bool = False
 ) -> Plan:
-    """A plan that can be run. An empty `sweep` asks for the default one.
+    """A plan that can be run. An empty `sweep` asks for the request's, or the default one.
 
     `attended` says that hpcckpt stays to queue the read job later, as it does under --wait.
     """
@@ -91,6 +92,8 @@ def _advice_for_closed(request: Request, draft: Plan) -> str:
 def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: bool = False) -> Plan:
     """The workload, with no regard yet to whether the site can take it."""
     run_id = secrets.token_hex(4)
+    if not sweep and request.sweep is not None:
+        sweep = request.sweep
     settings, site = with_paths(request, run_id, strict)
     model_name, (model, notes_on_model) = find_model(settings.model)
     if isinstance(model, TensorModel) and model.whole_state:
@@ -99,10 +102,10 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
         raise InputError("drop_page_cache_before_restore contradicts --evict none. Keep one.")
     if not settings.engine:
         raise InputError(f"engine: the list is empty. Name one of {', '.join(ENGINES)}.")
-    profile = profile_path(settings.site)
+    profile = request.profile or load_profile(settings.site)
     settings = replace(
         settings,
-        site=site.name if profile in shipped_sites().values() else str(profile),
+        site=profile.source,
         model=model_name,
         size=settings.size_per_node * settings.nodes or settings.size,
         read_nodes=settings.read_nodes or settings.nodes,
@@ -141,6 +144,7 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
         queue=None,
         write=write,
         read=read,
+        settings_toml=settings_to_repeat(request, profile, settings, sweep),
     )
     timeout = settings.timeout or float(estimates.step_timeout(plan))
     return replace(plan, settings=replace(settings, timeout=timeout))

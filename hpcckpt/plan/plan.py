@@ -72,6 +72,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     queue: Queue | None
     write: Layout
     read: Layout
+    # Only until the run is rendered, when it goes into a file of its own.
+    settings_toml: str | msgspec.UnsetType = msgspec.UNSET
 
     def is_coherent(self) -> bool:
         """What types alone cannot say of a plan that was read back."""

@@ -92,4 +92,7 @@ def _with_its_nodes(request: Request) -> Request:
     settings = request.settings
     jobs = (settings.nodes, settings.read_nodes or settings.nodes)
     named = hosts.expand(settings.nodelist)[: sum(jobs) if settings.avoid_writers else max(jobs)]
-    return request._replace(settings=replace(settings, nodelist=",".join(named)))
+    origins = request.origins
+    if named and not request.chosen("nodelist"):  # The run's part is no longer the profile's list.
+        origins = origins | {"nodelist": "the study"}
+    return request._replace(settings=replace(settings, nodelist=",".join(named)), origins=origins)
