@@ -8,8 +8,8 @@ import click
 import msgspec
 
 from hpcckpt import text
+from hpcckpt.cli.help import SettingsCommand
 from hpcckpt.cli.options import (
-    SettingsCommand,
     complete_site,
     json_option,
     open_run,

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
+from hpcckpt.cli.help import SettingsCommand
 from hpcckpt.cli.options import (
-    SettingsCommand,
     json_option,
     open_folder,
     render_only_option,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from hpcckpt.config.maxtext_files import is_yaml
-from hpcckpt.config.settings import HEADINGS, KEYS, flag
+from hpcckpt.config.settings import KEYS, flag
 from hpcckpt.config.sources import Request, gather
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
@@ -31,23 +31,6 @@ render_only_option = click.option(
     "--render-only", is_flag=True, help="Write the scripts; submit nothing."
 )
 run_argument = click.argument("run_path", metavar="RUN", type=click.Path())
-
-
-class SettingsCommand(click.Command):
-    """Shows the many settings in groups."""
-
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {"Options": []}
-        heading = "Options"
-        for parameter in self.get_params(ctx):
-            name = parameter.name or ""
-            if record := parameter.get_help_record(ctx):
-                heading = HEADINGS.get(name, heading) if name in KEYS else "Options"
-                names = f"--[no-]{flag(name)[2:]}" if parameter.secondary_opts else record[0]
-                groups.setdefault(heading, []).append((names, record[1]))
-        for heading, records in groups.items():
-            with formatter.section(heading):
-                formatter.write_dl(records, col_max=26)
 
 
 def canonical_flag(token: str) -> str:

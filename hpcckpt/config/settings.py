@@ -122,7 +122,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = 0
 
     nodes: Annotated[int, Key(_NODES, "Nodes of the write job.", "N")] = 2
-    ranks_per_node: Annotated[int, Key(_RANKS, "MPI ranks on each.", "N")] = 4
+    ranks_per_node: Annotated[int, Key(_RANKS, "MPI ranks on each node.", "N")] = 4
     read_nodes: Annotated[int, Key(_NODES, "Nodes of the read job, if others.", "N")] = 0
     read_ranks_per_node: Annotated[int, Key(_RANKS, "Its ranks on each, if others.", "N")] = 0
     account: Annotated[str, Key(p.name, "The project to charge.", "A")] = ""

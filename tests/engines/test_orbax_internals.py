@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from hpcckpt.results.checks.cold_rules import NodeRead, deciding_rule
 
 from hpcckpt.engines.orbax import internals
 from hpcckpt.engines.orbax.run import Orbax
@@ -13,7 +14,6 @@ from hpcckpt.ranks.clock import Clock
 from hpcckpt.ranks.figures import Figures, step_of
 from hpcckpt.records.metadata import Checkpoint, now
 from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
-from hpcckpt.results.checks.cold_rules import NodeRead, deciding_rule
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import Mount
 from hpcckpt.storage.stages import Stage
