@@ -20,3 +20,4 @@ def _find_engines() -> dict[str, type[EngineSpec]]:
 
 
 ENGINES = _find_engines()
+CEILING = next(name for name, spec in ENGINES.items() if spec.is_ceiling)

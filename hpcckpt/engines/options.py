@@ -33,6 +33,9 @@ class ReplicaAwareSpec(EngineSpec, frozen=True, kw_only=True):
         bool, switch("Replicas share the writing.", "checkpoint_save_use_replica_parallel")
     ] = False
 
+    def cures_for_idle_writers(self) -> list[dict[str, object]]:
+        return [{"replica_parallel": True}]
+
     @property
     def replicas_share_writing(self) -> bool:
         return self.replica_parallel

@@ -95,6 +95,10 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         """Changes of settings to try against this limit, the best first."""
         return []
 
+    def cures_for_idle_writers(self) -> list[dict[str, object]]:
+        """The same, where only the ranks of the first replica write."""
+        return []
+
     def ior_command(self, written: Layout, checkpoints: int, folder: str) -> str | None:
         """Shell lines with which IOR does the same I/O, if it can."""
         return None

@@ -3,8 +3,8 @@
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import pytest
-from hpcckpt.results.checks.cold_rules import NodeRead, deciding_rule
 
 from hpcckpt.engines.orbax import internals
 from hpcckpt.engines.orbax.run import Orbax
@@ -14,6 +14,7 @@ from hpcckpt.ranks.clock import Clock
 from hpcckpt.ranks.figures import Figures, step_of
 from hpcckpt.records.metadata import Checkpoint, now
 from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
+from hpcckpt.results.judged.cold_rules import NodeRead, deciding_rule
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import Mount
 from hpcckpt.storage.stages import Stage
@@ -24,7 +25,7 @@ from hpcckpt.workload.tensors import Tensor
 
 def save_and_restore():
     """Each one's step, as one rank in this process records it."""
-    layout, clock = lay_out([Tensor("w", (64, 64))], 1, 1, 1, 1, 1), Clock()
+    layout, clock = lay_out([Tensor("w", (64, 64))], 1, 1, jax.device_count()), Clock()
     ranks, path = SimpleNamespace(rank=0, size=1), Path("step").absolute()
     engine = Orbax(OrbaxSpec(), ranks, layout, layout, clock.begin_stage, 60, False)
 

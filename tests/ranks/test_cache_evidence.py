@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tensorstore
-from hpcckpt.results.checks.cold_rules import NodeRead, deciding_rule
 
 from hpcckpt.ranks.cache import NodeCache
 from hpcckpt.ranks.needed import least_share
@@ -17,6 +16,7 @@ from hpcckpt.records.samples import (
     decode_samples,
     encode_samples,
 )
+from hpcckpt.results.judged.cold_rules import NodeRead, deciding_rule
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import Mount
 from hpcckpt.workload import state, values

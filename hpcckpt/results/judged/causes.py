@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
+from hpcckpt.engines import CEILING
 from hpcckpt.engines.spec import Limit
 from hpcckpt.plan.plan import Phase
 from hpcckpt.results.judged.cures import larger_size, more_nodes, without_nodes
@@ -173,10 +174,12 @@ def _nothing_stands_out(case: Case) -> Cause:
         cures += larger_size(case.run.asked)
     if case.working_ranks < case.ranks:
         words += ", though only {working:,} of the {ranks:,} moved bytes"
-        if case.phase == "write" and "replica_parallel" in case.variant.measured.options:
-            cures.append(Cure({"replica_parallel": True}))
+        if case.phase == "write":
+            cures += map(Cure, case.variant.spec.cures_for_idle_writers())
     if not any(each.measured.is_ceiling for each in case.run.variants):
-        cures.append(Cure({"engine": (*settings.engine, "raw")}, "to see what the storage can do"))
+        cures.append(
+            Cure({"engine": (*settings.engine, CEILING)}, "to see what the storage can do")
+        )
     figures = {"stage": longest, "share": stages[longest] / case.seconds}
     return case.cause(
         "unclear", words + ".", *cures, working=case.working_ranks, ranks=case.ranks, **figures

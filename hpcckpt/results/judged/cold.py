@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 from hpcckpt.records.metadata import Client
 from hpcckpt.records.samples import CacheEvidence, Eviction, sum_if_known
-from hpcckpt.results.judged.cold_rules import MOST_RESIDENT, Cache, NodeRead, Rule, deciding_rule
+from hpcckpt.results.judged.cold_rules import (
+    MOST_RESIDENT,
+    Cache,
+    NodeRead,
+    Rule,
+    cached_bytes,
+    deciding_rule,
+)
 from hpcckpt.results.judged.statements import Statement
 from hpcckpt.results.measured.run import MeasuredRun, Variant
 from hpcckpt.results.measured.timings import Timings
@@ -122,7 +129,7 @@ def _reread_bytes(read: _Judged, filesystem: FileSystem) -> int:
 
 def _probes(reads: list[_Judged], filesystem: FileSystem) -> Statement:
     probed = sum(read.cache.probed_bytes for read in reads)
-    resident = sum_if_known(read.cache.resident_bytes for read in reads)
+    resident = sum_if_known(cached_bytes(read.cache, filesystem) for read in reads)
     fetched = sum_if_known(read.cache.fetched_bytes for read in reads)
     parts = []
     if probed and resident is not None and (filesystem.page_cache_only or resident):

@@ -1,6 +1,8 @@
 """What would make a read cold. A cure is named only where it can work."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
+
+from msgspec.structs import asdict, replace
 
 from hpcckpt.engines import ENGINES
 from hpcckpt.results.judged.cold_rules import NodeRead
@@ -76,5 +78,16 @@ def _for_a_new_run(causes: Set[NodeRead], asked: Asked) -> Iterator[Cure]:
             yield Cure({"avoid_writers": True} | two_jobs, purpose)
     if filesystem.direct_bypasses_cache and not any(read.direct for read in causes):
         able = tuple(name for name, spec in ENGINES.items() if spec().uses_o_direct)
-        unbuffered = {"buffered": False} if asked.shared_settings.get("buffered") else {}
-        yield Cure({"engine": able} | unbuffered, "whose O_DIRECT bypasses the cache")
+        yield Cure(
+            {"engine": able} | _for_o_direct(able, asked), "whose O_DIRECT bypasses the cache"
+        )
+
+
+def _for_o_direct(engines: Sequence[str], asked: Asked) -> dict[str, object]:
+    """The run's options that would keep these engines from it, set back to their defaults."""
+    return {
+        name: usual
+        for spec in (ENGINES[engine]() for engine in engines)
+        for name, usual in asdict(spec).items()
+        if not replace(spec, **{name: getattr(asked.settings, name)}).uses_o_direct
+    }
