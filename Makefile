@@ -4,13 +4,16 @@ BIN := $(abspath $(VENV))/bin
 LOCK := .ci/constraints.txt
 OTHER_MPI := openmpi $(if $(filter x86_64,$(shell uname -m)),impi-rt)
 
-.PHONY: run test lint bench golden lock
+.PHONY: run test quick lint bench golden lock
 
 run: $(VENV)/.installed-local
 	"$(BIN)/hpcckpt" run $(ARGS)
 
 test: $(VENV)/.installed-dev $(OTHER_MPI:%=$(VENV)/other-mpi/%/.installed)
 	tests/own-network "$(BIN)/pytest" --numprocesses 2 --dist loadgroup $(ARGS)
+
+quick: $(VENV)/.installed-dev
+	tests/own-network "$(BIN)/pytest" --numprocesses 2 -m "not starts_jobs and not slow" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	"$(BIN)/ruff" format --check .

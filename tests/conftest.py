@@ -59,6 +59,15 @@ def _in_own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _plots_are_drawn_only_to_be_read(request, monkeypatch):
-    """Every run's plots are still built. Drawing them is most of the time that a collect takes."""
+    """Every page's plots are still built. Drawing them is most of the time that a page takes."""
     if not request.node.get_closest_marker("reads_report_html"):
         monkeypatch.setattr("hpcckpt.results.document.html.as_svg", lambda figure: "")
+
+
+@pytest.fixture(autouse=True)
+def _jobs_need_their_mark(request, tmp_path):
+    """So that `make quick` stays quick. Only a job's ranks write a launch's log."""
+    yield
+    if not request.node.get_closest_marker("starts_jobs"):
+        logs = [*tmp_path.glob("*/logs/*-write.log"), *tmp_path.glob("*/*/logs/*-write.log")]
+        assert not any(b" ranks on " in log.read_bytes() for log in logs), "mark it starts_jobs"

@@ -38,6 +38,7 @@ def kept(tmp_path_factory):
     return folder / "run", outcome.expect(0)
 
 
+@pytest.mark.starts_jobs
 def test_the_json_holds_the_contract(kept):
     report = kept[1].json
     assert (report["format"], report["valid"], report["hpc"]) == (1, True, False)
@@ -55,10 +56,12 @@ def test_the_json_holds_the_contract(kept):
     assert json.loads((kept[0] / "report.json").read_text()) == report
 
 
+@pytest.mark.starts_jobs
 def test_progress_is_shown(kept):
     kept[1].expect(0, "save 1/3 orbax", "restore 3/3 orbax")
 
 
+@pytest.mark.starts_jobs
 def test_each_phase_stamps_its_arguments(kept):
     write, read = records(kept[0])
     for record, phase, counts in ((write, "write", (3, 0)), (read, "read", (0, 3))):
@@ -71,15 +74,18 @@ def test_each_phase_stamps_its_arguments(kept):
     assert write["job_id"] != read["job_id"]
 
 
+@pytest.mark.starts_jobs
 def test_an_async_save_records_its_blocking_time(kept):
     steps = records(kept[0])[0]["steps"]
     assert all(step["blocking_seconds"] < step["seconds"] for step in steps)
 
 
+@pytest.mark.starts_jobs
 def test_records_hold_nothing_from_the_environment(kept):
     assert not [path for path in files_below(kept[0]) if b"s3cr3t" in path.read_bytes()]
 
 
+@pytest.mark.starts_jobs
 def test_plain_orbax_restores_a_kept_checkpoint(kept):
     [path] = checkpoint_folder(kept[0]).glob("*/*/step-3")
     assert path.is_relative_to(kept[0].parent / "ckpt")
@@ -99,11 +105,13 @@ print(json.dumps(sizes))
     assert sum(sizes.values()) == kept[1].json["results"][0]["bytes_per_checkpoint"]
 
 
+@pytest.mark.starts_jobs
 def test_the_table_says_what_matters(kept):
     words = ("VALID", "write GiB/s", "read GiB/s", "cold", "yes", "gap", "findings none")
     hpcckpt("collect", kept[0]).expect(0, *words, f"{kept[0]}/report.html")
 
 
+@pytest.mark.starts_jobs
 def test_a_good_read_removes_the_checkpoints_and_nothing_else():
     Path("scratch").mkdir()
     Path("scratch/mine").write_text("precious")
@@ -112,6 +120,7 @@ def test_a_good_read_removes_the_checkpoints_and_nothing_else():
     launch(Path("run"), "read").expect(1, "A good read removes them", "Run write.sh again")
 
 
+@pytest.mark.starts_jobs
 def test_scripts_run_by_hand_from_anywhere_and_inspection_is_no_invocation():
     hpcckpt(f"datasize {QUICK} --run-dir run").expect(0)
     hpcckpt(f"configview {QUICK} --run-dir run").expect(0)
@@ -128,12 +137,14 @@ def test_scripts_run_by_hand_from_anywhere_and_inspection_is_no_invocation():
     assert not list(Path().rglob("pwned"))
 
 
+@pytest.mark.starts_jobs
 def test_the_read_says_in_one_sentence_that_the_write_did_not_finish():
     run = rendered(QUICK)
     outcome = launch(run, "read").expect(1, "the write job did not finish")
     assert "Traceback" not in outcome.text
 
 
+@pytest.mark.starts_jobs
 def test_set_up_and_imports_are_not_part_of_the_gap():
     marked = "open(f'{PHASE}-imported', 'w').write(str(__import__('time').time()))"
     Path("slow.toml").write_text('extends = "local"\nsetup = ["date +%s.%N >set-up; sleep 0.2"]')
@@ -144,12 +155,14 @@ def test_set_up_and_imports_are_not_part_of_the_gap():
     assert started < float((run / "read-imported").read_text())
 
 
+@pytest.mark.starts_jobs
 def test_raw_and_hdf5_do_not_load_jax():
     python = python_with("sys.modules['jax'] = None")
     hpcckpt(f"run {QUICK} --engine hdf5 --python", python).expect(0, "% of raw")
 
 
 @pytest.mark.parametrize(("flag", "severity"), [("--hpc", "warning"), ("--no-hpc", "error")])
+@pytest.mark.starts_jobs
 def test_a_repeated_read_is_a_third_invocation(flag, severity):
     run = rendered(f"{QUICK} --keep {flag}")
     for phase in ("write", "read", "read"):

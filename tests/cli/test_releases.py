@@ -28,6 +28,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.starts_jobs
 def test_the_wheel_runs_from_anywhere():
     pip = [
         sys.executable,
@@ -78,6 +79,7 @@ def test_a_run_of_format_one_collects(stored):
     hpcckpt("status", stored / "run").expect(0)
 
 
+@pytest.mark.starts_jobs
 def test_checkpoints_of_format_one_verify(stored):
     moved = {"checkpoint_folder": str(stored / "checkpoints")}
     edit_json(stored / "run/plan.json", lambda plan: plan["settings"].update(moved))
@@ -105,6 +107,7 @@ def written(stored):
     return run
 
 
+@pytest.mark.starts_jobs
 def test_a_write_of_format_one_is_read_by_its_own_scripts(written):
     hpcckpt("status", written).expect(3, "not submitted")
     report = hpcckpt("submit --json", written).json
@@ -112,12 +115,14 @@ def test_a_write_of_format_one_is_read_by_its_own_scripts(written):
     assert records(written)[1]["status"] == "ok"
 
 
+@pytest.mark.starts_jobs
 def test_scripts_of_format_one_still_learn_why_their_ranks_failed(written):
     shutil.rmtree(written.parent / "checkpoints")
     launch(written, "read").expect(1)
     assert "the checkpoints are not in" in records(written)[1]["error"]
 
 
+@pytest.mark.starts_jobs
 def test_a_template_that_was_copied_from_the_release_runs(stored):
     Path("mine.toml").write_text(f'extends = "local"\ntemplate = "{stored}/copied-template.sh.j2"')
     hpcckpt(f"run {QUICK} --elastic --site mine.toml").expect(0, "VALID")
@@ -187,6 +192,7 @@ assert bits(checkpointer.restore("again", like)) == bits(v1.load(sys.argv[1], li
 
 @pytest.mark.xdist_group("slurm")
 @pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.starts_jobs
 def test_scripts_that_the_second_release_queued_finish(cluster, fails):
     run = Path(shutil.copytree(ROOT / "tests/release-0.2/queued", "run")).absolute()
     python = in_second_step("write", "os.kill(os.getpid(), 9)") if fails else sys.executable

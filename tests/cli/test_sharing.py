@@ -113,6 +113,7 @@ def assert_no_marker_is_shared(*runs):
 @pytest.mark.parametrize("failure", [None, "set-up", "interpreter", "rank"])
 @settings(max_examples=3)
 @given(name=names, value=values)
+@pytest.mark.starts_jobs
 def test_a_marker_in_every_place_reaches_no_shared_file(monkeypatch, failure, name, value):
     for leftover in Path().iterdir():
         shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
@@ -177,6 +178,7 @@ def test_a_command_with_a_hidden_value_is_not_run_as_it_stands():
     hpcckpt(command.removeprefix("hpcckpt ")).expect(2, "Fill it in")
 
 
+@pytest.mark.starts_jobs
 def test_a_line_that_was_added_by_hand_is_not_quoted_in_the_record():
     script = rendered(QUICK) / "write.sh"
     script.write_text(
@@ -199,6 +201,7 @@ def modes_below(*folders):
         (0o644, 0o750, 0o002, 0o750),
     ],
 )
+@pytest.mark.starts_jobs
 def test_what_is_made_later_is_as_open_as_the_plan(plan, folder, later_umask, made):
     run = rendered(f"{QUICK} --keep")
     (run / "plan.json").chmod(plan)
@@ -213,6 +216,7 @@ def test_what_is_made_later_is_as_open_as_the_plan(plan, folder, later_umask, ma
 
 
 @pytest.mark.parametrize("has_default_acl", [False, True])
+@pytest.mark.starts_jobs
 def test_only_the_owner_can_write_among_the_checkpoints(has_default_acl):
     Path("scratch").mkdir()
     if has_default_acl:  # As setfacl -d -m u::rwx,g::rwx,o::rx stores it.
@@ -230,6 +234,7 @@ def test_a_private_runs_pbs_log_is_private():
     assert "#PBS -W umask=077" in Path("run/write.sh").read_text()
 
 
+@pytest.mark.starts_jobs
 def test_a_local_run_listens_on_loopback_alone():
     """The machine's name leads to another interface, as on a workstation."""
     lists = "os.system('ss -Hltun >listening')"

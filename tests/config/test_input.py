@@ -178,6 +178,7 @@ def test_later_sources_win_and_are_named(monkeypatch):
     assert {key: (shown["settings"][key], shown["origins"][key]) for key in expected} == expected
 
 
+@pytest.mark.starts_jobs
 def test_a_run_here_keeps_the_folder_and_the_target_of_a_clusters_defaults(monkeypatch):
     defaults = {"SITE": "slurm", "NODES": "64", "MIN_WRITE": "100TiB/s", "CHECKPOINT_FOLDER": "F"}
     for name, value in defaults.items():

@@ -111,6 +111,7 @@ def test_a_file_follows_base_config_and_model_name(configs, file, words, width):
     )
 
 
+@pytest.mark.starts_jobs
 def test_it_runs_and_its_report_repeats_it_without_the_files(configs):
     line = "submit configs/gpu/run.yml base_output_directory=out --engine raw --json"
     report = hpcckpt(line).expect(0).json

@@ -45,6 +45,7 @@ assert restored["key"].dtype == key.dtype and list(restored["w"].addressable_dat
 """
 
 
+@pytest.mark.slow
 def test_the_newest_step_restores_after_a_power_cut_at_any_moment(monkeypatch):
     Path("probe").write_bytes(bytes(2**16))
     if (probe := with_own_mounts("-c", "losetup --find --show probe")).code:

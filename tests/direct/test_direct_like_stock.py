@@ -281,6 +281,7 @@ def test_each_kind_of_target(target):
 @pytest.mark.parametrize(
     ("setting", "place"), list(zip(SETTINGS, itertools.cycle(PLACES))), ids=lambda x: x[0]
 )
+@pytest.mark.slow
 def test_each_option(setting, place):
     name, value = setting
     tree = {key: leaf for key, leaf in train_state().items() if key in ("w", "layers", "host")}

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import ROOT, until
 
 # Process 1 dies with its part of step 9 written, and not yet durable.
@@ -45,6 +47,7 @@ def train(folder, is_killed=False):
     return dict(re.findall(r"step (\d+): loss (\S+)", Path(f"{folder}.log").read_text()))
 
 
+@pytest.mark.slow
 def test_killed_during_a_save_it_resumes_with_the_same_losses(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):

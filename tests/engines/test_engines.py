@@ -45,6 +45,7 @@ def steps_of(run, engine):
 
 
 @each_engine
+@pytest.mark.starts_jobs
 def test_it_is_fsynced_cold_and_verified_on_another_rank_count(run, engine):
     report = json.loads((run / "report.json").read_text())
     [result] = [result for result in report["results"] if result["engine"] == engine]
@@ -54,6 +55,7 @@ def test_it_is_fsynced_cold_and_verified_on_another_rank_count(run, engine):
 
 
 @each_engine
+@pytest.mark.starts_jobs
 def test_its_stages_sum_to_the_step(run, engine):
     for step in steps_of(run, engine):
         assert step["stages"]["transfer"] > 0
@@ -61,6 +63,7 @@ def test_its_stages_sum_to_the_step(run, engine):
 
 
 @each_engine
+@pytest.mark.starts_jobs
 def test_it_knows_how_many_files_it_makes(run, engine):
     plan = RunDir.open(run).plan
     [checkpoint] = checkpoint_folder(run).glob(f"*/{INSTALLED.index(engine)}-*/step-1")
@@ -92,6 +95,7 @@ def test_the_login_node_loads_no_engine_code():
     shell(sys.executable, "-c", f"import sys, hpcckpt.cli; assert not {heavy}").expect(0)
 
 
+@pytest.mark.starts_jobs
 def test_saves_that_were_not_fsynced_are_recorded_so():
     python = python_with("from hpcckpt.storage import durable; durable.fsync = lambda path: 0")
     report = hpcckpt(f"run {QUICK} --run-dir run --json --python", python).expect(1).json
@@ -99,6 +103,7 @@ def test_saves_that_were_not_fsynced_are_recorded_so():
     assert records("run")[0]["args"]["fsync"] is False
 
 
+@pytest.mark.starts_jobs
 def test_what_stock_orbax_has_freed_is_not_held_while_the_next_engine_restores():
     line = "--size 512MiB --checkpoints 1 --ranks-per-node 1 --no-stacked --engine orbax,raw"
     limits = "--no-compression --chunk-size 1MiB --bytes-in-flight 32MiB"
@@ -107,6 +112,7 @@ def test_what_stock_orbax_has_freed_is_not_held_while_the_next_engine_restores()
     assert then_of_raw < of_orbax + 128 * 2**20
 
 
+@pytest.mark.starts_jobs
 def test_the_manuals_recipe_adds_an_engine_with_one_folder():
     for folder in ("hpcckpt", "templates", "site_profiles"):
         shutil.copytree(ROOT / folder, Path("copy", folder))

@@ -2,10 +2,13 @@
 
 import sys
 
+import pytest
+
 from tests.support import checkpoint_folder, hpcckpt, needs_torch, python_seeing, python_with, shell
 
 
 @needs_torch
+@pytest.mark.starts_jobs
 def test_a_stock_reader_loads_what_replicas_and_threads_wrote_under_training():
     mesh = "--ranks-per-node 4 --replicas 2 --tensor-parallel 2 --read-ranks-per-node 4"
     line = f"tune --engine torch-dcp --sweep async_save=true,false --writer-threads 2 {mesh}"
@@ -39,6 +42,7 @@ def test_it_is_refused_without_pytorch_or_with_several_devices(tmp_path):
 
 
 @needs_torch
+@pytest.mark.starts_jobs
 def test_an_error_in_a_writer_thread_fails_the_save():
     python = python_with("""
 import threading, time

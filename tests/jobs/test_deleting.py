@@ -27,6 +27,7 @@ def written(line="", at="run"):
     return run
 
 
+@pytest.mark.starts_jobs
 def test_a_copy_deletes_nothing_wherever_the_original_has_gone():
     run = written("--checkpoint-folder scratch --keep")
     launch(run, "read").expect(0)
@@ -42,6 +43,7 @@ def test_a_copy_deletes_nothing_wherever_the_original_has_gone():
     assert not os.listdir("scratch")
 
 
+@pytest.mark.starts_jobs
 def test_checkpoints_that_have_moved_with_their_run_are_found():
     written().rename("moved")
     shutil.copytree("moved", "of an earlier release")
@@ -51,6 +53,7 @@ def test_checkpoints_that_have_moved_with_their_run_are_found():
     assert not Path("moved/checkpoints").exists()
 
 
+@pytest.mark.starts_jobs
 def test_a_script_refuses_another_run_in_the_place_of_its_own():
     rendered(QUICK).rename("moved")
     other = rendered(QUICK)
@@ -59,6 +62,7 @@ def test_a_script_refuses_another_run_in_the_place_of_its_own():
 
 
 @pytest.mark.parametrize("remover", ["clean", "the read job", "a second write"])
+@pytest.mark.starts_jobs
 def test_what_others_put_among_the_checkpoints_stays(remover):
     run = written("--hpc")
     folder = checkpoint_folder(run)
@@ -78,6 +82,7 @@ def test_what_others_put_among_the_checkpoints_stays(remover):
     assert not list(folder.glob("001-write/0-raw/step-[12]/rank-*"))
 
 
+@pytest.mark.starts_jobs
 def test_nothing_is_left_of_any_engine():
     line = f"--size 1MiB --checkpoints 2 --keep-last 1 {ALL_ENGINES} --checkpoint-folder scratch"
     launch(rendered(line), "write").expect(0)
@@ -86,6 +91,7 @@ def test_nothing_is_left_of_any_engine():
     assert not os.listdir("scratch")
 
 
+@pytest.mark.starts_jobs
 def test_clean_follows_no_symlink_and_needs_the_mark():
     run = written()
     folder, precious = checkpoint_folder(run), Path("precious/step-1/rank-0.bin").absolute()

@@ -52,6 +52,7 @@ def test_with_no_mpi_library_both_cures_are_named(monkeypatch):
     hpcckpt("run").expect(2, "`local` extra", "site's MPI module")
 
 
+@pytest.mark.starts_jobs
 def test_striping_is_opt_in_and_recorded(monkeypatch):
     calls = Path("calls").absolute()
     stand_ins(monkeypatch, lfs=f'echo "$*" >>{calls}; echo stripe_count: 8')

@@ -53,6 +53,7 @@ def test_a_five_line_profile_overrides_limits_lines_and_directives():
     assert script.index("module use") < script.index("module load")
 
 
+@pytest.mark.starts_jobs
 def test_a_profile_can_bring_its_own_template():
     Path("mine.toml").write_text('extends = "local"\ntemplate = "mine.j2"')
     hpcckpt("render --site mine.toml").expect(2, "mine.j2", "no such file")
@@ -63,6 +64,7 @@ def test_a_profile_can_bring_its_own_template():
     launch(run, "write").expect(0, f"done {run}")
 
 
+@pytest.mark.starts_jobs
 def test_python_may_be_a_command_prefix():
     hpcckpt(f"run {QUICK} --python", "env 'A=b c' python").expect(0)
     hpcckpt(f"run {QUICK} --python 'env no-such-python'").expect(2, "does not run Python")

@@ -55,6 +55,7 @@ def synthetic(rate_of, line="--vary nodes=1,2,4,8", spread=0.01, **records):
     return collected("study")
 
 
+@pytest.mark.starts_jobs
 def test_a_failed_run_does_not_stop_the_rest_and_submit_goes_on():
     line = "study --engine raw --checkpoints 1 --vary size=1MiB,2MiB,3MiB --run-dir study --hpc"
     python = python_with(FAILS_IN_THE_SECOND_RUN)
@@ -70,6 +71,7 @@ def test_a_failed_run_does_not_stop_the_rest_and_submit_goes_on():
     hpcckpt("clean study").expect(0, "size=1MiB: There is no")
 
 
+@pytest.mark.starts_jobs
 def test_a_study_that_is_killed_goes_on_from_where_it_stands():
     line = f"study {QUICK} --vary ranks_per_node=1,2 --run-dir study"
     command = start("hpcckpt", *line.split())
@@ -99,6 +101,7 @@ assert pages > 8 and CliRunner().invoke(cli, "status small/s").exit_code == 3
     with_own_mounts("-c", '"$@"', "-", sys.executable, "-c", script).expect(0)
 
 
+@pytest.mark.starts_jobs
 def test_a_disk_that_fills_up_fails_a_run_and_the_study_goes_on_once_there_is_room():
     Path("small").mkdir()
     fill = f"'/01-' in os.getcwd() and os.system('cat /dev/zero >{Path.cwd()}/small/filler')"
@@ -116,6 +119,7 @@ rm small/filler; touch study/01-ranks-per-node-2/mended; hpcckpt submit study --
 
 
 @pytest.mark.xdist_group("slurm")
+@pytest.mark.starts_jobs
 def test_on_slurm_no_two_runs_overlap_though_nodes_are_free(cluster):
     python = python_with(FAILS_IN_THE_SECOND_RUN)
     line = f"hpcckpt study {cluster.options} --engine raw --checkpoints 2 --size-per-node 1MiB"
@@ -131,6 +135,7 @@ def test_on_slurm_no_two_runs_overlap_though_nodes_are_free(cluster):
 
 
 @pytest.mark.xdist_group("slurm")
+@pytest.mark.starts_jobs
 def test_on_slurm_by_hand_and_cancelled(cluster):
     line = f"hpcckpt study {cluster.options} {QUICK} --vary nodes=1,2 --render-only --run-dir"
     cluster.sh(f"{line} 'a study' && cd / && bash '{os.getcwd()}/a study/queue.sh'").expect(0)
@@ -146,6 +151,7 @@ def test_on_slurm_by_hand_and_cancelled(cluster):
 
 
 @pytest.mark.parametrize("how", ["submit study", "by hand", "a one-job queue"])
+@pytest.mark.starts_jobs
 def test_on_pbs_a_failed_write_takes_no_later_run_along(home, how):  # noqa: F811
     queue = "debug" if how == "a one-job queue" else "capacity"
     line = f"study {POLARIS} --engine raw --checkpoints 1 --nodes 1 --queue {queue} --render-only"
@@ -204,7 +210,7 @@ def test_the_point_of_saturation():
     ("rate_of", "spread", "words"),
     [
         (lambda n: n**0.8, 0.01, "no saturation was reached"),
-        (lambda n: n**0.32, 0.2, "cannot tell"),
+        (lambda n: n**0.32, 0.2, "Too noisy to show saturation. Try --checkpoints 177"),
     ],
 )
 def test_where_there_is_none_or_it_cannot_be_told(rate_of, spread, words):

@@ -23,6 +23,7 @@ def report_room(monkeypatch, blocks=2**30, free_blocks=2**30, files=2**30, free_
     monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result(usage))
 
 
+@pytest.mark.starts_jobs
 def test_the_space_check_counts_the_bytes_really_written(monkeypatch):
     report_room(monkeypatch, free_blocks=2560)
     hpcckpt(f"doctor {QUICK} --model llama3-405b").expect(0)
@@ -33,6 +34,7 @@ def test_the_space_check_counts_the_bytes_really_written(monkeypatch):
     hpcckpt("submit", run).expect(0)  # A read needs no room.
 
 
+@pytest.mark.starts_jobs
 def test_a_file_system_that_reports_no_size_is_not_full():
     Path("unsized").mkdir()
     script = f"""mount -t tmpfs -o size=0,nr_inodes=0 tmpfs unsized
@@ -41,6 +43,7 @@ hpcckpt render {QUICK} --checkpoint-folder unsized --run-dir run; run/write.sh""
     with_own_mounts("-ec", script).expect(0, "the free space is unknown", "save 2/2")
 
 
+@pytest.mark.starts_jobs
 def test_too_few_free_files_are_refused_on_the_login_node_and_in_the_job():
     Path("few").mkdir()
     line = "--size 8MiB --no-ocdbt --checkpoint-folder few"
@@ -77,6 +80,7 @@ def test_datasize_counts_the_files_of_the_engine_that_makes_most():
     assert files("--engine raw,orbax") == files("--engine orbax") > 7
 
 
+@pytest.mark.starts_jobs
 def test_every_rank_takes_part_in_removing_a_checkpoint():
     log = Path("unlinked").absolute()
     python = python_with(f"""

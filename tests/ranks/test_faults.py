@@ -36,6 +36,8 @@ from tests.support import (
     with_own_mounts,
 )
 
+pytestmark = pytest.mark.starts_jobs
+
 
 def assert_failed_then_reruns(run, *words):
     until(lambda: not processes_of(run))

@@ -72,12 +72,14 @@ def swept(tmp_path_factory):
     return Swept(tmp_path_factory.mktemp("swept"), "size=16MiB", CHANGES)
 
 
+@pytest.mark.starts_jobs
 def test_a_sync_save_blocks_throughout(swept):
     sync, default = (swept.results[name]["write"] for name in ("sync", "default"))
     assert sync["blocking_seconds"] == sync["seconds"]
     assert default["blocking_seconds"] < default["seconds"]
 
 
+@pytest.mark.starts_jobs
 def test_compression(swept):
     for name, least, most in (("default", 0.88, 0.94), ("plain", 1, 1.02)):
         result, on_disk = swept.results[name], sum(swept.sizes(name, "*"))
@@ -85,22 +87,26 @@ def test_compression(swept):
         assert result["stored_bytes"] == pytest.approx(on_disk, rel=0.02)
 
 
+@pytest.mark.starts_jobs
 def test_formats(swept):
     marks = ("manifest.ocdbt", "zarr.json", ".zarray")
     for name, mark in zip(("default", "files", "zarr2"), marks, strict=True):
         assert [each for each in marks if swept.sizes(name, each)] == [mark]
 
 
+@pytest.mark.starts_jobs
 def test_chunk_size_is_independent_of_file_size(swept):
     assert swept.chunk_bytes("chunks") <= 64 * KIB < 256 * KIB < swept.chunk_bytes("default")
     assert max(swept.sizes("chunks", "d/*")) > 1024 * KIB
     assert max(swept.sizes("small files", "d/*")) <= 2 * 256 * KIB
 
 
+@pytest.mark.starts_jobs
 def test_few_bytes_in_flight_make_many_small_commits(swept):
     assert len(swept.sizes("in flight", "d/*")) > len(swept.sizes("default", "d/*"))
 
 
+@pytest.mark.starts_jobs
 def test_the_probes_cover_every_format(swept):
     for index, result in enumerate(swept.results.values()):
         seen = samples(swept.run, "002-read", f"restore-{index}-1")
@@ -123,6 +129,7 @@ def replicated(tmp_path_factory):
     return Swept(tmp_path_factory.mktemp("replicated"), settings, changes)
 
 
+@pytest.mark.starts_jobs
 def test_replicas_share_the_writing_only_when_asked(replicated):
     def shares(name, pattern):
         sizes = [sum(replicated.sizes(name, pattern.format(rank))) for rank in (0, 1)]
@@ -135,6 +142,7 @@ def test_replicas_share_the_writing_only_when_asked(replicated):
     assert shares("direct parallel", "ocdbt.process_direct{}/d/values") == [0.5, 0.5]
 
 
+@pytest.mark.starts_jobs
 def test_a_single_replica_restore_reads_once(replicated):
     default, broadcast = (replicated.results[name]["read"] for name in ("default", "broadcast"))
     assert default["amplification"] == pytest.approx(2, rel=0.1)
@@ -142,12 +150,14 @@ def test_a_single_replica_restore_reads_once(replicated):
     assert broadcast["amplification"] == pytest.approx(1, rel=0.1)
 
 
+@pytest.mark.starts_jobs
 def test_hdf5_keeps_bfloat16(replicated):
     with h5py.File(replicated.path("hdf5") / "rank-0.h5") as file:
         dataset = file["params/embedding/device-0"]
         assert (dataset.attrs["dtype"], dataset.dtype.itemsize) == ("bfloat16", 2)
 
 
+@pytest.mark.starts_jobs
 def test_maxtexts_loop_pauses_outside_the_clock_and_restores_apart():
     # As for most batch users, neither root nor sudo is to be had.
     python = python_with("os.geteuid = lambda: 1000; os.environ['PATH'] = ''")
@@ -167,6 +177,7 @@ def test_maxtexts_loop_pauses_outside_the_clock_and_restores_apart():
     assert severities(report) == {"eviction_fallback": "warning"}
 
 
+@pytest.mark.starts_jobs
 def test_the_page_cache_is_dropped_once_per_node_by_sudo():
     code = f"""
 import subprocess
@@ -183,6 +194,7 @@ subprocess.run = run
     assert report["findings"] == []
 
 
+@pytest.mark.starts_jobs
 def test_only_the_newest_checkpoints_stay_and_are_read():
     run = rendered(f"{QUICK} --engine hdf5 --checkpoints 4 --keep-last 2 --keep --no-stacked")
     hpcckpt("submit", run).expect(0)
@@ -199,6 +211,7 @@ def test_only_the_newest_checkpoints_stay_and_are_read():
     assert any(leaf["name"] == "params/layers_0/query" for leaf in leaves)
 
 
+@pytest.mark.starts_jobs
 def test_memory_levels_off_over_thirty_saves():
     run = rendered("--size 8MiB --weights-only --checkpoints 30 --keep-last 1 --ranks-per-node 1")
     launch(run, "write").expect(0)
@@ -207,6 +220,7 @@ def test_memory_levels_off_over_thirty_saves():
     assert len(collected(run)["results"][0]["write"]["seconds"]) == 30
 
 
+@pytest.mark.starts_jobs
 def test_every_engine_fsyncs_its_files_before_it_commits_them():
     code = f"""
 real_fsync, real_rename = os.fsync, os.rename
@@ -233,6 +247,7 @@ os.fsync, os.rename = fsync, rename
         assert f"fsync {checkpoint.parent}" in calls[commit:]
 
 
+@pytest.mark.starts_jobs
 def test_the_io_options_shape_the_system_calls():
     log = Path("calls").absolute()
     python = python_with(f"""

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support import collected, hpcckpt, launch, python_with, records, severities
 
+pytestmark = pytest.mark.starts_jobs
+
 LOOP = "run --engine raw --size 4MiB --checkpoints 4 --elastic --keep-last 1 --hpc --run-dir run"
 
 

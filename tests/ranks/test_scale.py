@@ -33,6 +33,7 @@ def most_sockets(line, run):
     return most
 
 
+@pytest.mark.starts_jobs
 def test_at_eight_ranks_each_is_connected_only_to_the_coordinator():
     sockets = most_sockets("--ranks-per-node 8 --engine orbax,orbax-direct", "run")
     assert sockets == {0: 8 + 1} | dict.fromkeys(range(1, 8), 1)
@@ -57,6 +58,7 @@ def on_two_networks(mode, options, script):
     return shell(*nodes, "bash", "-ec", script)
 
 
+@pytest.mark.starts_jobs
 def test_nodes_whose_names_lead_to_loopback_meet_and_broadcast():
     options = f"--engine {WITH_A_RUNTIME} --replicas 2 --single-replica-restore"
     on_two_networks("open", options, "bash run/write.sh; bash run/read.sh").expect(0)
@@ -65,6 +67,7 @@ def test_nodes_whose_names_lead_to_loopback_meet_and_broadcast():
     assert {step["verified"] for step in read["steps"]} == {True}
 
 
+@pytest.mark.starts_jobs
 def test_ranks_that_cannot_meet_say_so():
     outcome = on_two_networks("firewalled", "", "bash run/write.sh")
     outcome.expect(1, "the ranks cannot meet", "10.77.0.1 from n1 (timed out)")

@@ -43,6 +43,7 @@ run.Raw.begin_save, run.Raw.training_work = begin_save, property(lambda _: work)
     [(0.2, 0, 1, 0.2), (0, 20, 1, 0), (0.05, 10, 1.5, 0.1)],
     ids=["synchronous", "does nothing", "stalls, then slows the steps"],
 )
+@pytest.mark.starts_jobs
 def test_the_loss_is_the_stall_plus_the_slowdown(stall, steps, slowdown, lost):
     code = f"STALL, STEPS, SLOWDOWN = {stall}, {steps}, {slowdown}\n{COUNTED_TIME}"
     line = "run --engine raw --size 1MiB --checkpoints 2 --train-step 10ms --json --python"
@@ -52,6 +53,7 @@ def test_the_loss_is_the_stall_plus_the_slowdown(stall, steps, slowdown, lost):
     assert write["blocking_seconds"] == pytest.approx([stall] * 2, abs=1e-4)
 
 
+@pytest.mark.starts_jobs
 def test_real_steps_run_through_real_saves_with_orbaxs_transfer_options():
     options = "--no-pinned-transfer --copy-on-device --transfer-limit 1MiB --devices-per-rank 2"
     line = f"run --engine orbax,orbax-direct,raw --size 4MiB --checkpoints 1 {options}"
@@ -66,6 +68,7 @@ def test_real_steps_run_through_real_saves_with_orbaxs_transfer_options():
     assert [step["training"] for step in records("run")[1]["steps"]] == [None] * 3
 
 
+@pytest.mark.starts_jobs
 def test_a_save_that_fails_in_the_background_ends_the_loop():
     fails = """
 from hpcckpt.storage.transfer import Transfer

@@ -31,6 +31,7 @@ def exit_codes(run):
     return [hpcckpt(command, run).code for command in ("status", "submit", "collect")]
 
 
+@pytest.mark.starts_jobs
 def test_a_launch_that_is_refused_before_it_begins_leaves_a_good_run_good():
     run = rendered(f"{QUICK} --keep")
     hpcckpt("submit", run).expect(0)
@@ -42,6 +43,7 @@ def test_a_launch_that_is_refused_before_it_begins_leaves_a_good_run_good():
     assert len(records(run)) == 4
 
 
+@pytest.mark.starts_jobs
 def test_a_write_that_begins_and_fails_supersedes_a_good_run():
     run = rendered(f"{QUICK} --hpc --python", in_second_step("write", "raise OSError(5, 'EIO')"))
     (run / "mended").touch()
@@ -76,6 +78,7 @@ def test_a_launch_whose_first_record_is_not_yet_whole_is_no_damage():
     assert severities(hpcckpt("collect --json", run).expect(1).json)["damaged_record"] == "error"
 
 
+@pytest.mark.starts_jobs
 def test_a_cancelled_run_says_so_and_what_is_left_on_disk():
     run = rendered(f"{QUICK} --python", in_second_step("write", "time.sleep(600)"))
     script = start("bash", run / "write.sh")
@@ -94,6 +97,7 @@ def test_a_cancelled_run_says_so_and_what_is_left_on_disk():
         (r"bad \xff byte,\a bell\tand \"\\é", 'bad  byte,  bell and "\\é'),
     ],
 )
+@pytest.mark.starts_jobs
 def test_whatever_a_broken_interpreter_prints_is_recorded(printed, recorded):
     run = rendered(f"{QUICK} --python", executable("broken", f"printf '{printed}'; exit 1"))
     assert start("bash", run / "write.sh").wait(60) == 1
@@ -102,6 +106,7 @@ def test_whatever_a_broken_interpreter_prints_is_recorded(printed, recorded):
     assert hpcckpt("status --json", run).expect(1).json["jobs"][0]["state"] == "failed"
 
 
+@pytest.mark.starts_jobs
 def test_the_read_waits_for_a_last_record_that_shows_late():
     run = rendered(QUICK)
     launch(run, "write").expect(0)
@@ -116,6 +121,7 @@ def test_the_read_waits_for_a_last_record_that_shows_late():
     late.join()
 
 
+@pytest.mark.starts_jobs
 def test_a_mount_that_hangs_at_start_up_ends_the_job_and_is_named():
     hang = """
 import pathlib, time
@@ -135,10 +141,12 @@ def local_site_with(line):
     return f"{QUICK} --site site.toml"
 
 
+@pytest.mark.starts_jobs
 def test_a_set_up_line_that_exits_is_a_failure():
     launch(rendered(local_site_with("exit 0")), "write").expect(1, "set-up line failed: exit 0")
 
 
+@pytest.mark.starts_jobs
 def test_status_leaves_a_job_alone_that_has_changed_its_folder():
     Path("elsewhere").mkdir()
     python = in_second_step("write", "time.sleep(600)")
@@ -150,6 +158,7 @@ def test_status_leaves_a_job_alone_that_has_changed_its_folder():
     assert script.wait(60) == 1
 
 
+@pytest.mark.starts_jobs
 def test_a_hang_in_a_library_that_holds_the_gil_ends_the_job():
     hang = "import ctypes; ctypes.PyDLL(None).sleep(3600)"
     python = python_with(on_call(2, "write", hang, rank=0))
@@ -158,6 +167,7 @@ def test_a_hang_in_a_library_that_holds_the_gil_ends_the_job():
 
 
 @pytest.mark.parametrize("phase", ["write", "read"])
+@pytest.mark.starts_jobs
 def test_without_hpc_the_advice_after_a_failure_ends_in_a_valid_run(phase):
     python = in_second_step(phase, "os.kill(os.getpid(), signal.SIGKILL)")
     report = hpcckpt(f"run {QUICK} --run-dir run --json --python", python).expect(1).json

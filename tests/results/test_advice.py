@@ -153,6 +153,7 @@ for index, code in enumerate(sys.argv[1:]):
     assert "DirectCheckpointer" in direct
 
 
+@pytest.mark.starts_jobs
 def test_the_default_sweep_runs_in_one_pair_of_jobs():
     line = "tune --size 2MiB --weights-only --checkpoints 1 --train-step 20ms --run-dir run"
     outcome = hpcckpt(line).expect(0, "7 variants", "Needs up to", "a job", "# MaxText")
@@ -208,7 +209,7 @@ def test_only_a_node_that_is_really_slow_is_a_finding_and_it_has_a_cost():
     report = run("far", [6.0, 1.0])
     assert report["valid"] and report["results"][0]["write"]["slow_nodes"] == ["x0"]
     message = message_of(report, "slow_node")
-    assert "x0 took 6.2 times as long to write" in message and "5.03 s, 84% of its time" in message
+    assert "x0 took 6.2 times as long to write" in message and "5.03 s a checkpoint, 84%" in message
     once = run("once", [6.0, 1.0], checkpoints=1)
     assert once["findings"] == [] and "x0 took 6.1 times as long" in " ".join(once["notes"])
 
@@ -264,7 +265,7 @@ def test_a_gate_on_single_checkpoints_passes_no_fall():
     make_run("base", "checkpoints=1")
     make_run("new", "checkpoints=1", seconds=lambda *_: 20.0)
     hpcckpt("compare base new --threshold 10%").expect(3, "one checkpoint cannot tell")
-    hpcckpt("compare new base --threshold 10%").expect(0, "cannot tell")
+    hpcckpt("compare new base --threshold 10%").expect(0, "measured within the threshold")
 
 
 def stalling(usual):

@@ -18,7 +18,7 @@ from tests.support import (
     severities,
 )
 
-pytestmark = pytest.mark.xdist_group("slurm")
+pytestmark = [pytest.mark.starts_jobs, pytest.mark.xdist_group("slurm")]
 # A ceph-fuse caches 200 MiB, which holds all that one node handles in a run of this size.
 WORKLOAD = "--size 16MiB --checkpoints 1 --keep"
 ALL_COLD = dict.fromkeys(INSTALLED, "cold")

@@ -52,6 +52,7 @@ def caches(report):
     return {result["engine"]: result["read"]["cache"] for result in report["results"]}
 
 
+@pytest.mark.starts_jobs
 def test_a_read_straight_after_its_write_is_warm_and_invalid_even_with_hpc():
     line = f"run --size 4MiB --checkpoints 1 {ALL_ENGINES} --evict none --hpc --restore-in-loop"
     report = hpcckpt(f"{line} --run-dir run --json").expect(1).json
@@ -60,6 +61,7 @@ def test_a_read_straight_after_its_write_is_warm_and_invalid_even_with_hpc():
     assert checkpoint_folder("run").exists()
 
 
+@pytest.mark.starts_jobs
 def test_evicted_half_warmed_and_read_twice():
     run = rendered(f"{HDF5} --keep")
     launch(run, "write").expect(0)
@@ -80,6 +82,7 @@ def test_evicted_half_warmed_and_read_twice():
     assert collected(run)["findings"][0]["changes"] == [{"evict": "fadvise"}]
 
 
+@pytest.mark.starts_jobs
 def test_tmpfs_is_always_warm():
     if mount_of(Path("/dev/shm")).type != "tmpfs":
         pytest.skip("needs a tmpfs at /dev/shm")
@@ -98,6 +101,7 @@ def test_tmpfs_is_always_warm():
     ],
     ids=["bindfs", "overlay"],
 )
+@pytest.mark.starts_jobs
 def test_memory_below_another_file_system_is_not_cold(mount):
     if not shutil.which("bindfs"):
         pytest.skip("needs bindfs")
@@ -119,6 +123,7 @@ def test_a_volume_is_trusted_as_the_devices_below_it(below, trusted, monkeypatch
 
 
 @pytest.mark.parametrize("answer", ["None", "0"])
+@pytest.mark.starts_jobs
 def test_probes_that_are_missing_or_constant_prove_nothing(answer):
     blind = f"""
 from hpcckpt.storage import page_cache
@@ -128,6 +133,7 @@ page_cache.resident_bytes = page_cache.process_fetched_bytes = lambda *_: {answe
     assert report["valid"] and caches(report) == {"hdf5": "unproven"}
 
 
+@pytest.mark.starts_jobs
 def test_a_file_system_that_refuses_o_direct():
     refuse = """
 real = os.open

@@ -22,6 +22,7 @@ def limits(report):
     return [(r["write"]["limited_by"], r["read"]["limited_by"]) for r in report["results"]]
 
 
+@pytest.mark.starts_jobs
 def test_compression_on_one_core():
     core = min(os.sched_getaffinity(0))
     python = executable("one-core", f'exec taskset --cpu-list {core} {sys.executable} "$@"')
@@ -33,6 +34,7 @@ def test_compression_on_one_core():
     )
 
 
+@pytest.mark.starts_jobs
 def test_thousands_of_tiny_files():
     options = "--no-ocdbt --chunk-size 4KiB --weights-only --keep --run-dir run"
     report = hpcckpt(f"run --size 4MiB --checkpoints 1 --json {options}").expect(0).json
@@ -45,6 +47,7 @@ def test_thousands_of_tiny_files():
     assert "malformed" not in Path("run/logs/002-read.log").read_text()  # Orbax's false alarm.
 
 
+@pytest.mark.starts_jobs
 def test_a_throttled_disk():
     line = "run --engine raw --size 16MiB --checkpoints 1 --json --python"
     report = hpcckpt(line, python_with(throttled(seconds_per_mib=0.15))).expect(0).json
@@ -52,6 +55,7 @@ def test_a_throttled_disk():
 
 
 @pytest.mark.xdist_group("slurm")
+@pytest.mark.starts_jobs
 def test_one_throttled_node(cluster):
     python = python_with(throttled(seconds_per_mib=1.5, host="n2"))
     line = "--engine raw --size 3MiB --checkpoints 5 --nodes 3 --nodelist n[1-3] --wait --json"

@@ -231,6 +231,7 @@ def test_an_unproven_read_can_miss_a_target_and_never_meets_one(target, code, wo
     assert (collected(run)["valid"], collected(run)["finished"]) == (code == 0, True)
 
 
+@pytest.mark.starts_jobs
 def test_an_overlay_on_memory_meets_no_target():
     Path("small").mkdir()
     script = f"""mount -t tmpfs tmpfs small; cd small; mkdir lower upper work merged

@@ -50,6 +50,7 @@ def page_in_browser(path):
 
 
 @pytest.mark.parametrize("nodes", [1, 10_000])
+@pytest.mark.slow
 def test_the_page_is_readable_at_any_scale(nodes):
     settings = f"nodes={nodes} engine=orbax,raw checkpoints=2 model=llama3-70b bytes_in_flight=0"
     run = make_run("run", settings, node_share=lambda n, _: 1 if n == 7 else 0.5 + n % 10 / 100)
@@ -74,6 +75,7 @@ def test_the_page_is_readable_at_any_scale(nodes):
     assert (run / "report.html").stat().st_size < 500_000
 
 
+@pytest.mark.slow
 def test_the_page_of_a_sweep_opens_with_the_answer_and_plots_the_steps():
     run = make_run(
         "run", "train_step=1s", ["ocdbt=true,false"], lost=lambda v, n: 9 - 8 * v + n / 50
@@ -90,6 +92,7 @@ def test_the_page_of_a_sweep_opens_with_the_answer_and_plots_the_steps():
     assert places == sorted(places) and places[0] < 200
 
 
+@pytest.mark.slow
 def test_the_pages_of_a_study_a_comparison_and_a_history():
     synthetic(
         lambda nodes: min(nodes, 900), "--vary nodes=1,1000,2000 --checkpoints 5 --engine raw"
@@ -109,6 +112,7 @@ def test_the_interval_is_not_that_of_the_raw_ceiling():
     assert "Each node (orbax)" in (run / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_failed_run_leads_with_its_cause_and_text_stays_text():
     run = make_run("run")
     failure = {"status": "failed", "error": MARKUP}

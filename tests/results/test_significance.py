@@ -60,6 +60,7 @@ def gate_fails(base, new):
 
 @pytest.mark.parametrize("spread", [0.1, 0.2])
 @pytest.mark.parametrize("count", [3, 5, 10])
+@pytest.mark.slow
 def test_a_gate_passes_like_runs(times, count, spread):
     def run():
         return result("orbax", times(count, spread), times(count, spread))
@@ -79,6 +80,7 @@ def nights(random, between, within, slowdowns):
 
 
 @pytest.mark.parametrize(("between", "within"), [(0, 0.2), (0.05, 0.1), (0.1, 0.2), (0.15, 0.1)])
+@pytest.mark.slow
 def test_like_nights_seldom_fail_and_seldom_cannot_tell(between, within):
     random = np.random.default_rng(21)
     sixth = [nights(random, between, within, [1] * 6)[-1] for _ in range(200)]
@@ -102,6 +104,7 @@ def test_a_gate_catches_a_fall_of_30_percent_in_one_phase(times):
 
 @pytest.mark.parametrize("has_loop", [True, False])
 @pytest.mark.parametrize(("variants", "count"), [(7, 3), (7, 5), (7, 10), (64, 5)])
+@pytest.mark.slow
 def test_tune_keeps_the_settings_among_identical_variants(times, variants, count, has_loop):
     asked = asked_by(plan_of("mtbf=24h"))
     names = ["orbax", *(f"orbax {n}" for n in range(1, variants))]

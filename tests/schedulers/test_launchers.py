@@ -22,6 +22,8 @@ from tests.support import (
     with_own_mounts,
 )
 
+pytestmark = pytest.mark.starts_jobs
+
 LIBRARIES = {"openmpi": "libmpi.so.40", "impi-rt": "libmpi.so.12"}
 
 

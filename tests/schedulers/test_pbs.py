@@ -117,6 +117,7 @@ def test_a_server_without_history(monkeypatch, job, number, code):
 
 
 @pytest.mark.parametrize("name", ["dependent-of-failed", "finished-ok"])
+@pytest.mark.starts_jobs
 def test_no_state_counts_as_success(monkeypatch, name):
     as_ours = r"""s/"[0-9]+\.pbs1":/"6.pbs1":/; /Job_Name/s/\w+\.sh/'"$(<name)"'/"""
     qsub = f'[[ -e name ]] || echo "$2" >name; {replay("qsub-reply", 0)}'
@@ -126,6 +127,7 @@ def test_no_state_counts_as_success(monkeypatch, name):
     hpcckpt("status run").expect(1, "failed")
 
 
+@pytest.mark.starts_jobs
 def test_a_silent_server_causes_no_second_submission(monkeypatch):
     qsub = f"echo >>submitted; {replay('qsub-reply', 0)}"
     stand_ins(monkeypatch, qsub=qsub, qstat=replay("server-down", 255), qselect="exit 255")
@@ -135,6 +137,7 @@ def test_a_silent_server_causes_no_second_submission(monkeypatch):
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.starts_jobs
 def test_a_qstat_that_answers_from_an_old_cache_loses_no_job(home, by_hand):
     for state in ("busy", "old-cache"):
         (home / state).touch()
@@ -163,6 +166,7 @@ def test_the_users_value_of_a_resource_wins():
 @pytest.mark.parametrize(
     ("name", "words"), [("bad-queue", "Unknown queue"), ("bad-resource", "Unknown resource")]
 )
+@pytest.mark.starts_jobs
 def test_a_refused_write_leaves_nothing(monkeypatch, name, words):
     stand_ins(monkeypatch, qsub=replay(f"qsub-{name}", 170))
     hpcckpt(f"submit {POLARIS} --run-dir run --skip-checks").expect(2, words)
@@ -188,12 +192,14 @@ def home(monkeypatch):
     until(lambda: all('"F"' in job.read_text() for job in (home / "jobs").iterdir()))
 
 
+@pytest.mark.starts_jobs
 def test_polaris_from_submit_to_report(home):
     report = hpcckpt(f"submit {POLARIS} {SMALL} --run-dir run --wait --json").expect(0).json
     assert report["hpc"] and report["results"][0]["read"]["verified"]
     assert [record["job_id"][:9] for record in records("run")] == ["1.polaris", "2.polaris"]
 
 
+@pytest.mark.starts_jobs
 def test_the_lines_that_render_prints(home):
     out = hpcckpt(f"render {POLARIS} {QUICK} --queue capacity --no-hpc --run-dir 'a b%#'").out
     shell("bash", "-ec", "\n".join(line for line in out.splitlines() if line[:2] == "  ")).expect(0)
@@ -203,6 +209,7 @@ def test_the_lines_that_render_prints(home):
 
 
 @pytest.mark.parametrize("queue", ["debug", "capacity"])
+@pytest.mark.starts_jobs
 def test_a_refused_read_job_is_queued_later_and_only_once(home, queue):
     for limit in ("busy", "one-job-limit"):
         (home / limit).touch()
@@ -216,6 +223,7 @@ def test_a_refused_read_job_is_queued_later_and_only_once(home, queue):
     assert len(os.listdir(home / "jobs")) == 2
 
 
+@pytest.mark.starts_jobs
 def test_a_job_that_was_queued_by_hand_is_not_queued_again(home):
     (home / "busy").touch()
     run = rendered(f"{POLARIS} {QUICK} --queue capacity")
@@ -223,6 +231,7 @@ def test_a_job_that_was_queued_by_hand_is_not_queued_again(home):
     hpcckpt("submit run").expect(0, "the read job: 2.polaris", "after 1.polaris")
 
 
+@pytest.mark.starts_jobs
 def test_a_failed_module_stops_the_job_names_its_line_and_no_read_starts(home):
     (home / "broken-modules").touch()
     outcome = hpcckpt(f"submit {POLARIS} {QUICK} --queue capacity --run-dir run --wait")
@@ -230,6 +239,7 @@ def test_a_failed_module_stops_the_job_names_its_line_and_no_read_starts(home):
     assert [record["phase"] for record in records("run")] == ["write"]
 
 
+@pytest.mark.starts_jobs
 def test_a_failed_daos_mount_does_not_benchmark_tmp(home, monkeypatch):
     Path("aurora.toml").write_text(
         'extends = "alcf-aurora"\nnode_cpus = 32\n[with_daos]\nextra_launcher_args = []\n'
@@ -267,6 +277,7 @@ def test_the_comment_of_a_hold_is_shown_only_while_it_lasts(letter, substate, ho
     ("cause", "may_have_queued"),
     [("Connection refused", False), ("Connection timed out", True), ("Connection reset", True)],
 )
+@pytest.mark.starts_jobs
 def test_only_a_refused_connection_has_certainly_queued_nothing(
     monkeypatch, cause, may_have_queued
 ):
@@ -284,6 +295,7 @@ def test_doctor_fails_while_the_server_is_down(monkeypatch):
     hpcckpt(f"doctor --site pbs {QUICK}").expect(1, "PBS does not answer")
 
 
+@pytest.mark.starts_jobs
 def test_no_job_waits_for_one_that_pbs_has_forgotten(home):
     for state in ("busy", "no-history"):
         (home / state).touch()
@@ -307,6 +319,7 @@ def queued_study(home, sizes="1MiB,2MiB", *words):
 
 
 @pytest.mark.parametrize("history", ["history", "no-history"])
+@pytest.mark.starts_jobs
 def test_a_study_replaces_the_jobs_that_wait_for_a_deleted_one(home, history):
     (home / history).touch()
     first, *_ = queued_study(home, "1MiB,2MiB", "--one-job")
@@ -317,6 +330,7 @@ def test_a_study_replaces_the_jobs_that_wait_for_a_deleted_one(home, history):
     hpcckpt("submit study --skip-checks --wait").expect(0)
 
 
+@pytest.mark.starts_jobs
 def test_cancel_names_the_runs_that_pbs_removes_too(home):
     queued_study(home, "1MiB,2MiB,3MiB")
     outcome = hpcckpt("cancel", next(Path("study").glob("02-*"))).expect(0, "this one: size=3MiB.")
@@ -325,6 +339,7 @@ def test_cancel_names_the_runs_that_pbs_removes_too(home):
     assert "will not start" not in hpcckpt("cancel study").expect(0).out
 
 
+@pytest.mark.starts_jobs
 def test_a_second_try_leaves_the_read_that_later_runs_wait_for(home):
     write, read, *_ = queued_study(home)
     failed = json.loads((home / "jobs" / write).read_text()) | {"job_state": "F", "Exit_status": 1}
@@ -345,6 +360,7 @@ def test_a_job_that_is_released_while_pbs_is_asked_is_no_orphan(monkeypatch):
     assert not state.is_stuck
 
 
+@pytest.mark.starts_jobs
 def test_a_study_that_waits_shows_the_jobs_that_it_has_just_queued(home):
     line = f"study {POLARIS} --engine raw --checkpoints 1 --nodes 1 --queue capacity --skip-checks"
     outcome = hpcckpt(f"{line} --vary size=1MiB,2MiB --one-job --wait").expect(0)

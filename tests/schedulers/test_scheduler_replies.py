@@ -327,6 +327,7 @@ def test_a_cause_that_lands_while_the_scheduler_is_asked_is_kept(slurm, monkeypa
     hpcckpt("status run").expect(1, "it got error")
 
 
+@pytest.mark.starts_jobs
 def test_a_local_job_that_runs_out_of_time_says_so():
     Path("slow.toml").write_text('extends = "local"\nextra_setup = ["sleep 60 & wait"]')
     outcome = hpcckpt(f"run {QUICK} --site slow.toml --walltime 2s --skip-checks")
@@ -433,6 +434,7 @@ def test_verbose_shows_each_outside_command_and_its_reply(monkeypatch, line):
     assert "+ sbatch" not in hpcckpt("submit --site slurm --skip-checks").text
 
 
+@pytest.mark.starts_jobs
 def test_a_launch_notes_the_name_of_its_job(monkeypatch):
     monkeypatch.setenv("PBS_JOBNAME", "renamed")
     run = rendered(f"{QUICK} --python false")

@@ -22,7 +22,7 @@ from tests.support import (
 )
 from tests.workload.test_models import write_safetensors
 
-pytestmark = pytest.mark.xdist_group("slurm")
+pytestmark = [pytest.mark.starts_jobs, pytest.mark.xdist_group("slurm")]
 MIB = 2**20
 
 

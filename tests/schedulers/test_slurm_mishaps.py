@@ -18,7 +18,7 @@ from tests.support import (
     until,
 )
 
-pytestmark = pytest.mark.xdist_group("slurm")
+pytestmark = [pytest.mark.starts_jobs, pytest.mark.xdist_group("slurm")]
 
 
 def edit(script, old, new):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import QUICK, records, until
 
-pytestmark = pytest.mark.xdist_group("slurm")
+pytestmark = [pytest.mark.starts_jobs, pytest.mark.xdist_group("slurm")]
 
 
 def hosts_of_each_launch():

@@ -29,6 +29,7 @@ def write(config):
 
 
 @needs_torch
+@pytest.mark.starts_jobs
 def test_a_quantized_mixture_of_experts_stacks_scales_and_runs():
     write(MIXTRAL | {"quantization_config": {"quant_method": "awq", "bits": 4}})
     stacked, apart = datasize("--model ."), datasize("--model . --no-stacked")
@@ -47,6 +48,7 @@ def test_a_quantized_mixture_of_experts_stacks_scales_and_runs():
 
 
 @needs_torch
+@pytest.mark.slow
 def test_a_models_own_code_is_never_run():
     Path("mine.py").write_text(f"open({os.path.abspath('ran')!r}, 'w')")
     own_code = {"auto_map": {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}}

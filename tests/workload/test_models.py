@@ -214,6 +214,7 @@ def test_an_orbax_checkpoint_is_taken_as_the_whole_state(ocdbt):
     assert "made-up values in the shapes of" in hpcckpt("datasize --model step").out
 
 
+@pytest.mark.starts_jobs
 def test_every_engine_takes_every_dtype_and_odd_shapes_onto_other_ranks():
     kinds = [
         "BOOL",
