@@ -1,5 +1,6 @@
 """Writes a run directory: the plan, the settings, and the job scripts from their templates."""
 
+import functools
 import json
 import re
 import shlex
@@ -89,16 +90,7 @@ def scripts(run: RunDir) -> dict[str, str]:
     scheduler.check_paths()
     launcher = find_launcher(plan)
     own = Path(plan.site.template) if plan.site.template else None
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([*([own.parent] if own else []), data_folder("templates")]),
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: value if isinstance(value, Code) else shlex.quote(str(value)),
-        comment_start_string="{##",  # Bash's ${#array[@]} would open a comment.
-        comment_end_string="##}",
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters |= {"code": Code, "quoted": shlex.quote}
+    environment = _environment(own.parent) if own else _shipped_environment()
     try:
         if own and not own.is_file():
             raise jinja2.TemplateError("there is no such file")
@@ -127,6 +119,23 @@ def scripts(run: RunDir) -> dict[str, str]:
         read_args=json.dumps(plan.stamped_args("read")),
     )
     return rendered
+
+
+def _environment(*own_folders: Path) -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([*own_folders, data_folder("templates")]),
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: value if isinstance(value, Code) else shlex.quote(str(value)),
+        comment_start_string="{##",  # Bash's ${#array[@]} would open a comment.
+        comment_end_string="##}",
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"code": Code, "quoted": shlex.quote}
+    return environment
+
+
+_shipped_environment = functools.cache(_environment)  # A study compiles its templates only once.
 
 
 def _context(run: RunDir, job: Script, launcher: FoundLauncher) -> dict[str, object]:
