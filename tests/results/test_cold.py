@@ -346,6 +346,7 @@ UNEVICTED = CACHED | {"eviction": Eviction.NONE}
     ],
 )
 def test_advice_can_work_where_it_is_given(filesystem, settings, evidence, cures):
+    settings += " evict=none" * (evidence is UNEVICTED)
     run = make_run("run", f"size=64MiB {settings}", filesystem=filesystem, **evidence)
     message = message_of(collected(run), "cold_read")
     assert message and ",".join(cure for cure in CURES if cure in message) == cures
