@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.jobs.test_study import synthetic
 from tests.support import (
     checkpoint_folder,
     collected,
+    edit_json,
     executable,
     hpcckpt,
     message_of,
@@ -49,9 +51,10 @@ def test_thousands_of_tiny_files():
 
 @pytest.mark.starts_jobs
 def test_a_throttled_disk():
-    line = "run --engine raw --size 16MiB --checkpoints 1 --json --python"
-    report = hpcckpt(line, python_with(throttled(seconds_per_mib=0.15))).expect(0).json
-    assert limits(report) == [("storage", "storage")]
+    line = "run --engine raw,orbax-direct --size 16MiB --checkpoints 1 --json --python"
+    report = hpcckpt(line, python_with(throttled(seconds_per_mib=0.25))).expect(0).json
+    assert limits(report) == [("storage", "storage")] * 2
+    assert report["results"][0]["write"]["changes"] == []  # This machine has no more nodes.
 
 
 @pytest.mark.xdist_group("slurm")
@@ -65,7 +68,7 @@ def test_one_throttled_node(cluster):
     assert message_of(report, "slow_node").startswith("n2 took")
 
 
-def diagnosed(seconds, cpu, busy=0.2, stages=None, engines="orbax,raw"):
+def diagnosed(seconds, cpu, busy=0.2, stages=None, engines="orbax,raw", striping=""):
     """The first engine's write, on 8 ranks with 64 cores. `cpu` is each engine's share of those."""
 
     def fields(_, variant):
@@ -78,31 +81,72 @@ def diagnosed(seconds, cpu, busy=0.2, stages=None, engines="orbax,raw"):
         }
 
     run = make_run("run", f"engine={engines}", seconds=lambda _, v, n: seconds[v], fields=fields)
-    write = hpcckpt("collect --json", run).expect(0).json["results"][0]["write"]
-    return f"{write['limited_by']}: {write['why']}"
+    record = run / "invocations/001-write/metadata.json"
+    edit_json(record, lambda fields: fields.update(striping=striping))
+    return hpcckpt("collect --json", run).expect(0).json["results"][0]["write"]
 
 
 @pytest.mark.parametrize(
-    ("case", "words"),
+    ("case", "limit"),
     [
-        ({"seconds": [60, 10], "cpu": [0.6, 0.01]}, "client-cpu: the ranks used 60% of their 64"),
+        ({"seconds": [60, 10], "cpu": [0.6, 0.01]}, "client-cpu"),
         ({"seconds": [11, 10], "cpu": [0.02, 0.01]}, "storage"),
+        ({"seconds": [10, 11], "cpu": [0.01, 0.02], "engines": "raw,orbax"}, "storage"),
         ({"seconds": [60, 10], "cpu": [0.02, 0.01]}, "unclear"),  # The storage can do more.
-        ({"seconds": [60], "cpu": [0.12], "engines": "orbax"}, "unclear"),  # One thread a rank.
+        ({"seconds": [10, 60], "cpu": [0.02, 0.01]}, "unclear"),  # raw was no ceiling.
+        ({"seconds": [11, 10], "cpu": [0.02, 0.9]}, "unclear"),  # raw was short of CPU.
+        ({"seconds": [11, 10], "cpu": [0.12, 0.01]}, "unclear"),  # One thread a rank.
+        # Idle cores alone are no evidence.
+        ({"seconds": [60], "cpu": [0.003], "engines": "orbax"}, "unclear"),
+        ({"seconds": [60], "cpu": [0.003], "engines": "raw"}, "unclear"),
         # Two ranks of the eight work, each with a thread at full speed.
-        ({"seconds": [60], "cpu": [0.03], "engines": "orbax replicas=4"}, "unclear"),
-        ({"seconds": [60], "cpu": [0.003], "engines": "orbax replicas=4"}, "storage"),
-        ({"seconds": [0.5], "cpu": [0.01], "engines": "orbax"}, "unclear"),  # Fixed costs.
-        ({"seconds": [9], "cpu": [0.2], "busy": 1, "engines": "raw"}, "unclear"),  # Crowded out.
-        ({"seconds": [9, 9], "cpu": [0.02] * 2, "stages": {"copy": 0.6, "transfer": 0.4}}, "uncl"),
+        ({"seconds": [9, 9], "cpu": [0.03, 0.003], "engines": "orbax,raw replicas=4"}, "unclear"),
+        ({"seconds": [9, 9], "cpu": [0.003] * 2, "engines": "orbax,raw replicas=4"}, "storage"),
+        ({"seconds": [9, 9], "cpu": [0.11, 0.2], "busy": 1}, "unclear"),  # Crowded out.
+        (
+            {"seconds": [9, 9], "cpu": [0.02] * 2, "stages": {"copy": 0.6, "transfer": 0.4}},
+            "unclear",
+        ),
         (
             {"seconds": [9, 3], "cpu": [0.02] * 2, "stages": {"transfer": 0.4, "commit": 0.6}},
-            "meta",
+            "metadata",
         ),
     ],
 )
-def test_it_names_a_cause_only_on_evidence(case, words):
-    assert diagnosed(**case).startswith(words)
+def test_it_names_a_cause_only_on_evidence(case, limit):
+    assert diagnosed(**case)["limited_by"] == limit
+
+
+@pytest.mark.parametrize(
+    ("nodes", "striping", "advised"),
+    [
+        (2, "stripe_count: 1 stripe_size: 1048576 pattern: raid0 stripe_offset: -1", [2]),
+        (2, "stripe_count: -1 stripe_size: 1048576 pattern: raid0 stripe_offset: -1", []),
+        (64, "stripe_count: 1 stripe_size: 1048576 pattern: raid0 stripe_offset: -1", []),
+        (64, "stripe_count: -1 stripe_size: 1048576 pattern: raid0 stripe_offset: -1", [1]),
+        (2, "lcm_entry_count: 2 stripe_count: 1 stripe_size: 1048576 stripe_count: 8", []),
+        (2, "", []),
+    ],
+)
+def test_striping_advice_suits_a_file_for_each_rank(nodes, striping, advised):
+    write = diagnosed([11, 10], [0.02, 0.01], engines=f"orbax,raw nodes={nodes}", striping=striping)
+    assert [each["stripe_count"] for each in write["changes"] if "stripe_count" in each] == advised
+
+
+def test_in_a_study_a_flat_curve_is_evidence_of_storage():
+    def fields(*_):
+        return {"stages": {"transfer": 1000}, "cores": 64, "cpu_seconds": 1}
+
+    study = synthetic(lambda nodes: min(nodes, 2), "--vary nodes=1,2,4 --engine raw", fields=fields)
+    assert [limits(run)[0][0] for run in study["runs"]] == ["unclear", "storage", "storage"]
+
+
+def test_only_the_nodes_that_held_the_others_up_are_blamed():
+    def share(node, number):
+        return [0.11, 0.13, 1, 0.2][node] * (1 - (node + number) % 3 / 50)
+
+    report = collected(make_run("run", "nodes=4", seconds=lambda *_: 9, node_share=share))
+    assert report["results"][0]["write"]["slow_nodes"] == ["x2"]
 
 
 def test_a_run_without_the_records_is_unclear():

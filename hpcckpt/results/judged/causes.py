@@ -1,17 +1,22 @@
-"""Names what limited a rate. A cause is one function here, and the first that holds decides."""
+"""Names what limited a rate. A cause is one function here, and the first that holds decides.
+
+Each needs evidence that could have come out otherwise.
+"""
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from hpcckpt.engines import CEILING
 from hpcckpt.engines.spec import Limit
 from hpcckpt.plan.plan import Phase
 from hpcckpt.results.judged.cures import larger_size, more_nodes, without_nodes
-from hpcckpt.results.judged.run import Cause, JudgedRun, JudgedVariant
+from hpcckpt.results.judged.run import Cause, JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.statements import Cure, Statement
 from hpcckpt.results.measured.timings import Timings
+from hpcckpt.storage.filesystems.lustre import better_stripe_count
 from hpcckpt.storage.stages import Stage
 
 _SLOW_NODES_SHARE = 0.3  # Of a step.
@@ -28,6 +33,7 @@ class Case(NamedTuple):
     run: JudgedRun
     variant: JudgedVariant
     phase: Phase
+    saturated_by: int | None = None  # In a study, more nodes than this were shown to add nothing.
 
     def cause(self, limit: Limit, words: str, *cures: Cure, **figures: object) -> Cause:
         """The engine's own cures come first. A template may name the step and the CPU's use."""
@@ -50,9 +56,13 @@ class Case(NamedTuple):
         return self.timings.headline or 0
 
     @property
+    def peers(self) -> list["Case"]:
+        """All the variants, in this phase."""
+        return [Case(self.run, variant, self.phase) for variant in self.run.variants]
+
+    @property
     def fastest(self) -> "Case":
-        """Of all the variants, in this phase."""
-        return max((self._replace(variant=v) for v in self.run.variants), key=lambda c: c.rate)
+        return max(self.peers, key=lambda case: case.rate)
 
     def share_of(self, *stages: Stage) -> float:
         return sum(self.timings.stages.get(stage, 0) for stage in stages) / self.seconds
@@ -70,11 +80,22 @@ class Case(NamedTuple):
         return self.ranks if is_shared else math.ceil(layout.shards / layout.devices_per_rank)
 
 
+Saturation = Mapping[tuple[str, Phase], int]  # `Case.saturated_by`, by variant and phase.
 _RULES: list[Callable[[Case], Cause | None]] = []
 
 
-def cause_of(run: JudgedRun, variant: JudgedVariant, phase: Phase) -> Cause:
-    return next(found for rule in _RULES if (found := rule(Case(run, variant, phase))))
+def with_causes(run: JudgedRun, saturation: Saturation | None = None) -> JudgedRun:
+    """For a sound run."""
+
+    def explained(variant: JudgedVariant, phase: Phase) -> JudgedPhase:
+        case = Case(run, variant, phase, (saturation or {}).get((variant.name, phase)))
+        cause = next(found for rule in _RULES if (found := rule(case)))
+        return replace(variant.phase(phase), cause=cause)
+
+    variants = [
+        replace(v, write=explained(v, "write"), read=explained(v, "read")) for v in run.variants
+    ]
+    return replace(run, variants=variants)
 
 
 def _rule(function: Callable[[Case], Cause | None]) -> Callable[[Case], Cause | None]:
@@ -141,8 +162,13 @@ def _client_cpu(case: Case) -> Cause | None:
     return case.cause("client-cpu", words, more_nodes(case.run.asked, "for more cores"), **figures)
 
 
-def _waited_for_storage(case: Case) -> bool:
-    """Whether its time went to moving bytes, with CPU to spare."""
+def _could_be_storage(case: Case) -> bool:
+    """Its time went to moving bytes, with CPU to spare, and no variant was much faster.
+
+    That alone is no evidence: an engine that waits for each small read in turn looks the same.
+    """
+    if case.rate < _NEAR * case.fastest.rate or case.timings.cpu_share is None:
+        return False
     # Idle ranks must not hide how busy the others are.
     own = (case.timings.cpu_share or 0) * case.ranks / case.working_ranks
     cores_of_a_rank = own * (case.timings.cores or 0) / case.ranks
@@ -154,15 +180,39 @@ def _waited_for_storage(case: Case) -> bool:
     return has_cpu_to_spare and share >= 0.7 and not was_crowded_out
 
 
+def _striping(case: Case) -> list[Cure]:
+    measured, files = case.run.measured, case.run.asked.layouts["write"].ranks
+    count = better_stripe_count(measured.machine.striping, files) if measured.machine else None
+    return [Cure({"stripe_count": count}, "which suits a file for each rank")] if count else []
+
+
 @_rule
-def _storage(case: Case) -> Cause | None:
-    has_ceiling = any(each.variant.measured.is_ceiling for each in (case, case.fastest))
-    if not (_waited_for_storage(case) and case.rate >= _NEAR * case.fastest.rate):
+def _as_fast_as_the_ceiling(case: Case) -> Cause | None:
+    """Two engines that work quite differently have met the same limit."""
+    is_ceiling = case.variant.measured.is_ceiling
+    others = [each for each in case.peers if each.variant.measured.is_ceiling != is_ceiling]
+    other = next(filter(_could_be_storage, others), None)
+    if not (other and _could_be_storage(case)):
         return None
-    if not (case.seconds >= _LONG_ENOUGH or has_ceiling):
+    engine, ceiling = (other, case) if is_ceiling else (case, other)
+    return case.cause(
+        "storage",
+        "{engine} reached {share:.0%} of {ceiling}'s rate, and both had CPU to spare.",
+        *_striping(case),
+        more_nodes(case.run.asked, "to tell the servers from the nodes' links"),
+        engine=engine.variant.name,
+        ceiling=ceiling.variant.name,
+        share=engine.rate / ceiling.rate,
+    )
+
+
+@_rule
+def _more_nodes_added_nothing(case: Case) -> Cause | None:
+    is_telling = case.seconds >= _LONG_ENOUGH or case.variant.measured.is_ceiling
+    if not (case.saturated_by and is_telling and _could_be_storage(case)):
         return None
-    words = "its time went to moving bytes, and " + _CPU_USE + "."
-    return case.cause("storage", words, more_nodes(case.run.asked, "to see if the rate grows"))
+    words = "more than {nodes:count node} added little, and " + _CPU_USE + "."
+    return case.cause("storage", words, *_striping(case), nodes=case.saturated_by)
 
 
 @_rule
@@ -180,6 +230,8 @@ def _nothing_stands_out(case: Case) -> Cause:
         cures.append(
             Cure({"engine": (*settings.engine, CEILING)}, "to see what the storage can do")
         )
+    if _could_be_storage(case):
+        cures += [*_striping(case), more_nodes(case.run.asked, "to see if the rate grows")]
     figures = {"stage": longest, "share": stages[longest] / case.seconds}
     return case.cause(
         "unclear", words + ".", *cures, working=case.working_ranks, ranks=case.ranks, **figures

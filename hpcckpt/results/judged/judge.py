@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from hpcckpt.plan.plan import PHASES, Phase
 from hpcckpt.results.judged import cold, interval, tuning
-from hpcckpt.results.judged.causes import cause_of
+from hpcckpt.results.judged.causes import with_causes
 from hpcckpt.results.judged.checks import run_checks
 from hpcckpt.results.judged.cold_cures import cure_for
 from hpcckpt.results.judged.final_read import read_is_final
@@ -61,14 +61,6 @@ def _variant(
 
 
 def _with_advice(run: JudgedRun) -> JudgedRun:
-    variants = [
-        replace(
-            each,
-            write=replace(each.write, cause=cause_of(run, each, "write")),
-            read=replace(each.read, cause=cause_of(run, each, "read")),
-            intervals=interval.advise(each.measured, run.asked),
-        )
-        for each in run.variants
-    ]
+    variants = [replace(v, intervals=interval.advise(v.measured, run.asked)) for v in run.variants]
     ranking = tuning.rank(run.measured.variants, run.asked) if run.asked.is_sweep else None
-    return replace(run, variants=variants, tuning=ranking)
+    return with_causes(replace(run, variants=variants, tuning=ranking))

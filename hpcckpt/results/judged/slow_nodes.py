@@ -11,6 +11,8 @@ _SLOW = 1.25  # Times the other nodes' seconds.
 _LEAST_COST = 0.1  # Seconds of each step. Less is within the jitter of a barrier.
 _WORTH_A_DOUBT = 2.0  # A node that seems this slow is named even if the test cannot tell.
 _LIKE_SHARE = 0.85  # A node that moved less than this of the most had an easier task.
+# A node with less than this of the slowest one's delay was done long before, and held nothing up.
+_SHARE_OF_THE_DELAY = 0.5
 _NODES_LISTED = 100
 
 
@@ -39,7 +41,9 @@ def node_times(timed: Sequence[TimedStep], tests_of_each_node: int) -> NodeTimes
 
     steps = [peers for peers in map(_peers, timed) if len(peers) > 1]
     found = _test_slow_ones(steps, len(means) * tests_of_each_node)
-    slow = [host for host, difference in found.items() if difference.is_longer]
+    delays = {host: each.ratio - 1 for host, each in found.items() if each.is_longer}
+    least = _SHARE_OF_THE_DELAY * max(delays.values(), default=0)
+    slow = [host for host, delay in delays.items() if delay >= least]
     doubtful = [host for host, difference in found.items() if difference.ratio >= _WORTH_A_DOUBT]
     hosts = slow or doubtful[:1]
     if not hosts or (cost := _cost(steps, set(hosts))) < _LEAST_COST:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hpcckpt.plan.study import Member, describe
+from hpcckpt.results.judged.causes import with_causes
 from hpcckpt.results.judged.run import JudgedRun
 from hpcckpt.results.judged.scaling import Curve, curves
 from hpcckpt.results.judged.statements import Statement
@@ -22,7 +23,21 @@ def judge_study(runs: Members, lost: Sequence[str]) -> JudgedStudy:
     """`lost` says why its other runs cannot be opened."""
     own = [Finding("damaged_record", "error", Statement("{why}", why=why)) for why in lost]
     verdict = Verdict.on_all([(member.name, run.verdict) for member, run in runs], own)
-    return JudgedStudy(runs, verdict, curves([(_all_but_nodes(m), run) for m, run in runs]))
+    scaling = curves([(_all_but_nodes(member), run) for member, run in runs])
+    return JudgedStudy([(m, _explained(run, scaling)) for m, run in runs], verdict, scaling)
+
+
+def _explained(run: JudgedRun, scaling: Sequence[Curve]) -> JudgedRun:
+    """A curve that has flattened is evidence that a run by itself does not have."""
+    saturation = {
+        (curve.variant, curve.phase): curve.saturation_nodes
+        for curve in scaling
+        for point in curve.points
+        if point.run_dir == run.run_dir
+        and curve.saturation_nodes
+        and point.nodes >= curve.saturation_nodes
+    }
+    return with_causes(run, saturation) if saturation and run.verdict.is_sound else run
 
 
 def _all_but_nodes(member: Member) -> str:

@@ -10,6 +10,7 @@ from hpcckpt.errors import Failure
 from hpcckpt.storage.filesystems.room import Room
 
 COMMAND = "lfs"
+_FEW_OSTS, _MANY_FILES = 16, 256
 # Used, soft limit, hard limit and grace: first in KiB, then in files. A star marks a use over its
 # limit. Brackets mark one that leaves out a target which is down, so more room may be claimed.
 _USE = r"\s+\[?(\d+)\*?\]?\*?\s+(\d+)\s+(\d+)\s+\S+"
@@ -31,6 +32,19 @@ def set_striping(folder: Path, count: int, size: int) -> None:
 def striping_of(folder: Path) -> str:
     reply = call(COMMAND, "getstripe", "-d", str(folder))
     return " ".join(reply.out.split()) if reply.ok else ""
+
+
+def better_stripe_count(striping: str, files: int) -> int | None:
+    """For so many large files, where `striping_of` gave a plain layout that does not suit them.
+
+    Lustre's manual advises the fewest stripes that suffice, since more cost locks. A few files need
+    several each to reach enough OSTs, and many files reach them all with one.
+    """
+    counts = re.findall(r"stripe_count: (-?\d+)", striping)
+    count = int(counts[0]) if len(counts) == 1 and "lcm_entry_count" not in striping else 0
+    if 0 < count * files < _FEW_OSTS:
+        return -(-_FEW_OSTS // files)
+    return 1 if count not in (0, 1) and files >= _MANY_FILES else None
 
 
 def quotas(folder: Path) -> list[Room]:
