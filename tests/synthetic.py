@@ -37,16 +37,22 @@ def add_records(
     lost=lambda *_: 1.0,
     node_share=_usual_share,
     fields=lambda *_: {},
+    hosts=None,
+    source="",
+    warm=(),
     **seen,
 ):
     """`seconds(phase, variant, checkpoint)` times the steps, and `node_share(node, checkpoint)` of
     that is a node's own. `lost(variant, checkpoint)` is what training loses, under a train step.
-    `fields(phase, variant)` overrides the steps' other fields. `seen` sets the cache evidence.
+    `fields(phase, variant)` overrides the steps' other fields. `seen` sets the cache evidence,
+    and the variants in `warm` read from the cache. `hosts` replaces the planned number of nodes.
     """
     plan, clock = run.plan, start or START + timedelta(days=next(_days))
     for phase in ("write", "read"):
         layout, launch = plan.layout(phase), run.new_launch(phase)
+        layout = msgspec.structs.replace(layout, nodes=hosts or layout.nodes)
         record = record_of(launch, layout, clock, filesystem)
+        record.filesystem = Mount(filesystem, source)
         share = plan.write.padded_bytes // layout.nodes
         cache = None
         if phase == "read":
@@ -77,7 +83,8 @@ def add_records(
                 )
                 step = msgspec.structs.replace(step, **fields(phase, variant))
                 times = [took * node_share(node, number) for node in range(layout.nodes)]
-                launch.add_step(record, step, [NodeSample(t, share, 0, cache) for t in times])
+                own = cache._replace(resident_bytes=share) if cache and variant in warm else cache
+                launch.add_step(record, step, [NodeSample(t, share, 0, own) for t in times])
                 clock += timedelta(seconds=took)
         record.status, record.invocation_end_time = "ok", clock
         launch.save(record)

@@ -31,6 +31,7 @@ def _described(run: JudgedRun) -> dict[str, object]:
         **run.asked.shared_settings,
         **run.measured.versions,
         "filesystem": storage.type if storage else "",
+        "mount": run.measured.mount,
         "checkpoint_folder": settings.checkpoint_folder.replace(settings.run_dir, "RUN"),
         "mount_options": machine.mount_options if machine else "",
         "striping": machine.striping if machine else "",

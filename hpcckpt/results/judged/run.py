@@ -101,6 +101,15 @@ class JudgedRun:
         """Whether no other run is known to have used the file system at the same time."""
         return not self.measured.overlaps
 
+    def holds(self, phase: JudgedPhase) -> bool:
+        """Whether its rate stands. A read that was not cold enough spoils only its own."""
+        is_too_warm = phase.cache == "warm" or (
+            phase.is_upper_bound and self.asked.settings.require_cold
+        )
+        others = [each for each in self.verdict.findings if each.check != "cold_read"]
+        is_sound = self.verdict._replace(findings=others).is_sound
+        return is_sound and not is_too_warm and bool(phase.timings.bytes_over_time)
+
     def reads(self, cache: str) -> list[JudgedVariant]:
         """The variants whose complete read was so."""
         return [each for each in self.variants if self.measured.read and each.read.cache == cache]

@@ -1,5 +1,7 @@
 """How a rate grows with the number of nodes, and where it stops growing."""
 
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -44,8 +46,9 @@ class Curve(msgspec.Struct, frozen=True):
 class _Key(NamedTuple):
     engine: str
     variant: str
-    group: str
     phase: Phase
+    group: str
+    mount: str
 
 
 class _OnCurve(NamedTuple):
@@ -54,29 +57,37 @@ class _OnCurve(NamedTuple):
 
 
 def curves(grouped: Sequence[tuple[str, JudgedRun]]) -> list[Curve]:
-    """One curve for each variant and phase of each group of runs. Of one size, the last counts."""
+    """One curve for each group of runs on one file system. Of one size, the last run counts."""
     by_curve: dict[_Key, dict[int, _OnCurve]] = {}
-    for group, run in grouped:
-        # A run that shared the file system would bend the curve.
-        for variant in run.variants if run.verdict.is_sound and run.was_alone else ():
-            for phase, (_, nodes) in zip(PHASES, run.asked.entry.jobs, strict=False):
-                if variant.phase(phase).timings.bytes_over_time:
-                    key = _Key(variant.measured.engine, variant.name, group, phase)
-                    by_curve.setdefault(key, {})[nodes] = _OnCurve(run, variant.phase(phase))
+    for (group, run), phase in itertools.product(grouped, PHASES):
+        for variant in run.variants if (nodes := _nodes_on_curve(run, phase)) else ():
+            if run.holds(variant.phase(phase)):
+                key = _Key(variant.measured.engine, variant.name, phase, group, run.measured.mount)
+                by_curve.setdefault(key, {})[nodes] = _OnCurve(run, variant.phase(phase))
+    mounts = {(key.group, key.mount) for key in by_curve}
+    on_several = {group for group, count in Counter(g for g, _ in mounts).items() if count > 1}
+    variants = list(dict.fromkeys((key.variant, key.group, key.mount) for key in by_curve))
     return [
-        _curve(k, dict(sorted(by_nodes.items())))
-        for k, by_nodes in by_curve.items()
-        if len(by_nodes) > 1
+        _curve(key, dict(sorted(by_curve[key].items())), key.group in on_several)
+        for key in sorted(by_curve, key=lambda k: variants.index((k.variant, k.group, k.mount)))
+        if len(by_curve[key]) > 1
     ]
 
 
-def _curve(key: _Key, by_nodes: dict[int, _OnCurve]) -> Curve:
+def _nodes_on_curve(run: JudgedRun, phase: Phase) -> int:
+    """Zero for a run that would bend it: one that shared the file system, or missed its nodes."""
+    launch = run.measured.write if phase == "write" else run.measured.read
+    is_as_planned = launch and launch.nodes == run.asked.entry.jobs[PHASES.index(phase)].hosts
+    return launch.nodes if launch and is_as_planned and run.was_alone else 0
+
+
+def _curve(key: _Key, by_nodes: dict[int, _OnCurve], names_mount: bool) -> Curve:
     nodes, conclusion = _saturation(by_nodes)
     causes = {count: each.phase.cause for count, each in by_nodes.items()}
     if held_up := [f"{n:,}" for n, cause in causes.items() if cause and cause.limit == "slow-node"]:
         words = "{conclusion} Slow nodes bend this curve, at {nodes:some} nodes."
         conclusion = Statement(words, conclusion=conclusion, nodes=held_up)
-    name = f"{key.variant} {key.group}".strip()
+    name = " ".join(filter(None, [key.variant, key.group, f"on {key.mount}" * names_mount]))
     return Curve(key.engine, name, key.variant, key.phase, _points(by_nodes), nodes, conclusion)
 
 

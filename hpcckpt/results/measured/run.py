@@ -154,6 +154,14 @@ class MeasuredRun:
     study_dir: str = ""  # If it is one of a study's runs.
 
     @property
+    def mount(self) -> str:
+        """Unlike `storage`, it tells apart two servers that export the same name."""
+        storage, machine = self.storage, self.machine
+        if storage and storage.export and machine:
+            return " at ".join(filter(None, [machine.mount_source, storage.mount_point]))
+        return str(storage or "")
+
+    @property
     def start_time(self) -> datetime | None:
         began = self.write or next(iter(self.launches), None)
         return began.start_time if began else None

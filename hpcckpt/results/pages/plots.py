@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+from hpcckpt.plan.plan import PHASES
 from hpcckpt.results.document.colours import RED, colour_of
 from hpcckpt.results.document.drawing import (
     CLEAR,
@@ -24,7 +25,7 @@ _MOST_WITH_MARKERS = 60
 
 def scaling(curves: Sequence[Curve], is_whole: bool) -> Figure:
     """Of the whole rate, or else of each node's. The error bars span the checkpoints."""
-    figure, by_phase = panels()
+    figure, by_phase = panels([p for p in PHASES if any(curve.phase == p for curve in curves)])
     mark_upper_bounds(by_phase, [c.name for c in curves if c.has_upper_bounds])
     engines = {curve.name: curve.engine for curve in curves}
     styles = dict(zip(engines, line_styles(list(engines.values())), strict=True))
@@ -47,9 +48,8 @@ def scaling(curves: Sequence[Curve], is_whole: bool) -> Figure:
                 axes.plot(nodes[at], rates[at], "o", ms=12, mfc="none", mec=RED, label="saturated")
             tops.append(max(rate + more for rate, more in zip(rates, above, strict=True)))
         counts = sorted({point.nodes for curve in own for point in curve.points})
-        if counts:
-            axes.plot([], [], color="black", linestyle=(0, (1, 3)), linewidth=1, label="ideal")
-            _node_axes(axes, counts, max(tops), is_whole)
+        axes.plot([], [], color="black", linestyle=(0, (1, 3)), linewidth=1, label="ideal")
+        _node_axes(axes, counts, max(tops), is_whole)
     return with_legend(figure)
 
 

@@ -42,11 +42,11 @@ def _read_cells(read: ReadRates) -> list[str]:
     return [rate_cell(read), read.cache if read.seconds or read.gib_per_s else "-", verified]
 
 
-def rate_cell(rates: Rates) -> str:
+def rate_cell(rates: Rates, with_share: bool = True) -> str:
     cell = rates.in_words(rates.gib_per_s)
     if rates.min_gib_per_s and len(rates.seconds) > 1:
         cell += f" ({text.figure(rates.min_gib_per_s)}-{text.figure(rates.max_gib_per_s)})"
-    if rates.share_of_raw and rates.share_of_raw != 1:
+    if with_share and rates.share_of_raw and rates.share_of_raw != 1:
         cell += f" {rates.share_of_raw:.0%} of raw"
     return cell
 

@@ -7,7 +7,7 @@ from hpcckpt.plan.study import describe
 from hpcckpt.results.document.blocks import Document, Rows, Section, Table, facts, paragraphs
 from hpcckpt.results.pages import run_facts, sections
 from hpcckpt.results.pages.run_tables import rate_cell
-from hpcckpt.results.worded.schema import Report, StudyReport
+from hpcckpt.results.worded.schema import Rates, Report, StudyReport
 from hpcckpt.results.worded.sentences import words
 
 
@@ -27,13 +27,18 @@ def document(study: StudyReport, reports: Sequence[Report]) -> Document:
 
 
 def _rows(names: Sequence[str], reports: Sequence[Report]) -> Rows:
+    def cells(rates: Rates) -> list[str]:
+        return (
+            [rate_cell(rates, with_share=False), rates.limited_by] if rates.is_sound else ["-", "-"]
+        )
+
     rows = [["run", "engine", "write GiB/s", "limited by", "read GiB/s", "limited by", "cache", ""]]
     for name, report in zip(names, reports, strict=True):
-        for result in report.results if report.is_sound else ():
-            write, read = result.write, result.read
-            cells = [rate_cell(write), write.limited_by, rate_cell(read), read.limited_by]
-            rows.append([name, result.name, *cells, read.cache, report.verdict])
-        rows += [] if report.is_sound else [[name, *["-"] * 6, report.verdict]]
+        shown = [result for result in report.results if result.write.is_sound]
+        for result in shown:
+            figures = [*cells(result.write), *cells(result.read), result.read.cache]
+            rows.append([name, result.name, *figures, report.verdict])
+        rows += [] if shown else [[name, *["-"] * 6, report.verdict]]
     return rows
 
 

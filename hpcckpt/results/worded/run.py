@@ -62,7 +62,7 @@ def finding_of(finding: Finding) -> schema.Finding:
 
 
 def results_of(run: JudgedRun) -> list[schema.Result]:
-    return [_result(variant, is_ours=not run.measured.mlperf) for variant in run.variants]
+    return [_result(variant, run) for variant in run.variants]
 
 
 def _headline(run: JudgedRun) -> str:
@@ -82,18 +82,18 @@ def _changes(statement: Statement | None) -> schema.Changes:
     return [cure.changes for cure in statement.cures] if statement else []
 
 
-def _result(variant: JudgedVariant, is_ours: bool) -> schema.Result:
+def _result(variant: JudgedVariant, run: JudgedRun) -> schema.Result:
     measured, loss = variant.measured, variant.measured.training
 
     def read_rates(phase: JudgedPhase) -> schema.ReadRates:
         cold = phase.cold
         return schema.ReadRates(
-            **_rates(phase),
+            **_rates(phase, run),
             cache=phase.cache,
             cache_reasons=[rule.reason for rule in cold.rules] if cold else [],
             evidence=words(cold.evidence if cold else None),
             cure=words(phase.cold_cure),
-            verified=phase.timings.is_whole if is_ours else None,
+            verified=None if run.measured.mlperf else phase.timings.is_whole,
             amplification=measured.amplification(phase.timings),
             reread_bytes=cold.reread_bytes if cold else 0,
         )
@@ -107,7 +107,7 @@ def _result(variant: JudgedVariant, is_ours: bool) -> schema.Result:
         padding_bytes=measured.padding_bytes,
         stored_bytes=measured.stored_bytes,
         write=schema.WriteRates(
-            **_rates(variant.write),
+            **_rates(variant.write, run),
             files=measured.files,
             training_lost_seconds=loss.seconds if loss else [],
             training_lost_error_seconds=loss.error_seconds if loss else [],
@@ -120,7 +120,7 @@ def _result(variant: JudgedVariant, is_ours: bool) -> schema.Result:
     )
 
 
-def _rates(phase: JudgedPhase) -> dict[str, Any]:
+def _rates(phase: JudgedPhase, run: JudgedRun) -> dict[str, Any]:
     timings, nodes, cause = phase.timings, phase.nodes, phase.cause
     doubt = "" if nodes.slow else f"too noisy; needs {nodes.checkpoints_needed:,} checkpoints"
     slowness = schema.Slowness(nodes.slowest, nodes.ratio, nodes.cost_seconds, doubt)
@@ -133,6 +133,7 @@ def _rates(phase: JudgedPhase) -> dict[str, Any]:
         "min_gib_per_s": min(timings.rates, default=None),
         "max_gib_per_s": max(timings.rates, default=None),
         "is_upper_bound": phase.is_upper_bound,
+        "is_sound": run.holds(phase),
         "share_of_raw": phase.share_of_raw,
         "blocking_seconds": [step.blocking_seconds for step in timings.steps],
         "cpu_seconds_per_gib": timings.cpu_seconds_per_gib,

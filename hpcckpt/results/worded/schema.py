@@ -49,6 +49,7 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True):
     min_gib_per_s: float | None
     max_gib_per_s: float | None
     is_upper_bound: bool
+    is_sound: bool  # The rate stands, though another of the run's may not.
     share_of_raw: float | None
     blocking_seconds: list[float]
     cpu_seconds_per_gib: float | None
