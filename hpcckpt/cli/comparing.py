@@ -38,7 +38,10 @@ def compare(
     page: Path | None,
     as_json: bool,
 ) -> None:
-    """Put runs, or MLPerf's results, side by side against the first."""
+    """Put runs, or MLPerf's results, side by side against the first.
+
+    Of two studies, each run of the second is held against its like in the first.
+    """
     from hpcckpt.results.document.drawing import as_file
     from hpcckpt.results.document.html import as_html
     from hpcckpt.workflows import comparing

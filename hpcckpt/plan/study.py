@@ -3,7 +3,7 @@
 import itertools
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -43,7 +43,7 @@ class StudyPlan(msgspec.Struct, frozen=True, kw_only=True):
     runs: tuple[Member, ...]  # In the order in which they are to run.
 
 
-def describe(varied: Table) -> str:
+def describe(varied: Mapping[str, object]) -> str:
     return " ".join(f"{key}={typed_form(key, value)}" for key, value in varied.items())
 
 

@@ -12,6 +12,7 @@ from hpcckpt.records.study import is_study
 from hpcckpt.results.collect import collect, collect_mlperf
 from hpcckpt.results.document.blocks import Document
 from hpcckpt.results.judged import comparison
+from hpcckpt.results.judged.comparison import Entrant
 from hpcckpt.results.judged.history import trend_of
 from hpcckpt.results.judged.run import JudgedRun
 from hpcckpt.results.measured.folders import runs_below
@@ -40,14 +41,20 @@ def compare(given: Sequence[Folder | Path], threshold: float | None) -> View:
     folders = [each for each in given if isinstance(each, Folder)]
     missing = [problem for folder in folders for problem in folder.lost]
     own = iter(_judge([run for folder in folders for run in folder.runs], look_beside=True))
-    runs: list[JudgedRun] = []
-    for each in given:
-        runs += [next(own) for _ in each.runs] if isinstance(each, Folder) else _of_mlperf(each)
+    entrants: list[Entrant] = []
+    for index, each in enumerate(given):
+        if isinstance(each, Path):
+            entrants += map(Entrant, _of_mlperf(each))
+        elif each.study:
+            entrants += [Entrant(next(own), index, member.varied) for member, _ in each.study.runs]
+        else:
+            entrants.append(Entrant(next(own)))
+    runs = [each.run for each in entrants]
     if missing and len(runs) < 2:
         raise Failure("\n".join(missing))
     if len(runs) < 2:
         raise InputError("compare needs two or more runs; the first is the baseline.")
-    report = comparison_report(comparison.compare(runs, threshold, missing))
+    report = comparison_report(comparison.compare(entrants, threshold, missing))
     page = comparison_page.document(report, list(map(report_of, runs)))
     return View(output_of(report, page), page, runs, bool(report.scaling))
 

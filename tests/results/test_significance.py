@@ -8,7 +8,7 @@ from hpcckpt.records.metadata import Node
 from hpcckpt.records.samples import NodeSample
 from hpcckpt.results.judged import significance
 from hpcckpt.results.judged.cold import ColdVerdict
-from hpcckpt.results.judged.comparison import compare
+from hpcckpt.results.judged.comparison import Entrant, compare
 from hpcckpt.results.judged.nightly import Gate
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.slow_nodes import NodeTimes, node_times
@@ -45,14 +45,14 @@ def result(name, saves, restores, losses=()):
 def report_of(variant):
     write = JudgedPhase(variant.write, NodeTimes())
     read = JudgedPhase(variant.read, NodeTimes(), ColdVerdict("cold", None))
-    measured = MeasuredRun(run_dir="", variants=[variant])
+    measured = MeasuredRun(run_dir="run", variants=[variant])
     asked = Asked(entry=DivisionEntry("", "", (), 0, 0, "", ""), description="")
     return JudgedRun(measured, asked, [JudgedVariant(variant, write, read)], Verdict([], True))
 
 
 def gate_fails(base, new):
     """It also holds that no measured fall over the threshold passes."""
-    comparison = compare([report_of(base), report_of(new)], 0.1)
+    comparison = compare([Entrant(report_of(each)) for each in (base, new)], 0.1)
     has_fallen = any(row.ratio and row.ratio < 0.9 for row in comparison.rows)
     assert not (has_fallen and comparison.exit_code == 0)
     return comparison.exit_code == 1

@@ -1,6 +1,6 @@
 """Runs side by side, each held against its baseline."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -8,8 +8,15 @@ from msgspec.structs import replace
 
 from hpcckpt.config.settings import KEYS
 from hpcckpt.plan.plan import PHASES
+from hpcckpt.plan.study import describe
 from hpcckpt.results.judged import significance
-from hpcckpt.results.judged.differences import differing_settings, shown, storage_change
+from hpcckpt.results.judged.differences import (
+    differing_settings,
+    folder_names,
+    names_of,
+    shown,
+    storage_change,
+)
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.scaling import Curve, curves
 from hpcckpt.results.judged.statements import Statement
@@ -19,7 +26,7 @@ from hpcckpt.results.judged.verdict import Answer, Finding
 _WITH_THE_NODES = {"nodes", "read_nodes", "size", "size_per_node", "replicas", "checkpoints"}
 _WITH_THE_NODES |= {"queue", "account", "nodelist", "exclude", "reservation", "label", "engine"}
 _WITH_THE_NODES |= {"keep", "keep_last", "min_write", "min_read", "mtbf", "checkpoint_folder"}
-_BEARING_ON_RATES = ("overlapping_run", "slow_node", "cold_read")
+_BEARING_ON_RATES = ("overlapping_run", "slow_node", "cold_read", "node_count")
 _NO_REMARK = Statement("")
 
 
@@ -38,10 +45,19 @@ class Row(msgspec.Struct, frozen=True):
     remark: Statement = _NO_REMARK
     is_upper_bound: bool = False  # Of a read that is not proven cold.
     is_in_doubt: bool = False  # The gate can neither pass nor fail it.
+    baseline: int | None = None  # The number of the run that it is held against.
+
+
+class Entrant(NamedTuple):
+    run: JudgedRun
+    study: int | None = None  # Which of the command's arguments it came from, if that is a study.
+    varied: Mapping[str, object] = {}
 
 
 class Comparison(NamedTuple):
     runs: Sequence[JudgedRun]
+    names: list[str]
+    is_paired: bool
     rows: list[Row]
     differences: dict[str, list[object]]
     scaling: list[Curve]
@@ -55,21 +71,27 @@ class Comparison(NamedTuple):
 
 
 def compare(
-    runs: Sequence[JudgedRun], threshold: float | None = None, missing: Sequence[str] = ()
+    entrants: Sequence[Entrant], threshold: float | None = None, missing: Sequence[str] = ()
 ) -> Comparison:
-    """The first is the baseline. `threshold` is the share by which a rate may fall.
+    """`threshold` is the share by which a rate may fall.
 
     `missing` tells of the runs that should be among them, and cannot be opened.
     """
-    baselines = [None, *[runs[0]] * len(runs[1:])]
-    comparisons = len(PHASES) * sum(
-        len(r.variants) for r, b in zip(runs, baselines, strict=True) if b
-    )
+    runs, is_paired = [each.run for each in entrants], _are_like_studies(entrants)
+    baselines = _partners(entrants) if is_paired else [None, *[1] * len(runs[1:])]
+    held = [run for run, baseline in zip(runs, baselines, strict=True) if baseline]
+    comparisons = len(PHASES) * sum(len(run.variants) for run in held)
     rows: list[Row] = []
     doubts: list[Statement] = []
     problems = [Statement("{problem}", problem=problem) for problem in missing]
-    for number, (run, baseline) in enumerate(zip(runs, baselines, strict=True), 1):
-        own = list(_rows(number, run, baseline, threshold, comparisons))
+    if is_paired and threshold is not None:
+        problems += _unpaired(entrants)
+    for number, (run, against) in enumerate(zip(runs, baselines, strict=True), 1):
+        baseline = runs[against - 1] if against else None
+        own = [
+            replace(r, baseline=against)
+            for r in _rows(number, run, baseline, threshold, comparisons)
+        ]
         rows += own
         problems += _problems(number, run, own, baseline if threshold is not None else None)
         doubts += _doubts(number, run, own)
@@ -79,9 +101,48 @@ def compare(
         for finding in run.verdict.findings
         if finding.severity == "error" or finding.check in _BEARING_ON_RATES
     ]
-    differences = differing_settings(runs)
-    scaling = curves([(_all_but_nodes(differences, n), run) for n, run in enumerate(runs)])
-    return Comparison(runs, rows, differences, scaling, findings, problems, doubts)
+    differences, studies = differing_settings(runs), [""] * len(runs)
+    if is_paired:
+        studies = folder_names([run.measured.study_dir for run in runs])
+        names = [
+            f"{study} {describe(e.varied)}" for study, e in zip(studies, entrants, strict=True)
+        ]
+    else:
+        names = names_of(runs, differences)
+    groups = [
+        f"{study} {_all_but_nodes(differences, n)}".strip() for n, study in enumerate(studies)
+    ]
+    scaling = curves(list(zip(groups, runs, strict=True)))
+    return Comparison(
+        runs, names, is_paired, rows, differences, scaling, findings, problems, doubts
+    )
+
+
+def _are_like_studies(entrants: Sequence[Entrant]) -> bool:
+    """Whether they are several studies that have varied the same settings."""
+    studies = {each.study for each in entrants}
+    varied = {frozenset(each.varied) for each in entrants}
+    return None not in studies and len(studies) > 1 and len(varied) == 1
+
+
+def _partners(entrants: Sequence[Entrant]) -> list[int | None]:
+    """For each run of a later study, the number of the first study's run with the same values."""
+    first = [each.varied for each in entrants if each.study == entrants[0].study]
+    later = [each.varied for each in entrants[len(first) :]]
+    return [*[None] * len(first), *(first.index(v) + 1 if v in first else None for v in later)]
+
+
+def _unpaired(entrants: Sequence[Entrant]) -> Iterator[Statement]:
+    """A gate cannot pass a run that it has nothing to hold against, nor one that is not there."""
+    by_study: dict[int | None, list[Mapping[str, object]]] = {}
+    for each in entrants:
+        by_study.setdefault(each.study, []).append(each.varied)
+    for number, each in enumerate(entrants, 1):
+        is_first = each.study == entrants[0].study
+        others = by_study.values() if is_first else [by_study[entrants[0].study]]
+        if any(each.varied not in other for other in others):
+            words = "run {run} has {varied}, and the other study has no such run"
+            yield Statement(words, run=number, varied=describe(each.varied))
 
 
 def _all_but_nodes(differences: dict[str, list[object]], index: int) -> str:
@@ -104,7 +165,21 @@ def _rows(
             own = variant.phase(phase)
             rate = own.timings.bytes_over_time if run.verdict.is_sound else None
             row = Row(number, variant.name, phase, rate, is_upper_bound=own.is_upper_bound)
-            yield _judged(row, own, base.phase(phase), threshold, comparisons) if base else row
+            if baseline and base:
+                row = _judged(row, own, base.phase(phase), threshold, comparisons)
+                row = _unless_shared(row, run, baseline, threshold)
+            yield row
+
+
+def _unless_shared(row: Row, run: JudgedRun, baseline: JudgedRun, threshold: float | None) -> Row:
+    """Another run's I/O may have caused a fall, or, in the baseline, may hide one."""
+    if (row.regression or row.is_in_doubt) and not run.was_alone:
+        remark = Statement("slower, but it shared the file system; repeat it alone")
+    elif threshold is not None and row.ratio and not (row.regression or baseline.was_alone):
+        remark = Statement("the baseline shared the file system; repeat that alone")
+    else:
+        return row
+    return replace(row, regression=False, is_in_doubt=True, remark=remark)
 
 
 def _problems(

@@ -10,6 +10,9 @@ from hpcckpt.results.judged.run import JudgedRun
 from hpcckpt.results.judged.statements import Statement
 
 _NOT_WORTH_LISTING = {"run_dir", "timeout", "walltime"}
+# These come first, since the size and the read job's shape may only follow from them.
+_NAMING_ORDER = ["label", "nodes", "ranks_per_node", "size_per_node", *KEYS]
+_LONGEST_NAME = 32
 
 
 def differing_settings(runs: Sequence[JudgedRun]) -> dict[str, list[object]]:
@@ -41,6 +44,24 @@ def _described(run: JudgedRun) -> dict[str, object]:
 def shown(name: str, value: object) -> str:
     """A value of `differing_settings`, as it would be typed."""
     return "-" if value in (None, "") else typed_form(name, value) if name in KEYS else str(value)
+
+
+def names_of(runs: Sequence[JudgedRun], differences: dict[str, list[object]]) -> list[str]:
+    """By the fewest settings that tell the runs apart; failing that, by their folders."""
+    names = [""] * len(runs)
+    for key in sorted(differences.keys() & KEYS.keys(), key=_NAMING_ORDER.index):
+        words = [shown(key, value) for value in differences[key]]
+        words = words if key == "label" else [f"{key}={word}" for word in words]
+        longer = [f"{name} {word}".strip() for name, word in zip(names, words, strict=True)]
+        if len(set(longer)) > len(set(names)) and max(map(len, longer)) <= _LONGEST_NAME:
+            names = longer
+    return names if len(set(names)) == len(runs) else folder_names([run.run_dir for run in runs])
+
+
+def folder_names(paths: Sequence[str]) -> list[str]:
+    """Without the start that they have in common."""
+    common = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
+    return [os.path.relpath(path, common) for path in paths]
 
 
 class Place(NamedTuple):

@@ -30,6 +30,7 @@ class Kind(enum.Enum):
     MAY_BE_CHANCE = "It may be a bad day. Another run or two would settle it."
     STALLED = "Stalled checkpoints lower it. Another run would tell if they recur."
     TOO_FEW = "Needs {fewest} good earlier runs of this workload, and has {earlier}."
+    SHARED = "It shared the file system with another run. Repeat it alone."
     UNPROVEN = "The read is unproven. A cold read would settle it."
 
 
@@ -109,7 +110,12 @@ class Gate:
     def judge(self, judged: JudgedRun) -> list[Judgement]:
         run = dict(_rates_of(judged))
         judgements = [self._judgement(key, run) for key in run]
-        if judged.was_alone:  # One that shared the file system is no measure of the usual.
+        if not judged.was_alone:
+            fallen = (Kind.REGRESSION, Kind.MAY_BE_CHANCE, Kind.STALLED)
+            judgements = [
+                j._replace(kind=Kind.SHARED) if j.kind in fallen else j for j in judgements
+            ]
+        else:  # One that shared the file system is no measure of the usual.
             answer = Answer.worst([judged.verdict.exit_code, *(each.answer for each in judgements)])
             self._learn(run, judgements, has_failed=answer is Answer.FAIL)
         self._runs_seen += 1

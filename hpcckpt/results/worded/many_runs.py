@@ -37,6 +37,8 @@ def study_report(study: JudgedStudy, folder: str) -> schema.StudyReport:
 def comparison_report(comparison: Comparison) -> schema.ComparisonReport:
     return schema.ComparisonReport(
         runs=[run.run_dir for run in comparison.runs],
+        names=comparison.names,
+        is_paired=comparison.is_paired,
         verdicts=[verdict_word(run.verdict) for run in comparison.runs],
         rows=comparison.rows,
         differences=comparison.differences,

@@ -174,6 +174,8 @@ class StudyReport(Verdict, frozen=True, kw_only=True):
 class ComparisonReport(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     runs: list[str]
+    names: list[str]
+    is_paired: bool
     verdicts: list[str]
     rows: list[Row]
     differences: dict[str, list[object]]

@@ -1,0 +1,63 @@
+"""Which run `compare` holds against which, and how it names them."""
+
+import pytest
+
+from hpcckpt.records.study import Study
+from tests.results.test_trend import DAYS, nightly
+from tests.support import hpcckpt
+from tests.synthetic import START, add_records, make_run
+
+
+def study(name, nodes="1,2,4", slow=()):
+    """Its rate falls with more nodes, so a run held against the first would fail."""
+    line = f"study --site slurm --size 8GiB --vary nodes={nodes} --render-only --run-dir {name}"
+    hpcckpt(line).expect(0)
+    for _, run in Study.open(name).runs:
+        count = run.plan.write.nodes
+        seconds = count * (2 if count in slow else 1)
+        add_records(run, seconds=lambda _, __, n, s=seconds: s * (1 + n / 1000))
+    return name
+
+
+def test_the_runs_of_two_studies_are_paired_by_what_was_varied():
+    line = f"compare --threshold 10% --json {study('before')}"
+    comparison = hpcckpt(line, study("after", "4,1,2")).expect(0).json
+    writes = [row for row in comparison["rows"] if row["phase"] == "write"]
+    assert [(r["baseline"], r["ratio"]) for r in writes[3:]] == [(3, 1), (1, 1), (2, 1)]
+    assert comparison["names"][3] == "after nodes=4"
+    assert {curve["name"] for curve in comparison["scaling"]} == {"orbax before", "orbax after"}
+    rows = hpcckpt(line, study("worse", slow=[2])).expect(1).json["rows"]
+    assert {row["run"] for row in rows if row["regression"]} == {5}
+
+
+@pytest.mark.parametrize("nodes", ["1,2", "1,2,4,8"])
+def test_a_gate_fails_a_run_that_has_no_partner(nodes):
+    hpcckpt("compare", study("before"), study("after", nodes)).expect(0)
+    hpcckpt("compare before after --threshold 10%").expect(1, "the other study has no such run")
+
+
+def test_nine_runs_are_named_by_what_differs_and_fit_the_terminal():
+    folder = "checkpoint_folder=/lustre/orion/scratch/someone/checkpoints"
+    runs = [
+        make_run(f"a-long-name-of-a-run-{n}-{s}", f"nodes={n} stripe_count={s} {folder}/{n}/{s}")
+        for n in (1, 2, 4)
+        for s in (1, 4, 16)
+    ]
+    lines = hpcckpt("compare --threshold 10%", *runs).out.splitlines()
+    assert max(map(len, lines)) <= 100
+    assert hpcckpt("compare --json", *runs).json["names"][5] == "nodes=2 stripe_count=16"
+    assert hpcckpt("compare --json", make_run("x/a"), make_run("y/a")).json["names"] == [
+        "x/a",
+        "y/a",
+    ]
+
+
+def test_a_slow_run_that_shared_the_file_system_is_no_regression_and_no_pass():
+    base, late = nightly(DAYS), START.replace(year=2030)
+    other = make_run("runs/other", "nodes=4", start=late.replace(second=0))
+    slow = make_run("runs/slow", start=late.replace(second=1), seconds=lambda *_: 8.0)
+    history = hpcckpt("history runs --threshold 10%").expect(3, "It shared the file system")
+    assert "REGRESSION" not in history.text and other.exists()
+    for pair in ((base, slow), (slow, base)):
+        rows = hpcckpt("compare --threshold 10% --json", *pair).expect(3).json["rows"]
+        assert [(row["regression"], row["is_in_doubt"]) for row in rows[2:]] == [(False, True)] * 2
