@@ -1,4 +1,4 @@
-"""Asks the scheduler once about any number of runs, and puts its answer beside their records.
+"""Asks each scheduler once about any number of runs, and puts its answer beside their records.
 
 Looking is harmless: nothing here writes a file that a job obeys.
 """
@@ -29,13 +29,15 @@ def survey(run: RunDir, even_if_complete: bool = False) -> Survey:
 def survey_all(runs: Sequence[RunDir], even_if_complete: bool = False) -> list[Survey]:
     """A complete run may still have jobs: one that repeats a phase, or removes the checkpoints."""
     trackers = [Tracker(run) for run in runs]
-    asked = [
-        each
-        for each in trackers
-        if even_if_complete or each.history.running or not each.history.complete("read")
-    ]
-    listing = _listing(asked) if asked else None
-    return [_survey(each, listing if each in asked else None) for each in trackers]
+    by_scheduler: dict[object, list[Tracker]] = {}
+    for each in trackers:
+        if even_if_complete or each.history.running or not each.history.complete("read"):
+            site = each.run.plan.site  # Its directives may name another cluster.
+            by_scheduler.setdefault((site.scheduler, site.directives), []).append(each)
+    listings: dict[Tracker, Listing] = {}
+    for asked in by_scheduler.values():
+        listings |= dict.fromkeys(asked, _listing(asked))
+    return [_survey(each, listings.get(each)) for each in trackers]
 
 
 def _listing(trackers: Sequence[Tracker]) -> Listing:
@@ -46,7 +48,8 @@ def _listing(trackers: Sequence[Tracker]) -> Listing:
 
 def _survey(before: Tracker, listing: Listing | None) -> Survey:
     if listing is None:
-        history = History.of(before.run)
+        all_are_complete = all(each.is_complete for each in before.history.launches)
+        history = before.history if all_are_complete else History.of(before.run)
         return Survey(history, Standings.of(history), [], before.ledger)
     # The records are read again, since a job may have gone on while the scheduler was asked.
     tracker = Tracker(before.run, asked_about=before.known_ids)

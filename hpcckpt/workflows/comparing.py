@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcckpt.errors import Failure, InputError
-from hpcckpt.records.history import History
-from hpcckpt.records.rundir import RunDir
-from hpcckpt.records.standing import Standings
+from hpcckpt.jobs.survey import survey_all
 from hpcckpt.records.study import is_study
-from hpcckpt.results.collect import collect, collect_mlperf
+from hpcckpt.results.collect import collect_mlperf
 from hpcckpt.results.document.blocks import Document
 from hpcckpt.results.judged import comparison
 from hpcckpt.results.judged.comparison import Entrant
@@ -22,7 +20,7 @@ from hpcckpt.results.worded.many_runs import comparison_report, history_report
 from hpcckpt.results.worded.run import report_of
 from hpcckpt.workflows.folders import Folder
 from hpcckpt.workflows.output import Output
-from hpcckpt.workflows.reports import output_of
+from hpcckpt.workflows.reports import judge_surveyed, output_of
 
 
 class View(NamedTuple):
@@ -40,7 +38,7 @@ def compare(given: Sequence[Folder | Path], threshold: float | None) -> View:
     """A study stands for all of its runs, and so does a path, which holds MLPerf's results."""
     folders = [each for each in given if isinstance(each, Folder)]
     missing = [problem for folder in folders for problem in folder.lost]
-    own = iter(_judge([run for folder in folders for run in folder.runs], look_beside=True))
+    own = iter(judge_surveyed(survey_all([r for folder in folders for r in folder.runs]), True))
     entrants: list[Entrant] = []
     for index, each in enumerate(given):
         if isinstance(each, Path):
@@ -61,14 +59,10 @@ def compare(given: Sequence[Folder | Path], threshold: float | None) -> View:
 
 def history(top: Path, threshold: float | None) -> View:
     found, unreadable = runs_below(top)
-    trend = trend_of(_judge(found, look_beside=False), unreadable, threshold)
+    trend = trend_of(judge_surveyed(survey_all(found)), unreadable, threshold)
     report = history_report(trend, str(top))
     page = history_page.document(report)
     return View(output_of(report, page), page, trend.runs)
-
-
-def _judge(runs: Sequence[RunDir], look_beside: bool) -> list[JudgedRun]:
-    return collect([(each, Standings.of(each)) for each in map(History.of, runs)], look_beside)
 
 
 def _of_mlperf(folder: Path) -> list[JudgedRun]:
