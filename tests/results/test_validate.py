@@ -288,3 +288,32 @@ def test_compare_takes_mlperfs_results_as_bytes_over_time():
     assert [row["ratio"] for row in rows[2:]] == pytest.approx([2] * 4, rel=0.01)
     Path("empty").mkdir()
     hpcckpt("compare ours empty").expect(2, "not a run directory", "no MLPerf results")
+
+
+@pytest.mark.parametrize("division", ["closed", "open"])
+@pytest.mark.parametrize("recorded", [3, 10])
+def test_checkpoints_count_as_they_were_recorded(division, recorded):
+    for minute, verb in enumerate(["save", "load"]):
+        folder = at_minute(minute, verb, version=3, division=division)
+        steps = {f"{verb}_ckpt{n}": {"duration": 5.0} for n in range(recorded)}
+        (folder / "0_per_epoch_stats.json").write_text(json.dumps({"1": steps}))
+    report = validated()
+    assert [each["writes"] + each["reads"] for each in report["launches"]] == [recorded] * 2
+    assert report["valid"] == ("missing_checkpoints" not in errors(report)) == (recorded == 10)
+
+
+@pytest.mark.parametrize(
+    ("named", "hosts"),
+    [
+        ([f"n{n}:64" for n in range(16)], 16),
+        ([",".join(f"n{n}" for n in range(16))], 16),
+        (["127.0.0.1"], 961),  # The default, so the launcher had its own list.
+    ],
+)
+def test_hosts_count_as_the_arguments_name_them(named, hosts):
+    for minute, verb in enumerate(["save", "load"]):
+        folder = at_minute(minute, verb, hosts=961, model="llama3-1t", num_processes=1024)
+        edit_json(next(folder.glob("*metadata.json")), lambda m: m["args"].update(hosts=named))
+    report = validated()
+    assert report["launches"][0]["nodes"] == hosts and report["valid"] == (hosts == 16)
+    assert any("961" in note for note in report["notes"]) == (hosts == 16)

@@ -121,6 +121,14 @@ def missing_phase(run: JudgedRun) -> Found:
 
 
 @check
+def missing_checkpoints(run: JudgedRun) -> Found:
+    mlperf, recorded = run.measured.mlperf, sum(e.writes + e.reads for e in run.measured.launches)
+    if mlperf and recorded < mlperf.asked_checkpoints:
+        words = "the arguments ask for {asked} saves and loads, and {recorded} are recorded."
+        yield "error", Statement(words, asked=mlperf.asked_checkpoints, recorded=recorded)
+
+
+@check
 def phase_overlap(run: JudgedRun) -> Found:
     for before, after in pairwise(each for each in run.measured.launches if each.io_start_time):
         if before.io_end_time and after.io_start_time and after.io_start_time < before.io_end_time:

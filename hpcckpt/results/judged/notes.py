@@ -35,6 +35,13 @@ def _on_mlperf(run: JudgedRun) -> Notes:
     if not mlperf.has_gap_limit and (run.measured.gap_seconds or 0) > MAX_GAP:
         words = "MLPerf {round} set no limit on the gap. The later rounds' limit is applied here."
         yield Statement(words, round=mlperf.round)
+    write = run.measured.write
+    if write and write.nodes != mlperf.counted_hosts:
+        words = (
+            "The arguments name {named:count host}, and the summary counts {counted:,}. The run is "
+            "judged by the arguments, since mlpstorage can miscount."
+        )
+        yield Statement(words, named=write.nodes, counted=mlperf.counted_hosts)
     if mlperf.is_subset:
         yield Statement("A subset run moves only its own processes' share of the checkpoint.")
 

@@ -117,6 +117,8 @@ class MlperfRun(NamedTuple):
     pause_seconds: float | None = None  # From the write's return to the read's call.
     first_hosts: tuple[str, ...] = ()  # Of the write and of the read.
     is_subset: bool = False
+    asked_checkpoints: int = 0  # Writes and reads, by the arguments.
+    counted_hosts: int = 0  # Of the write, by its summary.
 
 
 @dataclass(frozen=True, kw_only=True)

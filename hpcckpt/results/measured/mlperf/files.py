@@ -21,6 +21,7 @@ class Arguments(msgspec.Struct):
 
     model: str | None = None
     num_processes: int | None = None
+    hosts: list[str] | str | None = None  # Each is HOST or HOST:SLOTS.
     num_checkpoints_write: int | None = None
     num_checkpoints_read: int | None = None
     results_dir: str | None = None
@@ -113,9 +114,12 @@ def summary(folder: Path) -> Summary:
     return _load(folder / SUMMARY, Summary)
 
 
-def step_seconds(folder: Path, verb: str) -> list[float | None]:
-    """Rank 0's time for each "save" or "load". A text among the steps is the epoch's own time."""
+def step_seconds(folder: Path, verb: str) -> list[float | None] | None:
+    """Rank 0's time for each "save" or "load", or None where the submitter left that file out."""
+    # A text among the steps is the epoch's own time.
     epochs = _load(folder / "0_per_epoch_stats.json", dict[str, dict[str, _Step | str]])
+    if not epochs:
+        return None
     steps = epochs.get("1", {}).items()
     return [s.duration for name, s in steps if name.startswith(verb) and isinstance(s, _Step)]
 

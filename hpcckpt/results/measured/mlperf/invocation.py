@@ -31,6 +31,8 @@ class Invocation:
     same_filesystem: bool
     node_memory_bytes: int
     host: str
+    asked_checkpoints: int  # Writes and reads. Its launch has those that were recorded.
+    counted_hosts: int  # By its summary. Its launch has those that its arguments name.
 
     @property
     def is_complete(self) -> bool:
@@ -53,14 +55,18 @@ def _invocation(folder: Path, metadata: files.Metadata, summary: files.Summary) 
     args, metric = metadata.args, summary.metric
     settings = (metadata.parameters or metadata.combined_params or files.Settings()).checkpoint
     overrides = metadata.override_parameters or metadata.params_dict or files.Overrides()
-    writes = max(args.num_checkpoints_write or 0, 0)
-    reads = max(args.num_checkpoints_read or 0, 0)
-    size = JobSize(args.num_processes or 0, summary.num_hosts or 1)
+    asked = max(args.num_checkpoints_write or 0, 0), max(args.num_checkpoints_read or 0, 0)
+    saves, loads = _step_seconds(folder, "save"), _step_seconds(folder, "load")
+    counted_hosts = summary.num_hosts or 1
+    size = JobSize(args.num_processes or 0, _named_hosts(args) or counted_hosts)
 
     nbytes = round((_positive(metric.gib) or 0) * GIB)
-    write = _timings(folder, "save", nbytes, metric.write_gib_per_s, metric.write_seconds)
-    read = _timings(folder, "load", nbytes, metric.read_gib_per_s, metric.read_seconds)
-    is_complete = (not writes or write.headline) and (not reads or read.headline)
+    write = _timings(saves, nbytes, metric.write_gib_per_s, metric.write_seconds)
+    read = _timings(loads, nbytes, metric.read_gib_per_s, metric.read_seconds)
+    is_complete = all(each.headline for each, n in zip((write, read), asked, strict=True) if n)
+    writes, reads = asked
+    if is_complete and saves is not None and loads is not None:
+        writes, reads = len(saves), len(loads)
 
     io_start, io_end = (
         _time(summary.start_time or summary.start),
@@ -101,7 +107,9 @@ def _invocation(folder: Path, metadata: files.Metadata, summary: files.Summary) 
         hpc=bool(args.hpc),
         fsync=bool(settings.fsync),
         same_filesystem=files.shares_a_filesystem(folder),
-        node_memory_bytes=int(sum(summary.host_memory_gib) / size.hosts * GIB),
+        node_memory_bytes=int(sum(summary.host_memory_gib) / counted_hosts * GIB),
+        asked_checkpoints=sum(asked),
+        counted_hosts=counted_hosts,
         host=summary.hostname,
     )
 
@@ -132,13 +140,29 @@ def _time_called(metadata: files.Metadata) -> datetime | None:
     return _time(stamp) if re.fullmatch(r"\d{8}_\d{6}", stamp) else None
 
 
+def _named_hosts(args: files.Arguments) -> int:
+    """The summary miscounts where ranks go round the hosts in turn. Zero if none were named."""
+    typed = ",".join(args.hosts) if isinstance(args.hosts, list) else args.hosts or ""
+    names = {each.partition(":")[0] for each in re.findall(r"[^,\s]+", typed)}
+    return 0 if names <= {"127.0.0.1", "localhost"} else len(names)
+
+
+def _step_seconds(folder: Path, verb: str) -> list[float] | None:
+    recorded = files.step_seconds(folder, verb)
+    return None if recorded is None else [time for each in recorded if (time := _positive(each))]
+
+
 def _timings(
-    folder: Path, verb: str, nbytes: int, mean_of_rates: float | None, mean_seconds: float | None
+    seconds: list[float] | None,
+    nbytes: int,
+    mean_of_rates: float | None,
+    mean_seconds: float | None,
 ) -> Timings:
-    seconds = [time for each in files.step_seconds(folder, verb) if (time := _positive(each))]
     mean = _positive(mean_seconds)
     published = Published(_positive(mean_of_rates), nbytes / GIB / mean if mean else None)
-    return Timings(bytes_per_checkpoint=nbytes, seconds=seconds, is_whole=True, published=published)
+    return Timings(
+        bytes_per_checkpoint=nbytes, seconds=seconds or [], is_whole=True, published=published
+    )
 
 
 def _positive(number: float | None) -> float | None:

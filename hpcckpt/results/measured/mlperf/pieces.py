@@ -47,7 +47,11 @@ def _join(pieces: list[Invocation]) -> Invocation:
         reads=sum(each.launch.reads for each in pieces),
     )
     whole = dataclasses.replace(
-        first, launch=launch, returned=last.returned, hpc=any(each.hpc for each in pieces)
+        first,
+        launch=launch,
+        returned=last.returned,
+        hpc=any(each.hpc for each in pieces),
+        asked_checkpoints=sum(each.asked_checkpoints for each in pieces),
     )
     if launch.writes:
         return dataclasses.replace(whole, write=_mean([(p.write, p.launch.writes) for p in pieces]))
