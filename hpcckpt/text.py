@@ -12,8 +12,8 @@ COLUMNS = 100
 
 def size(nbytes: float) -> str:
     for unit, scale in (("PiB", 2**50), ("TiB", 2**40), ("GiB", GIB), ("MiB", MIB), ("KiB", 2**10)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.4g} {unit}"
+        if nbytes >= scale * (1 - 0.5 / 1024):  # Else it would be rounded to 1024 of the next.
+            return f"{max(nbytes / scale, 1):.4g} {unit}"
     return f"{nbytes:.0f} B"
 
 
@@ -21,7 +21,7 @@ def duration(seconds: float) -> str:
     for unit, scale in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * scale:
             return f"{seconds / scale:.3g} {unit}" if seconds < 999 * scale else "years"
-    return f"{seconds * 1000:.3g} ms" if 0 < seconds < 1 else f"{seconds:.3g} s"
+    return f"{seconds * 1000:.3g} ms" if 0 < seconds < 0.9995 else f"{seconds:.3g} s"
 
 
 def percent(share: float) -> str:

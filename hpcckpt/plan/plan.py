@@ -1,5 +1,6 @@
 """The plan: everything that the jobs need, resolved once on the login node."""
 
+import math
 import shlex
 from typing import Literal, NamedTuple
 
@@ -31,7 +32,7 @@ _LONGEST_START_UP = 3600.0  # Imports from a busy shared file system can take th
 class Workload(NamedTuple):
     """What makes the rates of two runs comparable. The number of checkpoints does not."""
 
-    bytes_per_checkpoint: int
+    size: int  # Of a checkpoint: the one that was asked for, where scaling has all but met it.
     model: str
     is_scaled: bool
     is_from_files: bool
@@ -50,7 +51,7 @@ class Workload(NamedTuple):
             model = f"made-up values in the shapes of {model}"
         training = f"{text.duration(self.train_step)} steps, " if self.train_step else ""
         return (
-            f"{text.size(self.bytes_per_checkpoint)} ({model}), {write}"
+            f"{text.size(self.size)} ({model}), {write}"
             f"{f', read by {read}' if read != write else ''}, {self.platform.upper()}, "
             f"{training}site {self.site}"
         )
@@ -132,8 +133,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def workload(self) -> Workload:
         settings = self.settings
+        is_as_asked = math.isclose(self.bytes_per_checkpoint, settings.size, rel_tol=0.005)
         return Workload(
-            bytes_per_checkpoint=self.bytes_per_checkpoint,
+            size=settings.size if is_as_asked else self.bytes_per_checkpoint,
             model="/".join(settings.model.split("/")[-2:]),
             is_scaled=bool(settings.size),
             is_from_files=settings.model.startswith("/"),

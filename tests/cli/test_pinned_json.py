@@ -24,6 +24,7 @@ COMMANDS = {
     "status": "status second/study",
 }
 SENTENCES = {"message", "why", "evidence", "cure", "remark", "conclusion", "orbax_code", "doubt"}
+SENTENCES |= {"workload"}
 LISTS_OF_SENTENCES = {"notes", "judgement", "problems", "doubts"}
 
 

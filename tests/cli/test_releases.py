@@ -162,7 +162,8 @@ def field_names(value, prefix=""):
 @pytest.mark.parametrize("line", INTERFACE["json_fields"])
 def test_released_json_keeps_its_fields(line, stored, monkeypatch):
     monkeypatch.chdir(stored)
-    fields = set(field_names(hpcckpt(line, "--json").expect(0).json))
+    asked = ["--mtbf", "1d"] * line.startswith("collect")  # Or it would have no intervals.
+    fields = set(field_names(hpcckpt(line, "--json", *asked).expect(0).json))
     assert set(INTERFACE["json_fields"][line].split()) - fields == set()
 
 

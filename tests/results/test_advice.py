@@ -23,13 +23,17 @@ def test_a_checkpoint_in_flight_at_a_failure_is_lost_too():
     assert slow.lost_share - quick.lost_share == pytest.approx(100 / 10_000)
 
 
-def test_the_interval_says_what_it_leaves_out():
-    run = make_run("run", seconds=lambda *_: 20.0)
-    outcome = hpcckpt("collect --mtbf 28.8h", run)
-    outcome.expect(0, "every 24 min", "1.4%", "only the time blocked", "device-to-host")
-    assert "real model" not in hpcckpt("collect", run).expect(0, "arXiv:2410.21680").text
-    tiny = make_run("tiny", "size=1GiB", seconds=lambda *_: 0.1)
-    hpcckpt("collect", tiny).expect(0, "measures overhead", "not for the real model")
+def test_an_interval_comes_only_from_training_time_lost_and_when_it_is_asked_for():
+    def intervals(line):
+        results = hpcckpt(f"collect --json {line}").json["results"]
+        return [[round(each["seconds"]) for each in result["intervals"]] for result in results]
+
+    make_run("run", "engine=orbax,hdf5", seconds=lambda *_: 10.0)
+    assert intervals("run") == [[], []]
+    assert intervals("run --mtbf 28.8h") == [[], [24 * 60]]  # All of a synchronous save is lost.
+    hpcckpt("collect run --mtbf 28.8h").expect(0, "Try --train-step 100ms", "device-to-host")
+    tiny = make_run("tiny", "size=1GiB train_step=1s")
+    hpcckpt("collect", tiny).expect(0, "state of 1 GiB, not for the real model", "arXiv:2410.21680")
 
 
 def test_the_interval_of_each_engine_uses_its_measured_loss_and_counts_steps():
@@ -43,8 +47,8 @@ def test_the_interval_of_each_engine_uses_its_measured_loss_and_counts_steps():
         "lost s",
         "500 ms steps",
         "all of a save of hdf5 and raw counts as lost",
-        "in host memory, not on the GPUs, for hdf5 and raw",
     )
+    assert "in host memory, not on the GPUs, for hdf5 and raw" in collected(run)["notes"][0]
     assert collected(run)["results"][0]["write"]["training_lost_seconds"] == [40] * 10
 
 
@@ -172,7 +176,11 @@ def test_compare_gives_ratios_and_differences_and_plots_scaling():
         Path("four/invocations/002-read/metadata.json"), lambda r: r["versions"].update(jax="2")
     )
     comparison = hpcckpt("compare two four --json").expect(0).json
-    assert comparison["differences"] == {"nodes": [2, 4], "read_nodes": [2, 4], "jax": ["1", "2"]}
+    assert comparison["differences"] == {
+        "nodes": [2, 4],
+        "read_nodes": [2, 4],
+        "jax": ["1", "1 then 2"],
+    }
     row = comparison["rows"][2]
     assert row["ratio"] == 2
     assert 1 < row["low"] < 2 < row["high"] < 3 and row["remark"] == "faster"

@@ -106,7 +106,7 @@ def test_the_pages_of_a_study_a_comparison_and_a_history():
 
 
 def test_the_interval_is_not_that_of_the_raw_ceiling():
-    run = make_run("run", "nodes=2 engine=raw,orbax checkpoints=2")
+    run = make_run("run", "nodes=2 engine=raw,orbax checkpoints=2 train_step=1s")
     collected(run)
     assert "orbax: save every" in (run / "report.md").read_text()
     assert "Each node (orbax)" in (run / "report.html").read_text()

@@ -27,10 +27,10 @@ def test_it_lists_in_time_order_and_marks_what_changed():
     (rendered("--site slurm", at="runs/broken") / "plan.json").write_text("{")
     history = hpcckpt("history runs --json").expect(0).json
     assert [run["label"] for run in history["runs"]] == ["before", "before", "", "after", ""]
-    assert history["runs"][3]["changes"] == {"stripe_count": [0, 8], "jax": ["1", "2"]}
+    assert history["runs"][3]["changes"] == {"stripe_count": [0, 8], "jax": ["1", "1 then 2"]}
     hpcckpt("history runs").expect(0, "not started", "Workload 2:", "broken/plan.json is damaged")
     assert (
-        "Mark 1: stripe_count from 0 to 8, jax from 1 to 2" in Path("runs/history.html").read_text()
+        "Mark 1: stripe_count from 0 to 8, jax from 1 to 1 then 2" in Path("runs/history.html").read_text()
     )
 
 

@@ -180,7 +180,8 @@ def cold_read(run: JudgedRun) -> Found:
 
 def _relaxed_by_hpc(run: JudgedRun, words: str, **figures: object) -> tuple[Severity, Statement]:
     if run.measured.hpc:
-        return "warning", Statement(f"{words} The HPC exemption allows that.", (), "", **figures)
+        words += " The HPC exemption allows that."
+        return "warning", Statement(words, (), "", is_exempt=True, **figures)
     if run.asked.assume_hpc:
         words += " The assumed HPC exemption allows that."
         return "warning", Statement(words, (), "", **figures)

@@ -135,7 +135,8 @@ def _probes(reads: list[_Judged], filesystem: FileSystem) -> Statement:
     if probed and resident is not None and (filesystem.page_cache_only or resident):
         parts.append("{resident:.1%} resident")
     if filesystem.fetch_counter and fetched is not None:
-        parts.append("{fetched:size} fetched for {moved:size} read")
+        is_counted = all(read.moved_bytes for read in reads)
+        parts.append("{fetched:size} fetched" + " for {moved:size} read" * is_counted)
     return Statement(
         f" ({', '.join(parts)})" if parts else "",
         resident=(resident or 0) / max(probed, 1),

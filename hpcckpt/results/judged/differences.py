@@ -33,6 +33,7 @@ def _described(run: JudgedRun) -> dict[str, object]:
     return {
         **run.asked.shared_settings,
         **run.measured.versions,
+        **{name: " then ".join(both) for name, both in run.measured.changed_versions.items()},
         "filesystem": storage.type if storage else "",
         "mount": run.measured.mount,
         "checkpoint_folder": settings.checkpoint_folder.replace(settings.run_dir, "RUN"),

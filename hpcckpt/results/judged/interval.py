@@ -5,6 +5,7 @@ import statistics
 
 import msgspec
 
+from hpcckpt.engines import ENGINES
 from hpcckpt.results.measured.asked import Asked
 from hpcckpt.results.measured.run import Variant
 
@@ -40,8 +41,14 @@ def optimum(
 
 
 def advise(variant: Variant, asked: Asked) -> list[Interval]:
-    training = variant.training
-    lost = training.seconds if training else [s.blocking_seconds for s in variant.write.steps]
+    """Only where it was asked for, and where the training time that a save takes is known.
+
+    A save in the background takes more of that than the time for which it blocks.
+    """
+    training, spec = variant.training, ENGINES[variant.engine](**variant.options)
+    if not (training or (asked.settings.mtbf and not spec.saves_in_background)):
+        return []
+    lost = training.seconds if training else variant.write.seconds
     cost, commit, restore = map(
         statistics.median, (lost, variant.write.seconds, variant.read.seconds)
     )

@@ -8,7 +8,7 @@ from hpcckpt.results.judged.causes import with_causes
 from hpcckpt.results.judged.checks import run_checks
 from hpcckpt.results.judged.cold_cures import cure_for
 from hpcckpt.results.judged.final_read import read_is_final
-from hpcckpt.results.judged.notes import notes_on
+from hpcckpt.results.judged.notes import background_on, caveats_on
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.slow_nodes import node_times
 from hpcckpt.results.judged.verdict import Verdict
@@ -32,7 +32,7 @@ def judge(measured: MeasuredRun, asked: Asked, has_no_jobs: bool = False) -> Jud
     run = replace(run, verdict=Verdict(run_checks(run), finished))
     if run.verdict.is_sound and not measured.mlperf:
         run = _with_advice(run)
-    return replace(run, notes=notes_on(run))
+    return replace(run, caveats=caveats_on(run), background=background_on(run))
 
 
 def _variant(

@@ -1,29 +1,50 @@
 """What a reader must know to take a run's figures rightly. None of it bears on the verdict."""
 
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from hpcckpt.plan.plan import MAX_GAP, PHASES
 from hpcckpt.results.judged import interval, significance
 from hpcckpt.results.judged.cures import larger_size
 from hpcckpt.results.judged.run import JudgedRun
-from hpcckpt.results.judged.statements import Statement, too_noisy
+from hpcckpt.results.judged.statements import Cure, Statement, too_noisy
 
 _OVERHEAD_SECONDS = 1.0  # Below this, a save is mostly fixed costs.
+_USUAL_STEP = 0.1
 Notes = Iterator[Statement]
 
 
-def notes_on(run: JudgedRun) -> list[Statement]:
-    rules: list[Callable[[JudgedRun], Notes]] = [_on_mlperf, _on_what_cold_means]
+def caveats_on(run: JudgedRun) -> list[Statement]:
+    """Those that may change what a reader does. A terminal shows them too."""
+    rules = [_on_mlperf, _on_a_second_read, _on_two_releases]
     if run.verdict.is_sound and not run.measured.mlperf:
-        rules += [
-            _on_the_ceiling,
-            _on_a_doubtful_node,
-            _on_short_saves,
-            _on_training,
-            _on_intervals,
-        ]
+        rules += [_on_the_ceiling, _on_a_doubtful_node, _on_training, _on_intervals]
     return [note.allowed_by(run.asked) for rule in rules for note in rule(run)]
+
+
+def background_on(run: JudgedRun) -> list[Statement]:
+    """Those that only a page has room for."""
+    rules = [_on_what_cold_means, _on_short_saves]
+    return [note.allowed_by(run.asked) for rule in rules for note in rule(run)]
+
+
+def _on_a_second_read(run: JudgedRun) -> Notes:
+    read, earlier = run.measured.read, run.measured.earlier_reads
+    if read and read.start_time and earlier and earlier[-1].start_time:
+        words = (
+            "The checkpoints were read again on {date:date}. The figures are of that read, and "
+            "replace those of {earlier:date}."
+        )
+        yield Statement(words, date=read.start_time, earlier=earlier[-1].start_time)
+
+
+def _on_two_releases(run: JudgedRun) -> Notes:
+    changed = [
+        Statement("{name} {old} and {new}", name=name, old=old, new=new)
+        for name, (old, new) in run.measured.changed_versions.items()
+    ]
+    if changed:
+        yield Statement("The write and the read ran with {changed:some}.", changed=changed)
 
 
 def _on_mlperf(run: JudgedRun) -> Notes:
@@ -86,7 +107,12 @@ def _on_a_doubtful_node(run: JudgedRun) -> Notes:
 
 
 def _on_short_saves(run: JudgedRun) -> Notes:
-    if min(statistics.median(v.write.timings.seconds) for v in run.variants) < _OVERHEAD_SECONDS:
+    saves = [
+        v.write.timings.seconds
+        for v in run.variants
+        if run.holds(v.write) and v.write.timings.timed
+    ]
+    if saves and min(map(statistics.median, saves)) < _OVERHEAD_SECONDS:
         words = "A save of under a second measures overhead as well as storage."
         yield Statement(words, larger_size(run.asked))
 
@@ -105,6 +131,9 @@ def _on_training(run: JudgedRun) -> Notes:
 
 def _on_intervals(run: JudgedRun) -> Notes:
     settings = run.asked.settings
+    if settings.mtbf and (lacking := [each.name for each in run.variants if not each.intervals]):
+        words = "An interval for {variants:some} needs the training time that its saves take."
+        yield Statement(words, [Cure({"train_step": _USUAL_STEP}, "or your own")], variants=lacking)
     if not any(variant.intervals for variant in run.variants):
         return
     words = "Intervals assume a failure every {mtbf:duration}."
@@ -115,12 +144,10 @@ def _on_intervals(run: JudgedRun) -> Notes:
         )
     if settings.size:
         words += " They are for this scaled state of {size:size}, not for the real model."
-    if not settings.train_step:
-        words += " They count only the time blocked; --train-step measures the rest."
     if settings.platform == "cpu":
         words += " A CPU run has no device-to-host copy."
     if any(variant.read.is_upper_bound for variant in run.variants):
         words += " They rest on unproven reads, and a cold restore may take longer."
-    size = run.variants[0].write.timings.bytes_per_checkpoint
+    size = run.asked.workload.size if run.asked.workload else 0
     rates = interval.FAILURES_PER_THOUSAND_NODE_DAYS
     yield Statement(words, mtbf=settings.mtbf, size=size, rates=rates)

@@ -90,7 +90,8 @@ class JudgedRun:
     variants: Sequence[JudgedVariant]
     verdict: Verdict
     tuning: Tuning | None = None
-    notes: Sequence[Statement] = ()
+    caveats: Sequence[Statement] = ()
+    background: Sequence[Statement] = ()
 
     @property
     def run_dir(self) -> str:

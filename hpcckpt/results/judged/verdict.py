@@ -43,6 +43,11 @@ class Verdict(NamedTuple):
         return any(finding.check == check for finding in self.findings)
 
     @property
+    def uses_hpc_exemption(self) -> bool:
+        """Whether it has warnings that would be errors without --hpc."""
+        return any("is_exempt" in finding.statement.figures for finding in self.findings)
+
+    @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "error"]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from hpcckpt.config.settings import MAX_CHECKPOINTS
+from hpcckpt.config.settings_file import SETTINGS_FILE
 from hpcckpt.masking import mask_passwords
 from hpcckpt.records.history import History, Mishap, Recorded
 from hpcckpt.records.metadata import Kind, Metadata
@@ -30,6 +31,7 @@ def measure(
     is_spoiled = bool(damaged or history.foreign) and not history.running
     summaries = {each.launch: _summary(each) for each in history.launches}
     write, read = history.complete("write"), history.complete("read")
+    reads = [e for e in history.in_series if e.record.phase == "read" and e.is_complete]
     started = [each.record for each in history.launches if each.record.versions]
     machine = _machine(history)
     on_storage = [history.write.record] if history.write and machine else started
@@ -40,6 +42,7 @@ def measure(
         launches=list(summaries.values()),
         write=summaries[write.launch] if write else None,
         read=summaries[read.launch] if read else None,
+        earlier_reads=[summaries[each.launch] for each in reads if read and each != read],
         variants=variants,
         standings=standings,
         is_finished=standings.finished or is_spoiled,
@@ -63,6 +66,7 @@ def measure(
         - {e.launch.name for e in history.in_series},
         log_tail=failed_log_tail(standings, plan.mask),
         next_command=shared_command(next_command),
+        has_settings_file=(run.path / SETTINGS_FILE).exists(),
         rendered_at=(run.path / "plan.json").stat().st_mtime,
         study_dir=str(run.path.parent) if is_study(run.path.parent) else "",
     )
@@ -193,4 +197,5 @@ def _summary(recorded: Recorded) -> LaunchSummary:
         reads=_stamped_count(record, "read"),
         nodes=len(record.hosts),
         ranks=sum(node.ranks for node in record.hosts),
+        versions=_versions(record),
     )

@@ -27,6 +27,7 @@ class LaunchSummary(msgspec.Struct, frozen=True, kw_only=True):
     reads: int
     nodes: int = 0
     ranks: int = 0
+    versions: dict[str, str] = {}
 
     @property
     def seconds(self) -> float:
@@ -90,7 +91,8 @@ class Variant:
 
     @property
     def stored_by_checkpoint(self) -> dict[int, int]:
-        return {step.checkpoint: step.moved_bytes for step in self.write.steps}
+        """Zero is recorded where the engine could not count."""
+        return {step.checkpoint: step.moved_bytes for step in self.write.steps if step.moved_bytes}
 
     @property
     def stored_bytes(self) -> int | None:
@@ -100,8 +102,9 @@ class Variant:
     def amplification(self, restores: Timings) -> float | None:
         """The bytes that were read, over those that are stored."""
         stored = self.stored_by_checkpoint
-        on_disk = sum(stored.get(step.checkpoint, 0) for step in restores.steps)
-        return sum(step.moved_bytes for step in restores.steps) / on_disk if on_disk else None
+        on_disk = [stored.get(step.checkpoint, 0) for step in restores.steps]
+        moved = [step.moved_bytes for step in restores.steps]
+        return sum(moved) / sum(on_disk) if moved and all(moved + on_disk) else None
 
     def without_samples(self) -> Self:
         write, read = self.write.without_samples(), self.read.without_samples()
@@ -129,6 +132,7 @@ class MeasuredRun:
     launches: Sequence[LaunchSummary] = ()
     write: LaunchSummary | None = None  # The last complete write.
     read: LaunchSummary | None = None  # The complete read that is bound to it.
+    earlier_reads: Sequence[LaunchSummary] = ()  # Complete ones, which that has replaced.
     variants: Sequence[Variant]
     standings: Standings | None = None
     is_finished: bool = True  # Nothing that is queued or running can change its verdict.
@@ -152,6 +156,7 @@ class MeasuredRun:
     log_tail: Sequence[str] = ()  # Of a phase that failed.
     next_command: str = ""  # For a run that is not complete.
 
+    has_settings_file: bool = False
     rendered_at: float = 0
     study_dir: str = ""  # If it is one of a study's runs.
 
@@ -167,6 +172,18 @@ class MeasuredRun:
     def start_time(self) -> datetime | None:
         began = self.write or next(iter(self.launches), None)
         return began.start_time if began else None
+
+    @property
+    def reread_time(self) -> datetime | None:
+        return self.read.start_time if self.read and self.earlier_reads else None
+
+    @property
+    def changed_versions(self) -> dict[str, tuple[str, str]]:
+        """Those of the write and of the read, where they differ."""
+        old, new = (each.versions if each else {} for each in (self.write, self.read))
+        return {
+            name: (old[name], new[name]) for name in old if new.get(name, old[name]) != old[name]
+        }
 
     @property
     def gap_seconds(self) -> float | None:

@@ -13,7 +13,7 @@ from hpcckpt.results.worded.sentences import words
 def document(comparison: ComparisonReport, reports: Sequence[Report]) -> Document:
     names = [f"{number}: {name}" for number, name in enumerate(comparison.names, 1)]
     runs = [["run", "verdict", "date"]] + [
-        [name, report.verdict, run_facts.when(report)]
+        [name, report.in_a_table, run_facts.when(report)]
         for name, report in zip(names, reports, strict=True)
     ]
     differences = [(key, _values(key, values)) for key, values in comparison.differences.items()]

@@ -40,6 +40,7 @@ def _rows(trend: HistoryReport) -> Rows:
             f"{number or '-'}",
         ]
         remarks = [] if entry.valid else [entry.verdict]
+        remarks += [f"read again {text.date(entry.reread_time)}"] if entry.reread_time else []
         remarks += ["REGRESSION"] if entry.regression else []
         remarks += ["overlapped" for each in entry.findings if each.check == "overlapping_run"]
         remarks += [f"changed: {text.some(list(entry.changes), 3)}"] if entry.changes else []

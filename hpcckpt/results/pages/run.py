@@ -64,7 +64,7 @@ def page(report: Report) -> Document:
         Section("The machine", facts(run_facts.of_machine(report))),
         _details(report),
         *_settings(report),
-        Section(f"To repeat run {report.run_id}", code(report.command)),
+        Section(f"To repeat run {report.run_id}", code(report.repeat_command, report.command)),
         Section("The same I/O with IOR", ior),
     ]
     first_error = [finding.message for finding in report.errors[:1]]
@@ -128,5 +128,15 @@ def _settings(report: Report) -> list[Section]:
     return [
         Section("Settings", facts(chosen)),
         Section("The defaults of hpcckpt and of the site", facts(others), is_folded=True),
-        Section("Versions", facts(list(report.versions.items())), is_folded=True),
+        Section("Versions", facts(_versions(report)), is_folded=True),
     ]
+
+
+def _versions(report: Report) -> Labelled:
+    """One that changed between launches is given for each."""
+    found = []
+    for name in report.versions:
+        own = {each.name: each.versions[name] for each in report.launches if name in each.versions}
+        each_own = ", ".join(f"{version} in {launch}" for launch, version in own.items())
+        found.append((name, each_own if len(set(own.values())) > 1 else report.versions[name]))
+    return found

@@ -13,7 +13,8 @@ _MOST_HOSTS_NAMED = 8
 def when(report: Report) -> str:
     """The date and the label."""
     date = text.date(report.start_time) if report.start_time else ""
-    return ", ".join(filter(None, (date, report.label)))
+    again = f"read again {text.date(report.reread_time)}" if report.reread_time else ""
+    return ", ".join(filter(None, (date, again, report.label)))
 
 
 def of_machine(report: Report) -> Labelled:
@@ -64,7 +65,7 @@ def of_results(report: Report) -> Labelled:
     found = [("storage", report.filesystem)]
     if report.gap_seconds is not None:
         found.append(
-            ("gap", f"{report.gap_seconds:.1f} s from the write's end to the read's start")
+            ("gap", f"{text.duration(report.gap_seconds)} from the write's end to the read's start")
         )
     if result := report.featured:
         whose = f"{result.name}: " if len(report.results) > 1 else ""

@@ -11,12 +11,12 @@ from hpcckpt.results.worded.sentences import words
 
 def headline_rows(report: Report) -> Rows:
     """A column that no result fills is left out."""
+    is_ours = bool(report.settings)  # Then the size is in the line above.
     rows = [
         ["engine", "size", "write GiB/s", "blocked s", "lost s", "read GiB/s", "cache", "verified"]
     ]
     for result in report.results:
-        size, write = text.size(result.bytes_per_checkpoint), result.write
-        size = "" if size in report.workload else size
+        size, write = "" if is_ours else text.size(result.bytes_per_checkpoint), result.write
         cells = [rate_cell(write), *_training_cells(write), *_read_cells(result.read)]
         rows.append([result.name, size, *cells])
         if result.restore_in_loop:
@@ -62,10 +62,15 @@ def detail_rows(report: Report) -> Rows:
                 rates.mean_of_rates_gib_per_s,
             ]
             cells = [*map(rates.in_words, figures), text.figure(rates.cpu_seconds_per_gib)]
-            stored = text.size(result.stored_bytes) if result.stored_bytes else "-"
+            stored = text.size(result.stored_bytes) if result.stored_bytes else "unknown"
             moved = [stored, f"{result.write.files:,}" if result.write.files else "-", "", ""]
             if isinstance(rates, ReadRates):
-                moved = ["", "", text.figure(rates.amplification), text.size(rates.reread_bytes)]
+                moved = [
+                    "",
+                    "",
+                    text.figure(rates.amplification) if rates.amplification else "unknown",
+                    text.size(rates.reread_bytes),
+                ]
             direct = "yes" if rates.o_direct else "no"
             rows.append([result.name, phase, *cells, direct, *moved])
     return rows

@@ -23,7 +23,7 @@ def document(study: StudyReport, reports: Sequence[Report]) -> Document:
     ]
     varied = " and ".join(study.runs[0].varied) if study.runs else "nothing"
     lead = f"a study of {text.count(len(names), 'run')}, varying {varied}"
-    return Document(study.verdict, [lead], study.exit_code, parts)
+    return Document(study.headline, [lead], study.exit_code, parts)
 
 
 def _rows(names: Sequence[str], reports: Sequence[Report]) -> Rows:
@@ -37,8 +37,8 @@ def _rows(names: Sequence[str], reports: Sequence[Report]) -> Rows:
         shown = [result for result in report.results if result.write.is_sound]
         for result in shown:
             figures = [*cells(result.write), *cells(result.read), result.read.cache]
-            rows.append([name, result.name, *figures, report.verdict])
-        rows += [] if shown else [[name, *["-"] * 6, report.verdict]]
+            rows.append([name, result.name, *figures, report.in_a_table])
+        rows += [] if shown else [[name, *["-"] * 6, report.in_a_table]]
     return rows
 
 

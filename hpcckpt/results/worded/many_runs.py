@@ -30,7 +30,7 @@ def study_report(study: JudgedStudy, folder: str) -> schema.StudyReport:
         )
         for member, run in study.runs
     ]
-    verdict = verdict_fields(study.verdict)
+    verdict = verdict_fields(study.verdict, [run for _, run in study.runs])
     return schema.StudyReport(**verdict, run_dir=folder, runs=runs, scaling=study.scaling)
 
 
@@ -56,9 +56,10 @@ def history_report(trend: Trend, folder: str) -> schema.HistoryReport:
     regressed = {each.run_dir for each in trend.answers if each.is_regression}
     runs = [
         schema.HistoryRun(
-            **verdict_fields(run.verdict),
+            **verdict_fields(run.verdict, [run]),
             run_dir=run.run_dir,
             start_time=run.measured.start_time,
+            reread_time=run.measured.reread_time,
             label=run.asked.settings.label,
             workload=run.asked.description,
             workload_number=numbers.get(run.run_dir),
@@ -87,8 +88,7 @@ def validation_report(runs: Sequence[JudgedRun], folder: str) -> schema.Report:
     gaps = [each.gap_seconds for each in reports if each.gap_seconds is not None]
     totals = [each.total_seconds for each in reports if each.total_seconds is not None]
     return schema.SeveralRuns(
-        **verdict_fields(verdict),
-        headline=verdict_word(verdict),
+        **verdict_fields(verdict, runs),
         hpc=any(each.hpc for each in reports),
         gap_seconds=max(gaps, default=None),
         total_seconds=max(totals, default=None),

@@ -1,8 +1,11 @@
 """The report on one run."""
 
+import shlex
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
+from hpcckpt.config.settings_file import SETTINGS_FILE
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.statements import Statement
 from hpcckpt.results.judged.verdict import Finding, Verdict
@@ -11,25 +14,28 @@ from hpcckpt.results.worded.sentences import verdict_word, words
 
 
 def report_of(run: JudgedRun) -> schema.Report:
-    measured, asked = run.measured, run.asked
+    measured, asked, caveats = run.measured, run.asked, list(map(words, run.caveats))
+    repeat = shlex.join(["hpcckpt", "submit", "--config", f"{run.run_dir}/{SETTINGS_FILE}"])
     return schema.Report(
-        **verdict_fields(run.verdict),
-        headline=_headline(run),
+        **verdict_fields(run.verdict, [run]),
         hpc=measured.hpc,
         gap_seconds=measured.gap_seconds,
         total_seconds=measured.total_seconds,
         results=results_of(run),
         featured_name=run.featured.name if run.featured else "",
         tuning=run.tuning,
-        notes=[*asked.notes, *map(words, run.notes)],
+        notes=[*asked.notes, *caveats, *map(words, run.background)],
+        caveats=caveats,
         run_id=measured.run_id,
         run_dir=measured.run_dir,
         label=asked.settings.label,
         start_time=measured.start_time,
+        reread_time=measured.reread_time,
         workload=asked.description,
         filesystem=_filesystem(run),
         machine=measured.machine,
         command=asked.command,
+        repeat_command=repeat if measured.has_settings_file else "",
         ior_command=asked.ior_command,
         log_tail=measured.log_tail,
         next_command=measured.next_command,
@@ -39,12 +45,14 @@ def report_of(run: JudgedRun) -> schema.Report:
     )
 
 
-def verdict_fields(verdict: Verdict) -> dict[str, Any]:
+def verdict_fields(verdict: Verdict, runs: Sequence[JudgedRun]) -> dict[str, Any]:
     return {
         "valid": verdict.valid,
         "finished": verdict.finished,
         "findings": list(map(finding_of, verdict.findings)),
         "verdict": verdict_word(verdict),
+        "headline": _headline(verdict, runs),
+        "uses_hpc_exemption": verdict.uses_hpc_exemption,
         "is_sound": verdict.is_sound,
         "exit_code": verdict.exit_code,
     }
@@ -65,11 +73,13 @@ def results_of(run: JudgedRun) -> list[schema.Result]:
     return [_result(variant, run) for variant in run.variants]
 
 
-def _headline(run: JudgedRun) -> str:
-    """The verdict, with what a reader must know before any figure."""
-    is_unproven = any(each.read.cache == "unproven" for each in run.variants)
-    caveat = " (the read is unproven, so its rate is an upper bound)"
-    return verdict_word(run.verdict) + (caveat if run.verdict.is_sound and is_unproven else "")
+def _headline(verdict: Verdict, runs: Sequence[JudgedRun]) -> str:
+    headline = verdict_word(verdict)
+    if verdict.valid and verdict.uses_hpc_exemption:
+        headline += " under the HPC exemption"
+    if verdict.is_sound and any(run.reads("unproven") for run in runs):
+        headline += " (the read is unproven, so its rate is an upper bound)"
+    return headline
 
 
 def _filesystem(run: JudgedRun) -> str:

@@ -112,8 +112,14 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     finished: bool
     findings: list[Finding]
     verdict: str
+    headline: str  # The verdict, with what a reader must know before any figure.
+    uses_hpc_exemption: bool
     is_sound: bool
     exit_code: int
+
+    @property
+    def in_a_table(self) -> str:
+        return self.verdict + (" with --hpc" if self.valid and self.uses_hpc_exemption else "")
 
     @property
     def errors(self) -> list[Finding]:
@@ -122,7 +128,6 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
 
 class Report(Verdict, frozen=True, kw_only=True):
     format: int = FORMAT
-    headline: str
     hpc: bool
     gap_seconds: float | None
     total_seconds: float | None
@@ -130,14 +135,17 @@ class Report(Verdict, frozen=True, kw_only=True):
     featured_name: str = ""
     tuning: Tuning | None = None
     notes: list[str]
+    caveats: Sequence[str] = ()  # Those of the notes that a terminal shows too.
     run_id: str = ""
     run_dir: str
     label: str = ""
     start_time: datetime | None = None
+    reread_time: datetime | None = None
     workload: str
     filesystem: str = ""
     machine: Machine | None = None
     command: str = ""
+    repeat_command: str = ""
     ior_command: str = ""
     log_tail: Sequence[str] = ()
     next_command: str = ""
@@ -190,6 +198,7 @@ class ComparisonReport(msgspec.Struct, frozen=True, kw_only=True):
 class HistoryRun(Verdict, frozen=True, kw_only=True):
     run_dir: str
     start_time: datetime | None
+    reread_time: datetime | None
     label: str
     workload: str
     workload_number: int | None  # From 1, in the history's `workloads`.
