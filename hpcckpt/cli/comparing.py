@@ -15,6 +15,7 @@ from hpcckpt.parsing.keys import located
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _USUAL_PAGE = Path("hpcckpt-compare.html")
 _USUAL_PLOT = Path("hpcckpt-scaling.svg")
+_csv_option = click.option("--csv", type=_FILE, help="Write a row there for each timed checkpoint.")
 
 
 @click.command()
@@ -30,12 +31,14 @@ _USUAL_PLOT = Path("hpcckpt-scaling.svg")
     help=f"Draw the rates there, as .svg, .png or .pdf. Else a scaling goes to {_USUAL_PLOT}.",
 )
 @click.option("--page", type=_FILE, help=f"The page; else {_USUAL_PAGE}.")
+@_csv_option
 @json_option
 def compare(
     run_paths: Sequence[str],
     threshold: str | None,
     plot: Path | None,
     page: Path | None,
+    csv: Path | None,
     as_json: bool,
 ) -> None:
     """Put runs, or MLPerf's results, side by side against the first.
@@ -44,6 +47,7 @@ def compare(
     """
     from hpcckpt.results.document.drawing import as_file
     from hpcckpt.results.document.html import as_html
+    from hpcckpt.results.exports.csv import as_csv
     from hpcckpt.workflows import comparing
 
     share = _share(threshold)
@@ -52,6 +56,8 @@ def compare(
     code = show(view.output, as_json)
     for figure in view.page.figures[:1] if plot or view.has_curves else ():
         _write("plot", as_file(figure.draw(), (plot or _USUAL_PLOT).suffix), plot, _USUAL_PLOT)
+    if csv:
+        _write("csv", as_csv(view.runs), csv, csv)
     _write("page", as_html(view.page), page, _USUAL_PAGE)
     sys.exit(code)
 
@@ -64,15 +70,21 @@ def compare(
     help="Exit 1 if the newest run really fell by more than this, and 3 if that cannot be told.",
 )
 @click.option("--page", type=_FILE, help="The page; else history.html in FOLDER.")
+@_csv_option
 @json_option
-def history(folder: str, threshold: str | None, page: Path | None, as_json: bool) -> None:
+def history(
+    folder: str, threshold: str | None, page: Path | None, csv: Path | None, as_json: bool
+) -> None:
     """List every run below a folder, and draw the trend of each workload."""
     from hpcckpt.results.document.html import as_html
+    from hpcckpt.results.exports.csv import as_csv
     from hpcckpt.workflows import comparing
 
     top = Path(os.path.abspath(folder))
     view = comparing.history(top, _share(threshold))
     code = show(view.output, as_json)
+    if csv:
+        _write("csv", as_csv(view.runs), csv, csv)
     _write("page", as_html(view.page), page, top / "history.html")
     sys.exit(code)
 
@@ -89,7 +101,7 @@ def _write(option: str, content: str | bytes, named: Path | None, usual: Path) -
     path = named or usual
     try:
         write_report(path, content, is_named=named is not None)
-        say(f"{option.capitalize()}: {path}")
+        say(f"{'CSV' if option == 'csv' else option.capitalize()}: {path}")
     except OSError as error:
         say(
             f"hpcckpt: no {option} was written to {path}: {error.strerror}. "

@@ -1,42 +1,133 @@
-"""The CSV of one run or of many."""
+"""One tidy CSV for any runs: a row for each timed checkpoint, which says by itself what ran.
+
+Every file has the same columns, so files can be joined. docs/formats.md describes them.
+"""
 
 import csv
 import io
 from collections.abc import Iterator, Sequence
 
-from hpcckpt import text
-from hpcckpt.results.judged.run import JudgedRun
-from hpcckpt.results.worded.run import report_of
-from hpcckpt.results.worded.schema import ReadRates, Report, WriteRates
+from hpcckpt.config.settings import ENGINE_KEYS, KEYS
+from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
+from hpcckpt.results.measured.run import LaunchSummary
+from hpcckpt.results.worded.sentences import verdict_word
+from hpcckpt.text import GIB
 
-_CSV_COLUMNS = (
-    "run_id valid engine variant phase index bytes seconds blocking_seconds gib_per_s cache "
-    "training_lost_seconds start_time label nodes"
-)
+Cells = dict[str, object]
+# Programs may read the first fifteen by their position.
+_MEASURED = [
+    "run_id",
+    "valid",
+    "engine",
+    "variant",
+    "phase",
+    "index",
+    "bytes",
+    "seconds",
+    "blocking_seconds",
+    "gib_per_s",
+    "cache",
+    "training_lost_seconds",
+    "start_time",
+    "label",
+    "nodes",
+    "ranks",
+    "checkpoint",
+    "verdict",
+    "verified",
+    "limited_by",
+    "overlapped",
+    "run_dir",
+    "study_dir",
+    "first_host",
+    "filesystem",
+    "mount_source",
+    "mount_point",
+    "striping",
+    "versions",
+]
+# Where a setting has the name of a measured column, its own column has another.
+_RENAMED = {"nodes": "write_nodes", "engine": "engines"}
+_COLUMNS = list(dict.fromkeys(_MEASURED + [_RENAMED.get(name, name) for name in KEYS]))
 
 
 def as_csv(runs: Sequence[JudgedRun]) -> str:
-    """A row for each timed checkpoint."""
     out = io.StringIO()
-    writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(_CSV_COLUMNS.split())
-    for report in map(report_of, runs):
-        writer.writerows(_csv_rows(report))
+    writer = csv.DictWriter(out, _COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    for run in runs:
+        for variant in run.variants:
+            writer.writerows(_rows(run, variant, "write", variant.write))
+            writer.writerows(_rows(run, variant, "read", variant.read))
+            if variant.in_loop:
+                writer.writerows(_rows(run, variant, "restore in loop", variant.in_loop))
     return out.getvalue()
 
 
-def _csv_rows(report: Report) -> Iterator[list[object]]:
-    # A spreadsheet would run a label that begins like a formula.
-    label = f"'{report.label}" if report.label.lstrip()[:1] in tuple("=+-@") else report.label
-    start = report.start_time.isoformat() if report.start_time else ""
-    about = [start, label, report.settings.get("nodes", "")]
-    for result in report.results:
-        nbytes = result.bytes_per_checkpoint
-        for phase, rates in result.phases:
-            run = [report.run_id, str(report.valid).lower(), result.engine, result.name, phase]
-            cache = rates.cache if isinstance(rates, ReadRates) else ""
-            losses = rates.training_lost_seconds if isinstance(rates, WriteRates) else []
-            for index, times in enumerate(zip(rates.seconds, rates.blocking_seconds, strict=True)):
-                rate = nbytes / text.GIB / times[0] if rates.gib_per_s else ""
-                lost = losses[index] if losses else ""
-                yield [*run, index + 1, nbytes, *times, rate, cache, lost, *about]
+def _rows(run: JudgedRun, variant: JudgedVariant, name: str, phase: JudgedPhase) -> Iterator[Cells]:
+    timings, loss = phase.timings, variant.measured.training
+    launch = run.measured.read if name == "read" else run.measured.write
+    about = _of_run(run, variant, launch) | {
+        "phase": name,
+        "bytes": timings.bytes_per_checkpoint,
+        "cache": phase.cache,
+        "limited_by": phase.cause.limit if phase.cause else "",
+    }
+    about = {column: _cell(value) for column, value in about.items()}
+    for index, seconds in enumerate(timings.seconds):
+        own: Cells = {
+            "index": index + 1,
+            "seconds": seconds,
+            "gib_per_s": timings.bytes_per_checkpoint / GIB / seconds if timings.is_whole else None,
+            "training_lost_seconds": loss.seconds[index] if loss and name == "write" else None,
+        }
+        if timings.timed:
+            step, _, hosts = timings.timed[index]
+            own |= {
+                "checkpoint": step.checkpoint,
+                "start_time": step.start_time.isoformat(),
+                "blocking_seconds": step.blocking_seconds,
+                "verified": _cell(step.verified),
+                "nodes": len(hosts),
+                "ranks": sum(node.ranks for node in hosts),
+                "first_host": _cell(hosts[0].host) if hosts else None,
+            }
+        yield about | own
+
+
+def _of_run(run: JudgedRun, variant: JudgedVariant, launch: LaunchSummary | None) -> Cells:
+    """MLPerf's results have only the launch's time and size. Ours replace them with each step's."""
+    measured, machine = run.measured, run.measured.machine
+    settings = {k: v for k, v in run.asked.shared_settings.items() if k not in ENGINE_KEYS}
+    versions = launch.versions if launch and launch.versions else measured.versions
+    return {
+        "model": run.asked.entry.model,
+        **{_RENAMED.get(name, name): value for name, value in settings.items()},
+        **variant.measured.options,
+        "run_id": measured.run_id,
+        "valid": run.verdict.valid,
+        "verdict": verdict_word(run.verdict),
+        "overlapped": not run.was_alone,
+        "engine": variant.measured.engine,
+        "variant": variant.name,
+        "start_time": launch.start_time.isoformat() if launch and launch.start_time else None,
+        "nodes": launch and launch.nodes,
+        "ranks": launch and launch.ranks,
+        "run_dir": measured.run_dir,
+        "study_dir": measured.study_dir,
+        "filesystem": measured.storage and measured.storage.type,
+        "mount_source": machine and machine.mount_source,
+        "mount_point": machine and machine.mount_point,
+        "striping": machine and machine.striping,
+        "versions": [f"{name}={version}" for name, version in versions.items()],
+    }
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list | tuple):
+        value = ",".join(value)
+    # A spreadsheet would run a text that begins like a formula.
+    is_formula = isinstance(value, str) and value.lstrip().startswith(tuple("=+-@"))
+    return f"'{value}" if is_formula else value
