@@ -70,3 +70,8 @@ def wrapped(line: str, indent: str) -> str:
     return textwrap.fill(
         line, COLUMNS, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
+
+
+def printable(words: str) -> str:
+    """A file's name may hold bytes that are not UTF-8. They become escapes, as JSON has them."""
+    return words.encode(errors="backslashreplace").decode()

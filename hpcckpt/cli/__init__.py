@@ -8,6 +8,7 @@ import click
 from hpcckpt import __version__
 from hpcckpt.cli import comparing, inspection, launching, managing, reporting
 from hpcckpt.cli.options import canonical_flag
+from hpcckpt.cli.printing import say
 from hpcckpt.errors import Failure
 
 
@@ -19,12 +20,12 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except Failure as error:
-            click.echo(f"hpcckpt: {error}", err=True)
+            say(f"hpcckpt: {error}")
             ctx.exit(error.exit_code)
         except BrokenPipeError:
             raise
         except OSError as error:
-            click.echo(f"hpcckpt: {error.filename or 'error'}: {error.strerror}", err=True)
+            say(f"hpcckpt: {error.filename or 'error'}: {error.strerror}")
             ctx.exit(1)
 
 

@@ -5,7 +5,7 @@ import sys
 import click
 
 from hpcckpt.cli.options import json_option, open_folder, open_run, run_argument
-from hpcckpt.cli.printing import show
+from hpcckpt.cli.printing import echo, show
 
 
 @click.command()
@@ -25,7 +25,7 @@ def cancel(run_path: str) -> None:
     from hpcckpt.jobs.cancel import cancel as cancel_jobs
     from hpcckpt.workflows.tidying import for_each_run
 
-    sys.exit(for_each_run(open_folder(run_path), cancel_jobs, click.echo))
+    sys.exit(for_each_run(open_folder(run_path), cancel_jobs, echo))
 
 
 @click.command()
@@ -35,7 +35,7 @@ def clean(run_path: str) -> None:
     from hpcckpt.jobs.clean import clean as clean_run
     from hpcckpt.workflows.tidying import for_each_run
 
-    sys.exit(for_each_run(open_folder(run_path), clean_run, click.echo))
+    sys.exit(for_each_run(open_folder(run_path), clean_run, echo))
 
 
 @click.command("clean-after-read", hidden=True)
@@ -44,7 +44,7 @@ def clean_after_read(run_path: str) -> None:
     """Remove the checkpoints unless the read is worth repeating."""
     from hpcckpt.workflows import tidying
 
-    click.echo(tidying.clean_after_read(open_run(run_path)))
+    echo(tidying.clean_after_read(open_run(run_path)))
 
 
 @click.command("avoid-writers", hidden=True)
@@ -53,4 +53,4 @@ def avoid_writers(run_path: str) -> None:
     """Keep the queued read job off the nodes that have just written."""
     from hpcckpt.jobs.avoid_writers import move_queued_read
 
-    click.echo(f"hpcckpt: {move_queued_read(open_run(run_path))}")
+    echo(f"hpcckpt: {move_queued_read(open_run(run_path))}")

@@ -5,17 +5,23 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
+from hpcckpt import text
+
 if TYPE_CHECKING:
     from hpcckpt.workflows.output import Output
 
 
 def say(message: str) -> None:
-    click.echo(message, err=True)
+    click.echo(text.printable(message), err=True)
+
+
+def echo(message: str) -> None:
+    click.echo(text.printable(message))
 
 
 def show(output: "Output", as_json: bool) -> int:
     """Returns the exit code."""
-    click.echo(output.as_json() if as_json else output.as_text(), nl=not as_json)
+    echo(output.as_json().rstrip() if as_json else output.as_text())
     return output.exit_code
 
 

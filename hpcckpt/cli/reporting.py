@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from hpcckpt.cli.options import json_option, open_folder, run_argument
-from hpcckpt.cli.printing import show
+from hpcckpt.cli.printing import echo, show
 from hpcckpt.errors import Failure
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
@@ -42,7 +42,7 @@ def collect_and_exit(
         others = (
             ".json, .csv), and one in each run's folder" if folder.study else ".json, .md, .csv)"
         )
-        click.echo(f"\nReport: {folder.path}/report.html (also {others}")
+        echo(f"\nReport: {folder.path}/report.html (also {others}")
     sys.exit(code)
 
 

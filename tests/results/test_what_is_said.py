@@ -1,5 +1,6 @@
 """A report says what was recorded, and no more."""
 
+import os
 import shutil
 import socket
 from datetime import UTC, datetime, timedelta
@@ -91,3 +92,18 @@ def test_the_page_says_how_to_repeat_the_run_from_its_own_settings():
     assert "copy/settings.toml" in Path("copy/report.html").read_text()
     Path("copy/settings.toml").unlink()  # As in a run of an earlier release.
     assert collected("copy")["repeat_command"] == ""
+
+
+@pytest.mark.reads_report_html
+def test_a_folder_whose_name_is_not_utf_8():
+    odd = make_run("runs/a", "checkpoints=2").rename(os.fsdecode(b"runs/caf\xe9")).absolute()
+    other = make_run("runs/b", "checkpoints=2")
+    assert hpcckpt("history runs --json --csv all.csv").expect(0).json["runs"][0]["run_dir"] == str(
+        odd
+    )
+    hpcckpt("history runs").expect(0, "caf")
+    for command in ("collect", "status", "status --json", f"compare --plot p.png {other}"):
+        hpcckpt(command, odd).expect(0)
+    (odd / "plan.json").write_text("{")
+    hpcckpt("history runs").expect(0, "is damaged")
+    hpcckpt("collect", odd).expect(1, "is damaged")

@@ -4,6 +4,7 @@ import errno
 import re
 from pathlib import Path
 
+from hpcckpt import text
 from hpcckpt.storage.durable import write_atomically
 
 _START_BYTES = 1024
@@ -19,7 +20,7 @@ _OWN_START = {
 
 def write_report(path: Path, content: str | bytes, is_named: bool = False) -> None:
     """`is_named` says that the user has named the file, which may then be anything."""
-    content = content.encode() if isinstance(content, str) else content
+    content = text.printable(content).encode() if isinstance(content, str) else content
     if is_named and path.exists() and not path.is_file():  # Such as /dev/null.
         path.write_bytes(content)
         return

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hpcckpt.config.settings import KEYS, typed_form
 from hpcckpt.results.judged.run import JudgedRun
 from hpcckpt.results.judged.statements import Statement
+from hpcckpt.text import printable
 
 _NOT_WORTH_LISTING = {"run_dir", "timeout", "walltime"}
 # These come first, since the size and the read job's shape may only follow from them.
@@ -62,7 +63,7 @@ def names_of(runs: Sequence[JudgedRun], differences: dict[str, list[object]]) ->
 def folder_names(paths: Sequence[str]) -> list[str]:
     """Without the start that they have in common."""
     common = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
-    return [os.path.relpath(path, common) for path in paths]
+    return [printable(os.path.relpath(path, common)) for path in paths]
 
 
 class Place(NamedTuple):
