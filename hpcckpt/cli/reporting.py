@@ -39,10 +39,9 @@ def collect_and_exit(
         cure = "Make room or move that file, and collect again. A copy of the folder also works."
         raise Failure("\n".join([*problems[:4], cure]))
     if not as_json:
-        others = (
-            ".json, .csv), and one in each run's folder" if folder.study else ".json, .md, .csv)"
-        )
-        echo(f"\nReport: {folder.path}/report.html (also {others}")
+        is_below = folder.path.is_relative_to(Path.cwd())
+        shown = folder.path.relative_to(Path.cwd()) if is_below else folder.path
+        echo(f"\nReport: {shown / 'report.html'}")
     sys.exit(code)
 
 

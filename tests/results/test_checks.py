@@ -36,7 +36,7 @@ def test_a_good_run_has_no_findings():
 
 
 def test_thirty_seconds_pass_and_any_more_fail():
-    hpcckpt("collect", make_run("a", gap=30)).expect(0, "findings none")
+    hpcckpt("collect", make_run("a", gap=30)).expect(0)
     hpcckpt("collect", make_run("b", gap=30.001)).expect(1, "cache_flush_validation", "30.001 s")
 
 

@@ -107,3 +107,15 @@ def test_a_folder_whose_name_is_not_utf_8():
     (odd / "plan.json").write_text("{")
     hpcckpt("history runs").expect(0, "is damaged")
     hpcckpt("collect", odd).expect(1, "is damaged")
+
+
+def test_a_first_run_prints_at_most_twelve_lines():
+    step = {"stages": {"transfer": 2}, "cores": 2, "cpu_seconds": 3.2, "busy_share": 1}
+    run = make_run(
+        "run", "site=local", filesystem="ext4", fetched_bytes=2**30, fields=lambda *_: step
+    )
+    out = hpcckpt("collect", run).expect(0, "cold", "limited by client-cpu", "run/report.html").out
+    assert len(out.splitlines()) <= 12 and max(map(len, out.splitlines())) <= 100
+    assert "MLPerf" not in out and "save every" not in out
+    closed = make_run("closed", "division=closed checkpoint_folder=/ckpt")
+    hpcckpt("collect", closed).expect(0, "MLPerf mean of rates")

@@ -25,15 +25,14 @@ _ABOUT_IOR = "This does what the engine raw does, with a task for each of its th
 
 
 def summary(report: Report) -> Document:
-    hosts = [fact for label, fact in run_facts.of_machine(report) if label == "hosts"]
-    lines = [("run", " on ".join([run_facts.when(report), *hosts]))] if report.start_time else []
-    # Where a read was not cold, a finding gives the evidence.
-    were_cold = [r for r in report.results if r.read.gib_per_s and r.read.cache == "cold"]
-    lines += run_facts.cache_evidence(were_cold)[:1]
+    """Only what a reader needs first. The page has the rest."""
+    lines = run_facts.cold_evidence_in_brief(report.results)
     if report.featured:
-        lines += run_facts.limits([report.featured], named=len(report.results) > 1)
-    lines += run_facts.of_results(report) + (_findings(report) or [("findings", "none")])
-    lines += [("note", note) for note in report.notes]
+        lines += run_facts.limits([report.featured], len(report.results) > 1, only_known=True)
+    lines += run_facts.intervals(report)
+    if report.settings.get("division") or not report.settings:
+        lines += run_facts.for_mlperf(report)
+    lines += _findings(report) + [("note", note) for note in report.caveats]
     sections = [
         Section("", [Table(headline_rows(report))]),
         Section("", facts(lines)),
@@ -50,7 +49,7 @@ def summary(report: Report) -> Document:
 
 
 def page(report: Report) -> Document:
-    rates = [Table(headline_rows(report)), *facts(run_facts.of_results(report))]
+    rates = [Table(headline_rows(report)), *facts(run_facts.below_the_table(report))]
     ior = [*paragraphs([_ABOUT_IOR], True), *code(report.ior_command)] if report.ior_command else []
     sections = [
         Section("The end of the log", code("\n".join(report.log_tail))),
@@ -58,7 +57,10 @@ def page(report: Report) -> Document:
         *_tuning(report),
         Section("Rates" if report.tuning else "", [*rates, *paragraphs(report.notes, True)]),
         Section("Findings", facts(_findings(report)) or paragraphs(["None."])),
-        Section("What limited the rates", facts(run_facts.limits(report.results))),
+        Section(
+            "What limited the rates",
+            facts(run_facts.limits(report.results, True, only_known=False)),
+        ),
         *_figures(report),
         Section("Were the reads cold?", facts(run_facts.cache_evidence(report.results))),
         Section("The machine", facts(run_facts.of_machine(report))),

@@ -36,13 +36,18 @@ def of_machine(report: Report) -> Labelled:
     return [(label, fact) for label, fact in found if fact]
 
 
-def limits(results: Sequence[Result], named: bool = True) -> Labelled:
+def limits(results: Sequence[Result], named: bool, only_known: bool) -> Labelled:
     found = []
     for result in results:
         for phase, rates in (("write", result.write), ("read", result.read)):
-            cause = "unclear" if rates.limited_by == "unclear" else f"limited by {rates.limited_by}"
+            is_known = rates.limited_by != "unclear"
+            cause = f"limited by {rates.limited_by}" if is_known else "unclear"
             whose = f"{result.name}, " if named else ""
-            found += [(phase, f"{whose}{cause}: {rates.why}")] if rates.why else []
+            found += (
+                [(phase, f"{whose}{cause}: {rates.why}")]
+                if rates.why and (is_known or not only_known)
+                else []
+            )
     return found
 
 
@@ -60,20 +65,46 @@ def cache_evidence(results: Sequence[Result]) -> Labelled:
     return found
 
 
-def of_results(report: Report) -> Labelled:
-    """What every form says below its table."""
-    found = [("storage", report.filesystem)]
+def cold_evidence_in_brief(results: Sequence[Result]) -> Labelled:
+    """Where a read was not cold, a finding gives the evidence."""
+    reads = [
+        result.read for result in results if result.read.gib_per_s and result.read.cache == "cold"
+    ]
+    reasons = dict.fromkeys(reason for read in reads for reason in read.cache_reasons)
+    return [("cold", f"on every node, {' or '.join(reasons)}.")] if reads else []
+
+
+def below_the_table(report: Report) -> Labelled:
+    return [
+        ("storage", report.filesystem),
+        *for_mlperf(report),
+        *_rereads(report),
+        *intervals(report),
+    ]
+
+
+def for_mlperf(report: Report) -> Labelled:
+    found, result = [], report.featured
     if report.gap_seconds is not None:
-        found.append(
-            ("gap", f"{text.duration(report.gap_seconds)} from the write's end to the read's start")
-        )
-    if result := report.featured:
-        whose = f"{result.name}: " if len(report.results) > 1 else ""
-        found += [(name, whose + fact) for name, fact in _result_facts(result)]
-    for result in _advised(report):
-        whose = f"{result.name}: " if len(report.results) > 1 else ""
-        found.append(("interval", whose + _interval(result.intervals)))
-    return [(name, fact) for name, fact in found if fact]
+        gap = text.duration(report.gap_seconds)
+        found.append(("gap", f"{gap} from the write's end to the read's start"))
+    if result and result.write.gib_per_s and result.read.gib_per_s:
+        phases = (result.write, result.read)
+        label, basis = "MLPerf", "mean of rates"
+        write, read = (each.in_words(each.mean_of_rates_gib_per_s) for each in phases)
+        if not report.settings:  # MLPerf's own result, whose headline is that already.
+            label, basis = "overall", "bytes over time"
+            write, read = (each.in_words(each.bytes_over_time_gib_per_s) for each in phases)
+        found.append((label, f"{_whose(result, report)}{basis}: write {write}, read {read} GiB/s"))
+    return found
+
+
+def intervals(report: Report) -> Labelled:
+    return [("interval", _whose(r, report) + _interval(r.intervals)) for r in _advised(report)]
+
+
+def _whose(result: Result, report: Report) -> str:
+    return f"{result.name}: " if len(report.results) > 1 else ""
 
 
 def _advised(report: Report) -> list[Result]:
@@ -84,20 +115,14 @@ def _advised(report: Report) -> list[Result]:
     return [r for r in report.results if by_engine.get(r.engine) is r and r.intervals]
 
 
-def _result_facts(result: Result) -> Labelled:
-    found = []
-    write, read = result.write, result.read
-    if write.gib_per_s and read.gib_per_s:
-        label, basis, field = "MLPerf", "mean of rates", "mean_of_rates_gib_per_s"
-        if write.gib_per_s != write.bytes_over_time_gib_per_s:  # MLPerf's own headline.
-            label, basis, field = "overall", "bytes over time", "bytes_over_time_gib_per_s"
-        other = [rates.in_words(getattr(rates, field)) for rates in (write, read)]
-        found.append((label, f"{basis}: write {other[0]}, read {other[1]} GiB/s"))
-    if read.amplification and (read.amplification > 1.05 or read.reread_bytes):
-        twice = f", {text.size(read.reread_bytes)} of it twice by one node"
-        amplified = f"{read.amplification:.2f} times the stored bytes"
-        found.append(("reads", amplified + (twice if read.reread_bytes else "")))
-    return found
+def _rereads(report: Report) -> Labelled:
+    result = report.featured
+    if not (result and (read := result.read).amplification):
+        return []
+    words = f"{_whose(result, report)}{read.amplification:.2f} times the stored bytes"
+    if read.reread_bytes:
+        words += f", {text.size(read.reread_bytes)} of it twice by one node"
+    return [("reads", words)] if read.amplification > 1.05 or read.reread_bytes else []
 
 
 def _interval(intervals: Sequence[Interval]) -> str:

@@ -12,10 +12,10 @@ def document(report: Report) -> Document:
     """Of several runs, each in full. A row for each comes last, where it stays in view."""
     if not isinstance(report, SeveralRuns):
         return summary(report)
-    common = [note for note in report.notes if all(note in run.notes for run in report.runs)]
+    common = [note for note in report.notes if all(note in run.caveats for run in report.runs)]
     sections, rows = [], [["run", "size", "write GiB/s", "read GiB/s", "verdict"]]
     for run in report.runs:
-        own = summary(replace(run, notes=[note for note in run.notes if note not in common]))
+        own = summary(replace(run, caveats=[note for note in run.caveats if note not in common]))
         heading = [f"== {run.run_id}", f"{own.verdict}: {own.lead[0]}"]
         sections += [Section("", paragraphs(heading)), *own.sections]
         figures = ["-", "-", "-"]
