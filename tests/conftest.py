@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -37,6 +38,10 @@ def pytest_configure(config):
     os.umask(0o022)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else every full collection would walk through all of JAX's modules.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -47,6 +47,7 @@ def leaves(draw):
 
 @settings(max_examples=40)
 @given(st.lists(leaves(), min_size=1, max_size=5), st.booleans(), st.booleans(), st.booleans())
+@pytest.mark.slow
 def test_both_handlers_restore_every_bit_onto_another_mesh(
     monkeypatch, pairs, replica_parallel, checksums, as_on_gpus
 ):

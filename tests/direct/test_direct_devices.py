@@ -94,6 +94,7 @@ def with_a_manager(path, state, **options):
 
 @pytest.mark.parametrize("checksums", [True, False])
 @pytest.mark.parametrize("save", [with_own_checkpointer, with_v1, with_v1_training, with_a_manager])
+@pytest.mark.slow
 def test_a_save_keeps_to_the_limit_and_needs_no_array_once_it_returns(
     state, save, checksums, monkeypatch
 ):

@@ -57,6 +57,7 @@ def test_the_newest_step_restores_after_a_power_cut_at_any_moment(monkeypatch):
     assert list(cuts) == ENTRY_POINTS and min(map(int, cuts.values())) >= 15
 
 
+@pytest.mark.slow
 def test_wait_returns_on_no_process_before_the_commit_is_durable():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         argv = [sys.executable, "-c", TWO_PROCESSES, str(probe.getsockname()[1])]

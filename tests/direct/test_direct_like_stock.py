@@ -266,11 +266,13 @@ EXAMPLES = settings(max_examples=int(os.environ.get("EXAMPLES", 25)), derandomiz
     st.lists(st.sampled_from(SETTINGS), max_size=4),
     st.sampled_from(PLACES),
 )
+@pytest.mark.slow
 def test_any_tree_target_and_options_of_v1(tree, target, chosen, place):
     compare_v1(tree, target, chosen, place)
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow
 def test_each_kind_of_target(target):
     needs = {"padded": "padding", "truncated": "padding", "a part": "partial_load"}
     chosen = [setting for setting in SETTINGS if needs.get(target, "?") in setting[0]]

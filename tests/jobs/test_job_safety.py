@@ -126,3 +126,4 @@ class AnyOrder(RuleBasedStateMachine):
 
 TestAnyOrder = AnyOrder.TestCase
 TestAnyOrder.settings = settings(max_examples=100, stateful_step_count=25)
+TestAnyOrder = pytest.mark.slow(TestAnyOrder)

@@ -21,6 +21,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.slow
 def test_doctor_passes_here_and_names_what_a_site_lacks():
     hpcckpt("doctor").expect(0, "MPICH", "takes locks", "free")
     hpcckpt("doctor --site alcf-polaris").expect(1, "needs an account", "not on lustre")

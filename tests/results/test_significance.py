@@ -89,12 +89,14 @@ def test_like_nights_seldom_fail_and_seldom_cannot_tell(between, within):
         assert codes.count(1) < 0.05 * len(codes) and codes.count(3) < 0.1 * len(codes)
 
 
+@pytest.mark.slow
 def test_a_fall_to_half_stays_red_for_thirty_nights():
     random = np.random.default_rng(21)
     for _ in range(10):
         assert nights(random, 0.05, 0.1, [1] * 10 + [2] * 30)[10:] == [1] * 30
 
 
+@pytest.mark.slow
 def test_a_gate_catches_a_fall_of_30_percent_in_one_phase(times):
     def run(save):
         return result("orbax", times(10, 0.1, save), times(10, 0.1))

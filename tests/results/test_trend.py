@@ -30,7 +30,8 @@ def test_it_lists_in_time_order_and_marks_what_changed():
     assert history["runs"][3]["changes"] == {"stripe_count": [0, 8], "jax": ["1", "1 then 2"]}
     hpcckpt("history runs").expect(0, "not started", "Workload 2:", "broken/plan.json is damaged")
     assert (
-        "Mark 1: stripe_count from 0 to 8, jax from 1 to 1 then 2" in Path("runs/history.html").read_text()
+        "Mark 1: stripe_count from 0 to 8, jax from 1 to 1 then 2"
+        in Path("runs/history.html").read_text()
     )
 
 

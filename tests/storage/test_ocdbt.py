@@ -46,6 +46,7 @@ def test_tensorstore_reads_any_index_of_ours(values):
 @example(writers=1000, keys=100_000, seed=0)
 @example(writers=1, keys=100_000, seed=0)
 @given(writers=st.integers(1, 30), keys=st.integers(30, 3000), seed=st.integers(0, 2**32))
+@pytest.mark.slow
 def test_the_indexes_of_many_writers_merge(writers, keys, seed):
     root, draw, values = Path(tempfile.mkdtemp(dir=".")).absolute(), random.Random(seed), {}
     for writer in range(writers):
