@@ -44,7 +44,7 @@ STRIPING = "stripe_count: 1 stripe_size: 1048576"
 
 def typed_cures(sentence):
     """As a user would take them from it: the flags of each."""
-    flags = r"--[a-z-]+(?: (?!--)\S*[^\s,.])?"
+    flags = r"--[a-z-]+(?: (?!--|\()\S*[^\s,.])?"
     return re.findall(rf"(?:Try|, or) ({flags}(?: {flags})*)", sentence)
 
 

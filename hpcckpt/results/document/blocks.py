@@ -14,6 +14,7 @@ Labelled = list[tuple[str, str]]
 @dataclass(frozen=True)
 class Table:
     rows: Rows  # The first is the header.
+    brief: Rows | None = None  # For a terminal that the rows would not fit.
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,11 @@ class Document:
     @property
     def figures(self) -> list[Figure]:
         return [each for part in self.sections for each in part.blocks if isinstance(each, Figure)]
+
+
+def without_empty_columns(rows: Rows) -> Rows:
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:]) or not rows[1:]]
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
 def paragraphs(texts: Sequence[str], are_notes: bool = False) -> list[Block]:

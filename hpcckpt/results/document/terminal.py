@@ -16,8 +16,13 @@ def as_text(document: Document) -> str:
 
 def _block(block: Block) -> str:
     match block:
-        case Table(rows):
-            return _table(rows)
+        case Table(rows, brief):
+            whole = _table(rows)
+            return (
+                _table(brief)
+                if brief and max(map(len, whole.split("\n"))) > text.COLUMNS
+                else whole
+            )
         case Facts(items):
             width = max(len(label) for label, _ in items) + 2
             return "\n".join(text.wrapped(f"{k:<{width}}{v}", " " * width) for k, v in items)

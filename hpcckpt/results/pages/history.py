@@ -4,7 +4,14 @@ import os
 from collections.abc import Sequence
 
 from hpcckpt import text
-from hpcckpt.results.document.blocks import Document, Rows, Section, Table, paragraphs
+from hpcckpt.results.document.blocks import (
+    Document,
+    Rows,
+    Section,
+    Table,
+    paragraphs,
+    without_empty_columns,
+)
 from hpcckpt.results.judged.differences import shown
 from hpcckpt.results.pages.sections import figure
 from hpcckpt.results.worded.schema import HistoryReport, HistoryRun
@@ -37,7 +44,7 @@ def _rows(trend: HistoryReport) -> Rows:
             date,
             os.path.relpath(entry.run_dir, trend.folder),
             entry.label,
-            f"{number or '-'}",
+            str(number or "-") if trend.workloads[1:] else "",
         ]
         remarks = [] if entry.valid else [entry.verdict]
         remarks += [f"read again {text.date(entry.reread_time)}"] if entry.reread_time else []
@@ -49,7 +56,7 @@ def _rows(trend: HistoryReport) -> Rows:
             rates = [each.in_words(each.gib_per_s if number else None) for each in phases]
             rows.append([*about, result.name, *rates, "; ".join(remarks)])
             about, remarks = [""] * len(about), []
-    return rows
+    return without_empty_columns(rows)
 
 
 def _trend(heading: str, entries: Sequence[HistoryRun]) -> Section:

@@ -13,7 +13,7 @@ from hpcckpt.results.document.blocks import (
     paragraphs,
 )
 from hpcckpt.results.pages import run_bars, run_facts
-from hpcckpt.results.pages.run_tables import detail_rows, headline_rows, ranking_rows
+from hpcckpt.results.pages.run_tables import detail_rows, headline_table, ranking_rows
 from hpcckpt.results.worded.schema import Report
 from hpcckpt.results.worded.sentences import words
 
@@ -34,7 +34,7 @@ def summary(report: Report) -> Document:
         lines += run_facts.for_mlperf(report)
     lines += _findings(report) + [("note", note) for note in report.caveats]
     sections = [
-        Section("", [Table(headline_rows(report))]),
+        Section("", [headline_table(report)]),
         Section("", facts(lines)),
         Section("", code(report.next_command and f"Next: {report.next_command}")),
     ]
@@ -49,7 +49,7 @@ def summary(report: Report) -> Document:
 
 
 def page(report: Report) -> Document:
-    rates = [Table(headline_rows(report)), *facts(run_facts.below_the_table(report))]
+    rates = [headline_table(report), *facts(run_facts.below_the_table(report))]
     ior = [*paragraphs([_ABOUT_IOR], True), *code(report.ior_command)] if report.ior_command else []
     sections = [
         Section("The end of the log", code("\n".join(report.log_tail))),

@@ -3,26 +3,34 @@
 import statistics
 
 from hpcckpt import text
-from hpcckpt.results.document.blocks import Rows
+from hpcckpt.results.document.blocks import Rows, Table, without_empty_columns
 from hpcckpt.results.judged.run import Tuning
 from hpcckpt.results.worded.schema import Rates, ReadRates, Report, WriteRates
 from hpcckpt.results.worded.sentences import words
 
 
-def headline_rows(report: Report) -> Rows:
-    """A column that no result fills is left out."""
+def headline_table(report: Report) -> Table:
+    return Table(_headline_rows(report, True), _headline_rows(report, False))
+
+
+def _headline_rows(report: Report, with_range: bool) -> Rows:
     is_ours = bool(report.settings)  # Then the size is in the line above.
     rows = [
         ["engine", "size", "write GiB/s", "blocked s", "lost s", "read GiB/s", "cache", "verified"]
     ]
     for result in report.results:
         size, write = "" if is_ours else text.size(result.bytes_per_checkpoint), result.write
-        cells = [rate_cell(write), *_training_cells(write), *_read_cells(result.read)]
+        cells = [
+            rate_cell(write, with_range),
+            *_training_cells(write),
+            *_read_cells(result.read, with_range),
+        ]
         rows.append([result.name, size, *cells])
         if result.restore_in_loop:
-            rows.append(["  restore in loop", *[""] * 4, *_read_cells(result.restore_in_loop)])
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:]) or not rows[1:]]
-    return [list(row) for row in zip(*columns, strict=True)]
+            rows.append(
+                ["  restore in loop", *[""] * 4, *_read_cells(result.restore_in_loop, with_range)]
+            )
+    return without_empty_columns(rows)
 
 
 def _training_cells(write: WriteRates) -> list[str]:
@@ -37,14 +45,18 @@ def _training_cells(write: WriteRates) -> list[str]:
     return [blocked, lost]
 
 
-def _read_cells(read: ReadRates) -> list[str]:
+def _read_cells(read: ReadRates, with_range: bool) -> list[str]:
     verified = {True: "yes", False: "no", None: "-"}[read.verified]
-    return [rate_cell(read), read.cache if read.seconds or read.gib_per_s else "-", verified]
+    return [
+        rate_cell(read, with_range),
+        read.cache if read.seconds or read.gib_per_s else "-",
+        verified,
+    ]
 
 
-def rate_cell(rates: Rates, with_share: bool = True) -> str:
+def rate_cell(rates: Rates, with_range: bool, with_share: bool = True) -> str:
     cell = rates.in_words(rates.gib_per_s)
-    if rates.min_gib_per_s and len(rates.seconds) > 1:
+    if with_range and rates.min_gib_per_s and len(rates.seconds) > 1:
         cell += f" ({text.figure(rates.min_gib_per_s)}-{text.figure(rates.max_gib_per_s)})"
     if with_share and rates.share_of_raw and rates.share_of_raw != 1:
         cell += f" {rates.share_of_raw:.0%} of raw"

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from hpcckpt import text
 from hpcckpt.plan.study import describe
-from hpcckpt.results.document.blocks import Document, Rows, Section, Table, facts, paragraphs
+from hpcckpt.results.document.blocks import (
+    Document,
+    Rows,
+    Section,
+    Table,
+    facts,
+    paragraphs,
+    without_empty_columns,
+)
 from hpcckpt.results.pages import run_facts, sections
 from hpcckpt.results.pages.run_tables import rate_cell
 from hpcckpt.results.worded.schema import Rates, Report, StudyReport
@@ -15,7 +23,7 @@ def document(study: StudyReport, reports: Sequence[Report]) -> Document:
     names = [describe(run.varied) for run in study.runs]
     conclusions = [f"{c.name}, {c.phase}: {words(c.conclusion)}" for c in study.scaling]
     parts = [
-        Section("Runs", [Table(_rows(names, reports))]),
+        Section("Runs", [Table(_rows(names, reports, True), _rows(names, reports, False))]),
         Section("Saturation", paragraphs(conclusions)),
         *(sections.scaling(study.scaling) or sections.side_by_side(names, reports)),
         sections.findings(study.findings, "No findings."),
@@ -26,20 +34,23 @@ def document(study: StudyReport, reports: Sequence[Report]) -> Document:
     return Document(study.headline, [lead], study.exit_code, parts)
 
 
-def _rows(names: Sequence[str], reports: Sequence[Report]) -> Rows:
+def _rows(names: Sequence[str], reports: Sequence[Report], with_range: bool) -> Rows:
     def cells(rates: Rates) -> list[str]:
         return (
-            [rate_cell(rates, with_share=False), rates.limited_by] if rates.is_sound else ["-", "-"]
+            [rate_cell(rates, with_range, with_share=False), rates.limited_by]
+            if rates.is_sound
+            else ["-", "-"]
         )
 
     rows = [["run", "engine", "write GiB/s", "limited by", "read GiB/s", "limited by", "cache", ""]]
     for name, report in zip(names, reports, strict=True):
+        verdict = "" if report.valid else report.verdict
         shown = [result for result in report.results if result.write.is_sound]
         for result in shown:
             figures = [*cells(result.write), *cells(result.read), result.read.cache]
-            rows.append([name, result.name, *figures, report.in_a_table])
-        rows += [] if shown else [[name, *["-"] * 6, report.in_a_table]]
-    return rows
+            rows.append([name, result.name, *figures, verdict])
+        rows += [] if shown else [[name, *["-"] * 6, verdict]]
+    return without_empty_columns(rows)
 
 
 def _machine(started: Sequence[Report]) -> list[Section]:

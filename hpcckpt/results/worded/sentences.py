@@ -40,7 +40,7 @@ def as_flags(changes: Mapping[str, object]) -> str:
 
 
 def _cure(cure: Cure) -> str:
-    return ", ".join(filter(None, [as_flags(cure.changes), cure.purpose]))
+    return as_flags(cure.changes) + (f" ({cure.purpose})" if cure.purpose else "")
 
 
 # Beside these and Python's own, a template has {nodes:count node}, for "1 node" or "2 nodes".
