@@ -7,9 +7,10 @@ from pathlib import Path
 from benchmarks.figures import HPCCKPT, output_of, row
 from hpcckpt.config.sources import gather
 from hpcckpt.plan.build import draft_plan
+from hpcckpt.records.study import Study
 from hpcckpt.text import GIB
 from hpcckpt.workload import state
-from tests.synthetic import make_run
+from tests.synthetic import add_records, make_run
 
 _AURORA = "model=llama3-1t nodes=10624 ranks_per_node=12"
 # Run in a small process of its own, since a child's peak memory starts at its parent's.
@@ -37,7 +38,28 @@ def measure(scratch: Path, rounds: int) -> list[list[str]]:
     rows.append(row("planning 1t on 10,624 nodes, s", planning, most=2))
     huge = make_run(scratch / "huge", _AURORA)
     seconds, memory = zip(*(_cost(*HPCCKPT, "collect", huge) for _ in range(rounds)), strict=True)
-    return [*rows, row("collecting it, s", seconds, most=5), row("in GiB", memory, most=1)]
+    rows += [row("collecting it, s", seconds, most=5), row("in GiB", memory, most=1)]
+    return rows + _many_runs(scratch, rounds)
+
+
+def _many_runs(scratch: Path, rounds: int) -> list[list[str]]:
+    def fields(*_: object) -> dict[str, object]:
+        return {"stages": {"transfer": 2.0}, "cores": 64, "busy_share": 0.1}
+
+    nodes = ",".join(map(str, range(1, 21)))
+    words = f"--site slurm --engine orbax,raw --size-per-node 8GiB --vary nodes={nodes}".split()
+    output_of(*HPCCKPT, "study", *words, "--render-only", "--run-dir", scratch / "study")
+    for _, run in Study.open(scratch / "study").runs:
+        add_records(run, fields=fields)
+    for night in range(1000):
+        make_run(scratch / f"nights/{night}", "checkpoints=5", fields=fields)
+    study = [_cost(*HPCCKPT, "collect", scratch / "study")[0] for _ in range(rounds)]
+    gate = [*HPCCKPT, "history", scratch / "nights", "--threshold", "10%"]
+    history = [_cost(*gate)[0] for _ in range(rounds)]
+    return [
+        row("collecting a study of 20 runs, s", study, most=5),
+        row("history of 1,000 runs, s", history, most=10),
+    ]
 
 
 def _state_rates() -> tuple[float, float]:
