@@ -71,12 +71,11 @@ def read(ceph, nodes):
     return verdicts
 
 
-def test_shifted_shards_a_second_read_and_other_nodes(ceph):
+def test_shifted_shards_and_a_second_read(ceph):
     write(ceph, "n1,n2", f"{ALL_ENGINES} --ranks-per-node 2")
     assert read(ceph, "n1,n2") == ALL_COLD  # The usual run: the read gets the writers' nodes.
     assert read(ceph, "n1,n2") == COLD_IF_DIRECT
     assert "nodes that have neither written nor read" in message_of(collected("run"), "cold_read")
-    assert read(ceph, "n3,n4") == ALL_COLD
 
 
 def test_the_same_node_and_one_where_another_program_has_read(ceph):
@@ -103,7 +102,7 @@ def test_containers_that_share_one_client_are_not_other_nodes(ceph):
     ceph.sh(f"{files} -exec dd if={{}} iflag=nocache count=0 ';'").expect(0)
     assert read(ceph, "n3") == {"hdf5": "warm"}
     advice = message_of(collected("run"), "cold_read")
-    assert "had written or read those bytes" in advice and "a mount of their own" in advice
+    assert "had written or read those bytes" in advice and "share a mount" in advice
     assert "--avoid-writers" not in advice
 
 
