@@ -4,7 +4,7 @@ import pytest
 
 from hpcckpt.records.study import Study
 from tests.results.test_trend import DAYS, nightly
-from tests.support import hpcckpt
+from tests.support import edit_json, hpcckpt
 from tests.synthetic import START, add_records, make_run
 
 
@@ -61,3 +61,30 @@ def test_a_slow_run_that_shared_the_file_system_is_no_regression_and_no_pass():
     for pair in ((base, slow), (slow, base)):
         rows = hpcckpt("compare --threshold 10% --json", *pair).expect(3).json["rows"]
         assert [(row["regression"], row["is_in_doubt"]) for row in rows[2:]] == [(False, True)] * 2
+
+
+def test_an_overlap_too_short_to_explain_a_fall_excuses_none():
+    base, late = nightly(DAYS), START.replace(year=2030)
+    make_run("runs/other", "nodes=4 checkpoints=1", start=late, seconds=lambda *_: 1.1)
+    slow = make_run("runs/slow", start=late.replace(second=1), seconds=lambda *_: 80.0)
+    hpcckpt("history runs --threshold 10%").expect(1, "REGRESSION", "shared the file system")
+    hpcckpt("compare --threshold 10%", base, slow).expect(1)
+
+
+def test_a_night_on_too_few_hosts_says_so():
+    nightly(DAYS)
+    make_run("runs/lone", hosts=1, seconds=lambda *_: 4.0)
+    hpcckpt("history runs --threshold 10%").expect(1, "ran on 1 host")
+
+
+def test_studies_that_vary_other_settings_are_paired_too():
+    after = study("after", "1,2,4 --vary engine=orbax,raw", slow=[4])
+    rows = hpcckpt("compare --threshold 10% --json", study("before"), after).expect(1).json["rows"]
+    assert {(row["run"], row["baseline"]) for row in rows if row["regression"]} == {(8, 3)}
+
+
+def test_the_interpreter_and_its_version_both_count_as_a_difference():
+    runs = [make_run(name, f"python=/opt/{name}/python") for name in "ab"]
+    for path in [path for run in runs for path in run.glob("invocations/*/metadata.json")]:
+        edit_json(path, lambda record: record["versions"].update(python="3.11.7"))
+    assert list(hpcckpt("compare --json", *runs).json["differences"]) == ["python"]

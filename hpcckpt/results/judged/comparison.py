@@ -26,7 +26,6 @@ from hpcckpt.results.judged.verdict import Answer, Finding
 _WITH_THE_NODES = {"nodes", "read_nodes", "size", "size_per_node", "replicas", "checkpoints"}
 _WITH_THE_NODES |= {"queue", "account", "nodelist", "exclude", "reservation", "label", "engine"}
 _WITH_THE_NODES |= {"keep", "keep_last", "min_write", "min_read", "mtbf", "checkpoint_folder"}
-_BEARING_ON_RATES = ("overlapping_run", "slow_node", "cold_read", "node_count")
 _NO_REMARK = Statement("")
 
 
@@ -77,7 +76,9 @@ def compare(
 
     `missing` tells of the runs that should be among them, and cannot be opened.
     """
-    runs, is_paired = [each.run for each in entrants], _are_like_studies(entrants)
+    runs, sources = [each.run for each in entrants], {each.study for each in entrants}
+    if is_paired := None not in sources and len(sources) > 1:
+        entrants = _on_all_that_was_varied(entrants)
     baselines = _partners(entrants) if is_paired else [None, *[1] * len(runs[1:])]
     held = [run for run, baseline in zip(runs, baselines, strict=True) if baseline]
     comparisons = len(PHASES) * sum(len(run.variants) for run in held)
@@ -98,8 +99,7 @@ def compare(
     findings = [
         finding._replace(whose=f"run {number}")
         for number, run in enumerate(runs, 1)
-        for finding in run.verdict.findings
-        if finding.severity == "error" or finding.check in _BEARING_ON_RATES
+        for finding in run.verdict.bearing_on_rates
     ]
     differences, studies = differing_settings(runs), [""] * len(runs)
     if is_paired:
@@ -118,11 +118,10 @@ def compare(
     )
 
 
-def _are_like_studies(entrants: Sequence[Entrant]) -> bool:
-    """Whether they are several studies that have varied the same settings."""
-    studies = {each.study for each in entrants}
-    varied = {frozenset(each.varied) for each in entrants}
-    return None not in studies and len(studies) > 1 and len(varied) == 1
+def _on_all_that_was_varied(entrants: Sequence[Entrant]) -> list[Entrant]:
+    """A setting that only one study has varied must be the same in a pair too."""
+    keys = dict.fromkeys(key for each in entrants for key in each.varied)
+    return [e._replace(varied={k: e.run.asked.shared_settings[k] for k in keys}) for e in entrants]
 
 
 def _partners(entrants: Sequence[Entrant]) -> list[int | None]:
@@ -167,15 +166,18 @@ def _rows(
             row = Row(number, variant.name, phase, rate, is_upper_bound=own.is_upper_bound)
             if baseline and base:
                 row = _judged(row, own, base.phase(phase), threshold, comparisons)
-                row = _unless_shared(row, run, baseline, threshold)
+                gains = run.gain_if_alone(own), baseline.gain_if_alone(base.phase(phase))
+                row = _unless_shared(row, *gains, threshold)
             yield row
 
 
-def _unless_shared(row: Row, run: JudgedRun, baseline: JudgedRun, threshold: float | None) -> Row:
+def _unless_shared(row: Row, gain: float, baselines_gain: float, threshold: float | None) -> Row:
     """Another run's I/O may have caused a fall, or, in the baseline, may hide one."""
-    if (row.regression or row.is_in_doubt) and not run.was_alone:
+    if threshold is None or row.ratio is None:
+        return row
+    if (row.regression or row.is_in_doubt) and gain > 1 and row.ratio * gain >= 1 - threshold:
         remark = Statement("slower, but it shared the file system; repeat it alone")
-    elif threshold is not None and row.ratio and not (row.regression or baseline.was_alone):
+    elif row.ratio / baselines_gain < 1 - threshold <= row.ratio and not row.regression:
         remark = Statement("the baseline shared the file system; repeat that alone")
     else:
         return row

@@ -31,10 +31,12 @@ def differing_settings(runs: Sequence[JudgedRun]) -> dict[str, list[object]]:
 
 def _described(run: JudgedRun) -> dict[str, object]:
     settings, machine, storage = run.asked.settings, run.measured.machine, run.measured.storage
+    changed = {name: " then ".join(both) for name, both in run.measured.changed_versions.items()}
+    versions = {**run.measured.versions, **changed}
     return {
         **run.asked.shared_settings,
-        **run.measured.versions,
-        **{name: " then ".join(both) for name, both in run.measured.changed_versions.items()},
+        # `python` is both a setting and a package.
+        **{f"{name}_version" if name in KEYS else name: each for name, each in versions.items()},
         "filesystem": storage.type if storage else "",
         "mount": run.measured.mount,
         "checkpoint_folder": settings.checkpoint_folder.replace(settings.run_dir, "RUN"),

@@ -79,15 +79,18 @@ def _answer(
     run: JudgedRun, sound: list[JudgedRun], workloads: Workloads, latest: Round, threshold: float
 ) -> GateAnswer:
     verdict = run.verdict
-    errors = [Statement("{check}: {why}", check=e.check, why=e.statement) for e in verdict.errors]
+    found = [
+        Statement("{check}: {why}", check=e.check, why=e.statement)
+        for e in verdict.bearing_on_rates
+    ]
     if not (verdict.is_sound and run.measured.machine):
         words = "The newest run, {run}, is {verdict:verdict}."
-        reasons = [Statement(words, run=run.run_dir, verdict=verdict), *errors[:1]]
+        reasons = [Statement(words, run=run.run_dir, verdict=verdict), *found[:1]]
         answer = Answer.FAIL if verdict.finished else Answer.CANNOT_TELL
         return GateAnswer(run.run_dir, answer, reasons)
     number = list(workloads).index(_workload_of(run)) + 1
     words = "The newest run is {run}, of workload {number}."
-    reasons = [Statement(words, run=run.run_dir, number=number), *errors]
+    reasons = [Statement(words, run=run.run_dir, number=number), *found]
     if moved := _change_of_storage(run, sound):
         words = "{moved} If that is meant, move the runs on the old one out of this folder."
         return GateAnswer(run.run_dir, Answer.FAIL, [*reasons, Statement(words, moved=moved)])

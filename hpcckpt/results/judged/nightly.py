@@ -30,6 +30,7 @@ class Kind(enum.Enum):
     MAY_BE_CHANCE = "It may be a bad day. Another run or two would settle it."
     STALLED = "Stalled checkpoints lower it. Another run would tell if they recur."
     TOO_FEW = "Needs {fewest} good earlier runs of this workload, and has {earlier}."
+    TOO_FEW_ALONE = f"{TOO_FEW} Those that shared the file system with another run do not count."
     SHARED = "It shared the file system with another run. Repeat it alone."
     UNPROVEN = "The read is unproven. A cold read would settle it."
 
@@ -39,6 +40,7 @@ class _Measured(NamedTuple):
     typical_time: float  # For a GiB, without stalled checkpoints.
     is_upper_bound: bool
     run_dir: str
+    gain_if_alone: float
 
 
 _Key = tuple[str, Phase]  # A variant's name, and a phase.
@@ -72,7 +74,8 @@ class Judgement(NamedTuple):
             "{name}, {phase}: " + "at most " * (self.kind is Kind.UNPROVEN) + "{rate:figure} GiB/s"
         )
         if self.earlier_rates:
-            words += ", {change:.0%} " + ("below" if change < 0 else "above")
+            side = ", {change:.0%} " + ("below" if change < 0 else "above")
+            words += side if abs(change) >= 0.005 else ", about"
             words += " the usual {usual:figure} ({earlier:count earlier run}: "
             words += "{least:figure} to {most:figure})"
         words += f". {self.kind.value}"
@@ -105,21 +108,26 @@ class Gate:
         self._good: dict[_Key, list[_Measured]] = defaultdict(list)
         self._bad_in_a_row: list[_Run] = []
         self._doubted: list[_Run] = []
-        self._runs_seen = 0
+        self._runs_seen, self._has_seen_sharing = 0, False
 
     def judge(self, judged: JudgedRun) -> list[Judgement]:
         run = dict(_rates_of(judged))
         judgements = [self._judgement(key, run) for key in run]
-        if not judged.was_alone:
-            fallen = (Kind.REGRESSION, Kind.MAY_BE_CHANCE, Kind.STALLED)
-            judgements = [
-                j._replace(kind=Kind.SHARED) if j.kind in fallen else j for j in judgements
-            ]
-        else:  # One that shared the file system is no measure of the usual.
+        judgements = [self._unless_shared(each, run[each.name, each.phase]) for each in judgements]
+        self._has_seen_sharing |= not judged.was_alone
+        if judged.was_alone:  # One that shared the file system is no measure of the usual.
             answer = Answer.worst([judged.verdict.exit_code, *(each.answer for each in judgements)])
             self._learn(run, judgements, has_failed=answer is Answer.FAIL)
         self._runs_seen += 1
         return judgements
+
+    def _unless_shared(self, found: Judgement, own: _Measured) -> Judgement:
+        has_fallen = found.kind in (Kind.REGRESSION, Kind.MAY_BE_CHANCE, Kind.STALLED)
+        alone = found.share_of_usual * own.gain_if_alone
+        if has_fallen and own.gain_if_alone > 1 and alone >= 1 - self._threshold:
+            return found._replace(kind=Kind.SHARED)
+        is_short = found.kind is Kind.TOO_FEW and self._has_seen_sharing
+        return found._replace(kind=Kind.TOO_FEW_ALONE) if is_short else found
 
     def _judgement(self, key: _Key, run: _Run) -> Judgement:
         own, earlier = run[key], self._earlier(key)
@@ -206,6 +214,10 @@ def _rates_of(run: JudgedRun) -> Iterator[tuple[_Key, _Measured]]:
             phase = variant.phase(name)
             typical = significance.typical(phase.timings.seconds_per_gib)
             measured = _Measured(
-                phase.timings.headline or 0, typical, phase.is_upper_bound, run.run_dir
+                phase.timings.headline or 0,
+                typical,
+                phase.is_upper_bound,
+                run.run_dir,
+                run.gain_if_alone(phase),
             )
             yield (variant.name, name), measured

@@ -1,5 +1,6 @@
 """A run with all that has been concluded from it. judge.py makes one."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from hpcckpt.results.judged.verdict import Verdict
 from hpcckpt.results.measured.asked import Asked
 from hpcckpt.results.measured.run import MeasuredRun, Variant
 from hpcckpt.results.measured.timings import Timings
+
+_NEGLIGIBLE_GAIN = 1.02
 
 
 @dataclass(frozen=True)
@@ -99,8 +102,16 @@ class JudgedRun:
 
     @property
     def was_alone(self) -> bool:
-        """Whether no other run is known to have used the file system at the same time."""
-        return not self.measured.overlaps
+        """Whether no other run is known to have shared the file system for long enough to matter."""
+        phases = [each for variant in self.variants for each in (variant.write, variant.read)]
+        return all(self.gain_if_alone(each) < _NEGLIGIBLE_GAIN for each in phases)
+
+    def gain_if_alone(self, phase: JudgedPhase) -> float:
+        """The most times as fast that it could have been, if sharing had stopped it altogether."""
+        shared, total = sum(self.measured.overlaps.values()), sum(phase.timings.seconds)
+        if not shared:
+            return 1
+        return total / (total - shared) if shared < total else math.inf
 
     def holds(self, phase: JudgedPhase) -> bool:
         """Whether its rate stands. A read that was not cold enough spoils only its own."""

@@ -52,6 +52,12 @@ class Verdict(NamedTuple):
         return [finding for finding in self.findings if finding.severity == "error"]
 
     @property
+    def bearing_on_rates(self) -> list[Finding]:
+        """The errors, and the warnings that may explain why a rate differs from another run's."""
+        checks = ("overlapping_run", "slow_node", "cold_read", "node_count")
+        return [each for each in self.findings if each.severity == "error" or each.check in checks]
+
+    @property
     def valid(self) -> bool:
         return self.finished and not self.errors
 
