@@ -16,7 +16,7 @@ from hpcckpt.plan.variants import Change, variants_for
 from hpcckpt.workload.scaling import scaled_to
 from hpcckpt.workload.tensors import Tensor
 
-_SHAPING = {"nodes", "ranks_per_node", "size", "size_per_node"}
+_SHAPING = {"nodes", "read_nodes", "size", "size_per_node"}
 _answers: dict[int, bool] = {}  # A history has the same plan a thousand times.
 
 
@@ -44,7 +44,7 @@ def _changed(plan: Plan, changes: Mapping[str, object], derives_again: bool) -> 
     settings = replace(settings, size=settings.size_per_node * settings.nodes or settings.size)
     if derives_again:
         settings = replace(settings, walltime=0, queue="")
-        if before.read_nodes == before.nodes:
+        if before.read_nodes == before.nodes and "read_nodes" not in changes:
             settings = replace(settings, read_nodes=settings.nodes)
     variants = variants_for(settings, [Change({})]) + (plan.variants if plan.tuning else ())
     draft = replace(plan, settings=settings, variants=tuple({v.name: v for v in variants}.values()))

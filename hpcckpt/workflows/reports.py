@@ -50,8 +50,9 @@ def collect(folder: Folder, mtbf: int = 0, has_no_jobs: bool = False) -> Collect
         report = report_of(runs[0])
         return Collected(output_of(report, run_page.summary(report)), lambda: _files_of(runs[0]))
     study = as_study(folder, runs)
+    runs = [run for _, run in study.runs]  # With the causes that only the curves show.
     whole = study_report(study, str(folder.path))
-    document = study_page.document(whole, [report_of(run) for _, run in study.runs])
+    document = study_page.document(whole, list(map(report_of, runs)))
 
     def files() -> dict[Path, str]:
         own = _files(folder.path, whole, runs, document)

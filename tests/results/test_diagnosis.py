@@ -94,6 +94,8 @@ def diagnosed(seconds, cpu, busy=0.2, stages=None, engines="orbax,raw", striping
         ({"seconds": [10, 11], "cpu": [0.01, 0.02], "engines": "raw,orbax"}, "storage"),
         ({"seconds": [60, 10], "cpu": [0.02, 0.01]}, "unclear"),  # The storage can do more.
         ({"seconds": [10, 60], "cpu": [0.02, 0.01]}, "unclear"),  # raw was no ceiling.
+        ({"seconds": [10, 12], "cpu": [0.02, 0.01]}, "unclear"),
+        ({"seconds": [0.13, 0.12], "cpu": [0.02, 0.01]}, "unclear"),  # Fixed costs.
         ({"seconds": [11, 10], "cpu": [0.02, 0.9]}, "unclear"),  # raw was short of CPU.
         ({"seconds": [11, 10], "cpu": [0.12, 0.01]}, "unclear"),  # One thread a rank.
         # Idle cores alone are no evidence.
@@ -139,6 +141,24 @@ def test_in_a_study_a_flat_curve_is_evidence_of_storage():
 
     study = synthetic(lambda nodes: min(nodes, 2), "--vary nodes=1,2,4 --engine raw", fields=fields)
     assert [limits(run)[0][0] for run in study["runs"]] == ["unclear", "storage", "storage"]
+    assert ",storage," in Path("study/report.csv").read_text()
+
+
+def test_reads_that_a_cache_may_have_served_say_nothing_of_storage():
+    step = {"stages": {"transfer": 2}, "cores": 64, "cpu_seconds": 1}
+    run = make_run("run", "engine=orbax,raw", filesystem="fuse.other", fields=lambda *_: step)
+    assert limits(collected(run)) == [("storage", "unclear")] * 2
+
+
+def test_a_read_that_is_short_of_cores_is_given_more_readers():
+    step = {"stages": {"transfer": 2}, "cores": 4, "cpu_seconds": 8}
+    [result] = collected(make_run("run", "read_nodes=1", fields=lambda *_: step))["results"]
+    assert {"read_nodes": 2} in result["read"]["changes"]
+
+
+def test_a_second_node_that_is_very_slow_is_named_too():
+    run = make_run("run", "nodes=8", node_share=lambda node, _: {1: 1, 2: 0.4}.get(node, 0.1))
+    assert collected(run)["results"][0]["write"]["slow_nodes"] == ["x1", "x2"]
 
 
 def test_only_the_nodes_that_held_the_others_up_are_blamed():

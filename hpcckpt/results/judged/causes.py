@@ -12,7 +12,7 @@ from typing import NamedTuple
 from hpcckpt.engines import CEILING
 from hpcckpt.engines.spec import Limit
 from hpcckpt.plan.plan import Phase
-from hpcckpt.results.judged.cures import larger_size, more_nodes, without_nodes
+from hpcckpt.results.judged.cures import larger_size, without_nodes
 from hpcckpt.results.judged.run import Cause, JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.statements import Cure, Statement
 from hpcckpt.results.measured.timings import Timings
@@ -22,6 +22,7 @@ from hpcckpt.storage.stages import Stage
 _SLOW_NODES_SHARE = 0.3  # Of a step.
 _MANY_FILES, _TINY_FILE = 1000, 256 * 2**10
 _NEAR = 0.8  # Of two rates, the lower is at least this share of the higher.
+_ABOVE_THE_CEILING = 1.05  # An engine that is faster than this shows that there was no limit.
 # An engine's fixed costs include idle waits of some tenths of a second, which look like I/O.
 _LONG_ENOUGH, _LONG_ENOUGH_FOR_THE_CEILING = 1.0, 0.1
 _CPU_USE = "the ranks used {cpu_share:.0%} of their {cores:count core}"
@@ -103,6 +104,13 @@ def _rule(function: Callable[[Case], Cause | None]) -> Callable[[Case], Cause | 
     return function
 
 
+def _more_nodes(case: Case, purpose: str) -> list[Cure]:
+    if case.run.verdict.has("node_count"):  # It has not used those that it had.
+        return []
+    name = "nodes" if case.phase == "write" else "read_nodes"
+    return [Cure({name: 2 * case.run.asked.layouts[case.phase].nodes}, purpose)]
+
+
 @_rule
 def _slow_node(case: Case) -> Cause | None:
     nodes = case.variant.phase(case.phase).nodes
@@ -159,7 +167,7 @@ def _client_cpu(case: Case) -> Cause | None:
     words += ", and other work {others:.0%}" if by_anyone - own >= 0.2 else ""
     words += ", for {share:.0%} of {fastest}'s rate." if left_behind else "."
     figures = {"others": by_anyone - own, "share": share, "fastest": case.fastest.variant.name}
-    return case.cause("client-cpu", words, more_nodes(case.run.asked, "for more cores"), **figures)
+    return case.cause("client-cpu", words, *_more_nodes(case, "for more cores"), **figures)
 
 
 def _could_be_storage(case: Case) -> bool:
@@ -168,6 +176,8 @@ def _could_be_storage(case: Case) -> bool:
     That alone is no evidence: an engine that waits for each small read in turn looks the same.
     """
     if case.rate < _NEAR * case.fastest.rate or case.timings.cpu_share is None:
+        return False
+    if case.variant.phase(case.phase).is_upper_bound:  # It may have met a cache's limit.
         return False
     # Idle ranks must not hide how busy the others are.
     own = (case.timings.cpu_share or 0) * case.ranks / case.working_ranks
@@ -195,11 +205,13 @@ def _as_fast_as_the_ceiling(case: Case) -> Cause | None:
     if not (other and _could_be_storage(case)):
         return None
     engine, ceiling = (other, case) if is_ceiling else (case, other)
+    if engine.seconds < _LONG_ENOUGH or engine.rate > _ABOVE_THE_CEILING * ceiling.rate:
+        return None
     return case.cause(
         "storage",
         "{engine} reached {share:.0%} of {ceiling}'s rate, and both had CPU to spare.",
         *_striping(case),
-        more_nodes(case.run.asked, "to tell the servers from the nodes' links"),
+        *_more_nodes(case, "to tell the servers from the nodes' links"),
         engine=engine.variant.name,
         ceiling=ceiling.variant.name,
         share=engine.rate / ceiling.rate,
@@ -231,7 +243,7 @@ def _nothing_stands_out(case: Case) -> Cause:
             Cure({"engine": (*settings.engine, CEILING)}, "to see what the storage can do")
         )
     if _could_be_storage(case):
-        cures += [*_striping(case), more_nodes(case.run.asked, "to see if the rate grows")]
+        cures += [*_striping(case), *_more_nodes(case, "to see if the rate grows")]
     figures = {"stage": longest, "share": stages[longest] / case.seconds}
     return case.cause(
         "unclear", words + ".", *cures, working=case.working_ranks, ranks=case.ranks, **figures

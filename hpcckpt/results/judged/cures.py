@@ -14,10 +14,6 @@ def larger_size(asked: Asked) -> list[Cure]:
     return [Cure({name: size * 4})] if size else []
 
 
-def more_nodes(asked: Asked, purpose: str) -> Cure:
-    return Cure({"nodes": 2 * asked.settings.nodes}, purpose)
-
-
 def without_nodes(hosts: Sequence[str], asked: Asked) -> list[Cure]:
     """Ways to keep the run off these nodes."""
     settings = asked.settings

@@ -13,6 +13,7 @@ _WORTH_A_DOUBT = 2.0  # A node that seems this slow is named even if the test ca
 _LIKE_SHARE = 0.85  # A node that moved less than this of the most had an easier task.
 # A node with less than this of the slowest one's delay was done long before, and held nothing up.
 _SHARE_OF_THE_DELAY = 0.5
+_SLOW_IN_ANY_CASE = 3.0  # It would hold up the next run, without the slowest one.
 _NODES_LISTED = 100
 
 
@@ -42,7 +43,7 @@ def node_times(timed: Sequence[TimedStep], tests_of_each_node: int) -> NodeTimes
     steps = [peers for peers in map(_peers, timed) if len(peers) > 1]
     found = _test_slow_ones(steps, len(means) * tests_of_each_node)
     delays = {host: each.ratio - 1 for host, each in found.items() if each.is_longer}
-    least = _SHARE_OF_THE_DELAY * max(delays.values(), default=0)
+    least = min(_SHARE_OF_THE_DELAY * max(delays.values(), default=0), _SLOW_IN_ANY_CASE - 1)
     slow = [host for host, delay in delays.items() if delay >= least]
     doubtful = [host for host, difference in found.items() if difference.ratio >= _WORTH_A_DOUBT]
     hosts = slow or doubtful[:1]
