@@ -17,7 +17,6 @@ from hpcckpt.plan.division import DivisionEntry, JobSize
 from hpcckpt.plan.variants import Variant
 from hpcckpt.schedulers import SCHEDULERS
 from hpcckpt.workload.layout import Layout
-from hpcckpt.workload.tensors import ITEM_SIZES
 
 FORMAT = 1
 Phase = Literal["write", "read"]
@@ -25,6 +24,14 @@ PHASES: tuple[Phase, ...] = ("write", "read")
 Script = Literal["write", "read", "job"]  # `job` runs both phases in one allocation.
 SCRIPTS: tuple[Script, ...] = ("write", "read", "job")
 MAX_GAP = 30.0  # MLPerf's limit, in seconds from the write's end to the read's start.
+_COUNTS: tuple[str, ...] = (
+    "checkpoints",
+    "nodes",
+    "ranks_per_node",
+    "read_nodes",
+    "read_ranks_per_node",
+)
+_COUNTS += ("devices_per_rank", "replicas", "tensor_parallel")
 _MLPERFS_BYTES = 14  # Of a parameter.
 _LONGEST_START_UP = 3600.0  # Imports from a busy shared file system can take this long.
 
@@ -83,12 +90,21 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             shlex.split(self.settings.python)
         except ValueError:
             return False
-        layouts = (self.write, self.read)
+        settings = msgspec.structs.asdict(self.settings)
+        numbers = [
+            v
+            for name, v in settings.items()
+            if name != "stripe_count" and isinstance(v, int | float)
+        ]
         return (
             self.site.scheduler in SCHEDULERS
-            and min(self.settings.checkpoints, len(self.variants)) > 0
-            and all(min(each.nodes, each.ranks_per_node, *each.mesh) > 0 for each in layouts)
-            and all(leaf.dtype in ITEM_SIZES for each in layouts for leaf in each.leaves)
+            and min(len(self.variants), len(self.settings.engine), self.bytes_per_checkpoint) > 0
+            and min(settings[name] for name in _COUNTS) > 0 <= min(numbers)
+            and set(self.settings.engine) <= ENGINES.keys()
+            and self.write.is_coherent()
+            and self.read.is_coherent()
+            and [len(each.shape) for each in self.write.leaves]
+            == [len(each.shape) for each in self.read.leaves]
             and all(
                 v.engine in ENGINES and v.options.keys() <= keys_of(ENGINES[v.engine]).keys()
                 for v in self.variants

@@ -68,6 +68,21 @@ class Layout(msgspec.Struct, frozen=True):
     def rank_bytes(self) -> int:
         return sum(map(self.shard_bytes, self.leaves)) * self.devices_per_rank
 
+    def is_coherent(self) -> bool:
+        """What types alone cannot say of one that was read back."""
+        kinds = {(leaf.dtype, leaf.shape, leaf.spec) for leaf in self.leaves}
+        return (
+            len(self.mesh) > 2
+            and min(len(kinds), self.nodes, self.ranks_per_node, self.devices_per_rank, *self.mesh)
+            > 0
+            and all(dtype in ITEM_SIZES and len(shape) == len(spec) for dtype, shape, spec in kinds)
+            and all(0 <= n < len(self.mesh) for *_, spec in kinds for axes in spec for n in axes)
+            and all(
+                min(self.shard_shape(Leaf("", *kind)), default=1) > 0 or 0 in kind[1]
+                for kind in kinds
+            )
+        )
+
     def shard_shape(self, leaf: Leaf) -> Shape:
         return tuple(
             length // math.prod(self.mesh[axis] for axis in axes)

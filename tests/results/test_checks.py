@@ -1,5 +1,8 @@
 """Every check fires, and the collector survives damaged records."""
 
+import functools
+import json
+import operator
 import random
 import shutil
 from pathlib import Path
@@ -7,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from hpcckpt.errors import Failure
+from hpcckpt.plan import changes
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.standing import Standings
@@ -182,3 +186,27 @@ def test_a_copied_run_collects_but_is_not_submitted():
     hpcckpt("collect laptop").expect(0)
     assert Path("laptop/report.html").exists() and not Path("run").exists()
     hpcckpt("submit laptop").expect(2, "was rendered in")
+
+
+def places_in(value, path=()):
+    yield path
+    if isinstance(value, dict | list):
+        for key in list(value if isinstance(value, dict) else range(len(value[:2]))):
+            yield from places_in(value[key], (*path, key))
+
+
+def test_no_value_in_a_plan_leads_to_a_traceback():
+    """Each is replaced by others of its type. The run's cures make the collector plan anew."""
+    step = {"stages": {"transfer": 0.5}, "cores": 4, "cpu_seconds": 2}
+    settings = "checkpoints=1 size=1GiB weights_only=true train_step=1s"
+    run = make_run("run", settings, seconds=lambda *_: 0.5, fields=lambda *_: step)
+    original = (run / "plan.json").read_text()
+    others = {int: [0, -1], float: [-1.0], str: ["{x"], list: [[]]}
+    for *path, last in list(places_in(json.loads(original)))[1:]:
+        plan = json.loads(original)
+        holder = functools.reduce(operator.getitem, path, plan)
+        for value in others.get(type(holder[last]), ()):
+            holder[last] = value
+            (run / "plan.json").write_text(json.dumps(plan))
+            changes._answers.clear()
+            assert hpcckpt("status run").code in (0, 1, 2), (path, last)
