@@ -4,13 +4,18 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+from hpcckpt import text
 from hpcckpt.cli.options import json_option, open_folder
 from hpcckpt.cli.printing import say, show
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
+
+if TYPE_CHECKING:
+    from hpcckpt.workflows.comparing import View
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _USUAL_PAGE = Path("hpcckpt-compare.html")
@@ -47,7 +52,6 @@ def compare(
     """
     from hpcckpt.results.document.drawing import as_file
     from hpcckpt.results.document.html import as_html
-    from hpcckpt.results.exports.csv import as_csv
     from hpcckpt.workflows import comparing
 
     share = _share(threshold)
@@ -57,7 +61,7 @@ def compare(
     for figure in view.page.figures[:1] if plot or view.has_curves else ():
         _write("plot", as_file(figure.draw(), (plot or _USUAL_PLOT).suffix), plot, _USUAL_PLOT)
     if csv:
-        _write("csv", as_csv(view.runs), csv, csv)
+        _write_csv(view, csv)
     _write("page", as_html(view.page), page, _USUAL_PAGE)
     sys.exit(code)
 
@@ -77,14 +81,13 @@ def history(
 ) -> None:
     """List every run below a folder, and draw the trend of each workload."""
     from hpcckpt.results.document.html import as_html
-    from hpcckpt.results.exports.csv import as_csv
     from hpcckpt.workflows import comparing
 
     top = Path(os.path.abspath(folder))
     view = comparing.history(top, _share(threshold))
     code = show(view.output, as_json)
     if csv:
-        _write("csv", as_csv(view.runs), csv, csv)
+        _write_csv(view, csv)
     _write("page", as_html(view.page), page, top / "history.html")
     sys.exit(code)
 
@@ -92,6 +95,16 @@ def history(
 def _share(threshold: str | None) -> float | None:
     with located("--threshold"):
         return parsers.share(threshold) if threshold is not None else None
+
+
+def _write_csv(view: "View", path: Path) -> None:
+    from hpcckpt.results.exports.csv import as_csv, without_rows
+
+    _write("csv", as_csv(view.runs), path, path)
+    if lacking := without_rows(view.runs):
+        say(
+            f"It has no row for {text.some(lacking)}, where no single checkpoint's time is recorded."
+        )
 
 
 def _write(option: str, content: str | bytes, named: Path | None, usual: Path) -> None:

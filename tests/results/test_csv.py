@@ -59,6 +59,7 @@ def test_compare_and_history_write_the_rows_of_their_runs():
 
 def test_mlperfs_results_have_rows_where_they_have_the_times():
     folder = at_minute(0, "save load")
+    hpcckpt("compare --csv all.csv llama3-8b llama3-8b").expect(0, "no row for llama3-8b")
     steps = ",".join(
         f'"{v}_ckpt{n}": {{"duration": 5}}' for v in ("save", "load") for n in range(10)
     )

@@ -317,3 +317,11 @@ def test_hosts_count_as_the_arguments_name_them(named, hosts):
     report = validated()
     assert report["launches"][0]["nodes"] == hosts and report["valid"] == (hosts == 16)
     assert any("961" in note for note in report["notes"]) == (hosts == 16)
+
+
+def test_extra_saves_make_up_for_no_missing_load():
+    for minute, (verb, count) in enumerate([("save", 13), ("load", 7)]):
+        folder = at_minute(minute, verb, version=3, division="open")
+        steps = {f"{verb}_ckpt{n}": {"duration": 5.0} for n in range(count)}
+        (folder / "0_per_epoch_stats.json").write_text(json.dumps({"1": steps}))
+    assert errors(validated()) == {"missing_checkpoints"}

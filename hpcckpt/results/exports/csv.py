@@ -64,6 +64,10 @@ def as_csv(runs: Sequence[JudgedRun]) -> str:
     return out.getvalue()
 
 
+def without_rows(runs: Sequence[JudgedRun]) -> list[str]:
+    return [run.run_dir for run in runs if not any(v.write.timings.seconds for v in run.variants)]
+
+
 def _rows(run: JudgedRun, variant: JudgedVariant, name: str, phase: JudgedPhase) -> Iterator[Cells]:
     timings, loss = phase.timings, variant.measured.training
     launch = run.measured.read if name == "read" else run.measured.write

@@ -122,10 +122,9 @@ def missing_phase(run: JudgedRun) -> Found:
 
 @check
 def missing_checkpoints(run: JudgedRun) -> Found:
-    mlperf, recorded = run.measured.mlperf, sum(e.writes + e.reads for e in run.measured.launches)
-    if mlperf and recorded < mlperf.asked_checkpoints:
-        words = "the arguments ask for {asked} saves and loads, and {recorded} are recorded."
-        yield "error", Statement(words, asked=mlperf.asked_checkpoints, recorded=recorded)
+    if (mlperf := run.measured.mlperf) and mlperf.missing_checkpoints:
+        words = "{missing} of the saves and loads that the arguments ask for are not recorded."
+        yield "error", Statement(words, missing=mlperf.missing_checkpoints)
 
 
 @check
@@ -205,10 +204,12 @@ def _long_gap(run: JudgedRun, words: str, **figures: object) -> tuple[Severity, 
 def cache_flush_validation(run: JudgedRun) -> Found:
     if (gap := run.measured.gap_seconds) is not None and gap > MAX_GAP:
         cache = next(each for each in ("warm", "unproven", "cold") if run.reads(each))
-        words = "the read was {cache}, and began {gap:duration} after the write"
-        if gap < MAX_GAP + 1:  # Rounded, it would seem to be within the limit.
-            words = "the read was {cache}, and began {gap:.3f} s after the write"
-        yield _long_gap(run, words + ", past MLPerf's 30-second limit.", gap=gap, cache=cache)
+        # Just over the limit, a rounded gap would seem to be within it.
+        words = "{gap:.3f} s" if gap < MAX_GAP + 1 else "{gap:duration}"
+        words = f"the read began {words} after the write, past MLPerf's 30-second limit."
+        yield _long_gap(
+            run, words + " It was a cold read." * (cache == "cold"), gap=gap, cache=cache
+        )
 
 
 @check

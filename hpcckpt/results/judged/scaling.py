@@ -118,9 +118,17 @@ def _saturation(by_nodes: dict[int, _OnCurve]) -> tuple[int | None, Statement]:
         found = significance.difference(times[fewer], times[more], comparisons)
         return found, 1 + _WORTHWHILE * min(1, more / fewer - 1)
 
+    def adds_little(fewer: int, more: int) -> bool:
+        if (
+            typical[fewer] / typical[more] > 1 + _WORTHWHILE
+        ):  # The test is slow, and could not pass.
+            return False
+        found, worthwhile = gain(fewer, more)
+        return found.high < worthwhile
+
+    typical = {nodes: significance.typical(own) for nodes, own in times.items()}
     for index, nodes in enumerate(counts[:-1]):
-        gains = (gain(nodes, more) for more in counts[index + 1 :])
-        if all(found.high < worthwhile for found, worthwhile in gains):
+        if all(adds_little(nodes, more) for more in reversed(counts[index + 1 :])):
             words = "saturated by {nodes:count node}, at {rate:figure} GiB/s."
             rate = by_nodes[nodes].phase.timings.bytes_over_time
             return nodes, Statement(words, nodes=nodes, rate=rate)

@@ -120,7 +120,7 @@ class MlperfRun(NamedTuple):
     pause_seconds: float | None = None  # From the write's return to the read's call.
     first_hosts: tuple[str, ...] = ()  # Of the write and of the read.
     is_subset: bool = False
-    asked_checkpoints: int = 0  # Writes and reads, by the arguments.
+    missing_checkpoints: int = 0  # Saves and loads that were asked for, and are not recorded.
     counted_hosts: int = 0  # Of the write, by its summary.
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hpcckpt import text
-from hpcckpt.results.document.blocks import Document, Rows, Section, Table, facts, paragraphs
+from hpcckpt.results.document.blocks import Document, Section, Table, facts, paragraphs
 from hpcckpt.results.judged.differences import shown
 from hpcckpt.results.pages import run_facts, sections
 from hpcckpt.results.worded.schema import ComparisonReport, Report
@@ -21,10 +21,8 @@ def document(comparison: ComparisonReport, reports: Sequence[Report]) -> Documen
     answers += [f"NO PASS: {each}" for each in comparison.doubts]
     parts = [
         Section("Runs", [Table(runs)]),
-        Section("Write", [Table(_rate_rows(comparison, names, "write"))]),
-        Section(
-            "Read", [Table(_rate_rows(comparison, names, "read")), *paragraphs(comparison.notes)]
-        ),
+        Section("Write", [_rates(comparison, names, "write")]),
+        Section("Read", [_rates(comparison, names, "read"), *paragraphs(comparison.notes)]),
         *(sections.scaling(comparison.scaling) or sections.side_by_side(names, reports)),
         Section(
             "What differs",
@@ -41,14 +39,16 @@ def document(comparison: ComparisonReport, reports: Sequence[Report]) -> Documen
     return Document("Comparison", [lead], comparison.exit_code, parts)
 
 
-def _rate_rows(comparison: ComparisonReport, names: Sequence[str], phase: str) -> Rows:
+def _rates(comparison: ComparisonReport, names: Sequence[str], phase: str) -> Table:
     rows = [["run", "engine", f"{phase} GiB/s", "ratio", "typical (range)", ""]]
     for row in [row for row in comparison.rows if row.phase == phase]:
         ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
         typical = f"{row.typical_ratio:.2f} ({row.low:.2f}-{row.high:.2f})" if row.high else ""
         rate = text.rate(row.gib_per_s, row.is_upper_bound)
         rows.append([names[row.run - 1], row.name, rate, ratio, typical, words(row.remark)])
-    return rows
+    numbers = [str(row.run) for row in comparison.rows if row.phase == phase]
+    # The table of the runs has given their names.
+    return Table(rows, [[n, *row[1:]] for n, row in zip(["run", *numbers], rows, strict=True)])
 
 
 def _values(key: str, values: Sequence[object]) -> str:

@@ -60,6 +60,6 @@ def findings(found: Sequence[Finding], if_none: str = "") -> Section:
         if each.severity == "warning":
             warnings.setdefault(each.check, []).append(each.message)
     for check, (first, *others) in warnings.items():
-        more = f" (The runs' own reports have {len(others):,} more like it.)" if others else ""
+        more = f" ({len(others):,} more like it.)" if others else ""
         lines.append(("warning", f"{check}: {first}{more}"))
     return Section("Findings", facts(lines) or paragraphs([if_none]))

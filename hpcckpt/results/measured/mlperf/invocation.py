@@ -31,7 +31,7 @@ class Invocation:
     same_filesystem: bool
     node_memory_bytes: int
     host: str
-    asked_checkpoints: int  # Writes and reads. Its launch has those that were recorded.
+    missing_checkpoints: int  # Asked for, and not recorded. Its launch has those that were.
     counted_hosts: int  # By its summary. Its launch has those that its arguments name.
 
     @property
@@ -108,7 +108,7 @@ def _invocation(folder: Path, metadata: files.Metadata, summary: files.Summary) 
         fsync=bool(settings.fsync),
         same_filesystem=files.shares_a_filesystem(folder),
         node_memory_bytes=int(sum(summary.host_memory_gib) / counted_hosts * GIB),
-        asked_checkpoints=sum(asked),
+        missing_checkpoints=max(asked[0] - writes, 0) + max(asked[1] - reads, 0),
         counted_hosts=counted_hosts,
         host=summary.hostname,
     )

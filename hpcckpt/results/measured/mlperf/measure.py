@@ -58,7 +58,7 @@ def _measure(run: Run, name: str, invocations: list[Invocation]) -> MeasuredRun:
             pause_seconds=_pause(write, read) if write and read else None,
             first_hosts=(write.host, read.host) if write and read else (),
             is_subset=bool(named and _is_subset(named.entry)),
-            asked_checkpoints=sum(each.asked_checkpoints for each in invocations),
+            missing_checkpoints=sum(each.missing_checkpoints for each in invocations),
             counted_hosts=write.counted_hosts if write else 0,
         ),
         launches=[each.launch for each in invocations],

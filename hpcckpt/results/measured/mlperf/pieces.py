@@ -51,7 +51,7 @@ def _join(pieces: list[Invocation]) -> Invocation:
         launch=launch,
         returned=last.returned,
         hpc=any(each.hpc for each in pieces),
-        asked_checkpoints=sum(each.asked_checkpoints for each in pieces),
+        missing_checkpoints=sum(each.missing_checkpoints for each in pieces),
     )
     if launch.writes:
         return dataclasses.replace(whole, write=_mean([(p.write, p.launch.writes) for p in pieces]))
