@@ -102,9 +102,7 @@ def _write_csv(view: "View", path: Path) -> None:
 
     _write("csv", as_csv(view.runs), path, path)
     if lacking := without_rows(view.runs):
-        say(
-            f"It has no row for {text.some(lacking)}, where no single checkpoint's time is recorded."
-        )
+        say(f"It has no row for {text.some(lacking)}, for lack of recorded times.")
 
 
 def _write(option: str, content: str | bytes, named: Path | None, usual: Path) -> None:

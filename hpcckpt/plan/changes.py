@@ -35,7 +35,7 @@ def _plans(plan: Plan, changes: Mapping[str, object], derives_again: bool) -> bo
     try:
         draft = _changed(plan, changes, derives_again)
         return not breaches(draft.division_entry()) and bool(fitted_to_site(draft, False))
-    except InputError:
+    except (InputError, ZeroDivisionError):  # Orbax's estimates cannot take an empty leaf.
         return False
 
 

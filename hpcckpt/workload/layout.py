@@ -77,10 +77,7 @@ class Layout(msgspec.Struct, frozen=True):
             > 0
             and all(dtype in ITEM_SIZES and len(shape) == len(spec) for dtype, shape, spec in kinds)
             and all(0 <= n < len(self.mesh) for *_, spec in kinds for axes in spec for n in axes)
-            and all(
-                min(self.shard_shape(Leaf("", *kind)), default=1) > 0 or 0 in kind[1]
-                for kind in kinds
-            )
+            and all(min(shape, default=0) >= 0 for _, shape, _ in kinds)
         )
 
     def shard_shape(self, leaf: Leaf) -> Shape:

@@ -54,7 +54,7 @@ def test_nine_runs_are_named_by_what_differs_and_fit_the_terminal():
 
 def test_a_slow_run_that_shared_the_file_system_is_no_regression_and_no_pass():
     base, late = nightly(DAYS), START.replace(year=2030)
-    other = make_run("runs/other", "nodes=4", start=late.replace(second=0))
+    other = make_run("runs/other", "nodes=4", start=late, seconds=lambda *_: 8.0)
     slow = make_run("runs/slow", start=late.replace(second=1), seconds=lambda *_: 8.0)
     history = hpcckpt("history runs --threshold 10%").expect(3, "It shared the file system")
     assert "REGRESSION" not in history.text and other.exists()

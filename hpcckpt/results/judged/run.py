@@ -102,7 +102,7 @@ class JudgedRun:
 
     @property
     def was_alone(self) -> bool:
-        """Whether no other run is known to have shared the file system for long enough to matter."""
+        """Whether no run is known to have shared its file system for long enough to matter."""
         phases = [each for variant in self.variants for each in (variant.write, variant.read)]
         return all(self.gain_if_alone(each) < _NEGLIGIBLE_GAIN for each in phases)
 
