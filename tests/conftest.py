@@ -42,6 +42,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # Else every full collection would walk through all of JAX's modules.
+    gc.set_threshold(100_000)  # As the command does.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,5 +1,6 @@
 """The command line: parse, call, print. Commands import what they need, so that it starts fast."""
 
+import gc
 import signal
 import sys
 
@@ -81,4 +82,6 @@ for _command in (
 def main() -> None:
     # Unwinds like Ctrl-C, so that a local job is ended and its record closed.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    # At the usual 700, garbage collections take a quarter of the time of a large collect.
+    gc.set_threshold(100_000)
     cli(prog_name="hpcckpt")

@@ -71,6 +71,7 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
             _prepare_folder(plan, world, guard, folder, opened)
 
         guard.doing("starting the engines", plan.start_up_timeout)
+        gc.disable()  # Collections would take a quarter of the time of the imports.
         device = _start_engines(plan, phase, world, start_up)
         guard.take_signals()
         guard.doing(f"trying the cache probes in {folder.path.parent}", check_limit)
@@ -80,6 +81,7 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
             recorder.started(device, _slowest(of_nodes))
 
         gc.freeze()  # Later collections then skip everything that the imports made.
+        gc.enable()
         guard.doing("setting up the engines", plan.start_up_timeout)
         driver = Driver(plan, layout, world, guard, folder, opened.series.name, cache, recorder)
         if phase == "write":

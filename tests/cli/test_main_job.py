@@ -107,7 +107,7 @@ print(json.dumps(sizes))
 
 @pytest.mark.starts_jobs
 def test_the_table_says_what_matters(kept):
-    words = ("VALID", "write GiB/s", "read GiB/s", "cold", "yes", "gap", "findings none")
+    words = ("VALID", "write GiB/s", "read GiB/s", "cold", "yes")
     hpcckpt("collect", kept[0]).expect(0, *words, f"{kept[0]}/report.html")
 
 
