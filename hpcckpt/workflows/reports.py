@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hpcckpt.jobs.survey import Survey, survey_all
 from hpcckpt.results import collect as collector
 from hpcckpt.results.document.blocks import Document
+from hpcckpt.results.document.html import as_html
 from hpcckpt.results.document.markdown import as_markdown
 from hpcckpt.results.document.terminal import as_text
 from hpcckpt.results.exports.csv import as_csv
@@ -72,8 +73,6 @@ def _files_of(run: JudgedRun) -> dict[Path, str]:
 def _files(
     folder: Path, report: object, runs: Sequence[JudgedRun], page: Document
 ) -> dict[Path, str]:
-    from hpcckpt.results.document.html import as_html  # Matplotlib is slow to import.
-
     return {
         folder / "report.json": as_json(report),
         folder / "report.csv": as_csv(runs),

@@ -67,7 +67,7 @@ def test_the_page_is_readable_at_any_scale(nodes):
     order += ["Were the reads cold?", "The machine", "Settings", "hpcckpt submit", "ior -a POSIX"]
     places = [seen["text"].index(words) for words in order]
     assert places == sorted(places)
-    assert len(seen["heights"]) == 4 + 2 * (nodes > 1)
+    assert len(seen["heights"]) == 5 + 2 * (nodes > 1)
     assert all(30 < height < 600 for height in seen["heights"])
     assert bool(re.search(r"slow_node: x7 took 1.\d times", seen["text"])) == (nodes > 7)
     assert "bytes_in_flight" in seen["text"] and "relaunches" not in seen["text"]

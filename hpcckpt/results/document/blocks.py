@@ -55,7 +55,21 @@ class Bars:
     has_legend: bool = False
 
 
-Block = Table | Facts | Paragraph | Code | Figure | Bars
+class Series(NamedTuple):
+    label: str
+    values: Sequence[float]
+    colour: str
+    figure: str  # Written at its end.
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Column charts side by side, drawn likewise. The series of one chart share their scale."""
+
+    charts: Mapping[str, Sequence[Series]]  # By title.
+
+
+Block = Table | Facts | Paragraph | Code | Figure | Bars | Columns
 
 
 @dataclass(frozen=True)

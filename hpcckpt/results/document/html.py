@@ -5,14 +5,19 @@ import functools
 import jinja2
 
 from hpcckpt import data_folder
-from hpcckpt.results.document.blocks import Document
-from hpcckpt.results.document.drawing import as_svg
+from hpcckpt.results.document.blocks import Document, Figure
 
 
 def as_html(document: Document) -> str:
     return _template().render(
         document=document, as_svg=as_svg, kind_of=lambda block: type(block).__name__
     )
+
+
+def as_svg(figure: Figure) -> str:
+    from hpcckpt.results.document import drawing  # Most pages need no Matplotlib.
+
+    return drawing.as_svg(figure.draw())
 
 
 @functools.cache

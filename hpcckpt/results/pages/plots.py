@@ -1,4 +1,4 @@
-"""The figures that put several runs together."""
+"""The plots, which Matplotlib draws."""
 
 from collections.abc import Sequence
 
@@ -115,4 +115,20 @@ def trend(entries: Sequence[HistoryRun], changed: Sequence[HistoryRun]) -> Figur
         locator = dates.AutoDateLocator(minticks=3, maxticks=8)  # type: ignore[no-untyped-call]
         axes.xaxis.set_major_locator(locator)
         axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+    return with_legend(figure)
+
+
+def training_steps(results: Sequence[Result], featured: Result) -> Figure:
+    """Of a sweep, only the featured variant and the first of each engine."""
+    figure, by_phase = panels(["write"])
+    axes, firsts = by_phase["write"], {result.engine: result for result in reversed(results)}
+    for result, style in zip(results, line_styles([r.engine for r in results]), strict=True):
+        is_shown = result is featured or result is firsts[result.engine]
+        if is_shown and result.write.step_trace:
+            ends, seconds = zip(*result.write.step_trace, strict=True)
+            axes.plot(ends, seconds, drawstyle="steps-pre", label=result.name, **style)
+    axes.axvline(0, color="black", linestyle=":", linewidth=0.8)
+    axes.set_title("")
+    axes.set(xlabel="seconds from the start of the save", ylabel="seconds for a step")
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     return with_legend(figure)

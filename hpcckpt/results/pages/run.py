@@ -4,7 +4,6 @@ from hpcckpt import text
 from hpcckpt.config.settings import KEYS, flag, typed_form
 from hpcckpt.results.document.blocks import (
     Document,
-    Figure,
     Labelled,
     Section,
     Table,
@@ -14,6 +13,7 @@ from hpcckpt.results.document.blocks import (
 )
 from hpcckpt.results.pages import run_bars, run_facts
 from hpcckpt.results.pages.run_tables import detail_rows, headline_table, ranking_rows
+from hpcckpt.results.pages.sections import figure
 from hpcckpt.results.worded.schema import Report
 from hpcckpt.results.worded.sentences import words
 
@@ -90,19 +90,15 @@ def _tuning(report: Report) -> list[Section]:
 
 def _figures(report: Report) -> list[Section]:
     """One with nothing to show is left out."""
-    from hpcckpt.results.pages import run_plots  # Matplotlib is slow to import.
-
     results, featured, sections = report.results, report.featured, []
     if featured and any(result.write.gib_per_s for result in results):
-        sections += [
-            Section("Each checkpoint", [Figure(lambda: run_plots.each_checkpoint(results))])
-        ]
+        sections.append(Section("Each checkpoint", [run_bars.checkpoints(results)]))
         if len(results) > 1:
             sections.append(Section("Engines side by side", [run_bars.engines(results)]))
         if any(result.write.stages for result in results):
             sections.append(Section("Where the time went", [run_bars.stages(results)]))
         if any(result.write.step_trace for result in results):
-            steps = Figure(lambda: run_plots.training_steps(results, featured))
+            steps = figure(lambda plots: plots.training_steps(results, featured))
             sections.append(Section("Training steps through a save", [steps]))
         if max(len(featured.write.node_seconds), len(featured.read.node_seconds)) > 1:
             sections.append(Section(f"Each node ({featured.name})", [run_bars.nodes(featured)]))

@@ -1,17 +1,19 @@
-"""The bar charts of one run."""
+"""The bar and column charts of one run."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from typing import TypeVar
 
 from hpcckpt import text
-from hpcckpt.results.document.blocks import Bar, Bars
+from hpcckpt.results.document.blocks import Bar, Bars, Columns, Series
 from hpcckpt.results.document.colours import DARK, GREY, PALE, RED, colour_of
 from hpcckpt.results.measured.run import LaunchSummary
 from hpcckpt.results.worded.schema import Rates, Result
 from hpcckpt.storage.stages import Stage
 
-_MOST_NODES, _MOST_LAUNCHES = 24, 12
+T = TypeVar("T")
+_MOST_NODES, _MOST_LAUNCHES, _MOST_COLUMNS = 24, 12, 100
 # Shades and stripes, since colours stand for engines.
 _STRIPES = "repeating-linear-gradient(45deg, {0} 0 3px, #fff 3px 5px)"
 _STAGE_LOOKS = {
@@ -22,6 +24,21 @@ _STAGE_LOOKS = {
     Stage.WAIT: PALE,
     Stage.COMMIT: GREY,
 }
+
+
+def checkpoints(results: Sequence[Result]) -> Columns:
+    """Of very many, a column stands for the slowest of several, so that no stall is hidden."""
+
+    def series(result: Result, rates: Rates) -> list[Series]:
+        if not rates.gib_per_s:
+            return []
+        each = [result.bytes_per_checkpoint / text.GIB / time for time in rates.seconds]
+        step = -(-len(each) // _MOST_COLUMNS)
+        values = [min(each[start : start + step]) for start in range(0, len(each), step)]
+        spread = f"{rates.in_words(min(each))} to {text.figure(max(each))}"
+        return [Series(result.name, values, colour_of(result.engine), spread)]
+
+    return Columns(_by_phase(results, "GiB/s", series))
 
 
 def engines(results: Sequence[Result]) -> Bars:
@@ -73,8 +90,8 @@ def _seconds_between(start: datetime | None, end: datetime | None) -> float:
 
 
 def _by_phase(
-    results: Sequence[Result], unit: str, bars: Callable[[Result, Rates], list[Bar]]
-) -> dict[str, list[Bar]]:
+    results: Sequence[Result], unit: str, bars: Callable[[Result, Rates], list[T]]
+) -> dict[str, list[T]]:
     return {
         f"Write, {unit}": [bar for result in results for bar in bars(result, result.write)],
         f"Read, {unit}": [bar for result in results for bar in bars(result, result.read)],
