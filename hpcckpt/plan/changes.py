@@ -3,6 +3,7 @@
 It needs neither the model's files nor the profile, so it gives the same answer on any machine.
 """
 
+import math
 from collections.abc import Mapping
 
 import msgspec
@@ -13,7 +14,7 @@ from hpcckpt.plan.build import fitted_to_site, layouts_for
 from hpcckpt.plan.division import breaches
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.variants import Change, variants_for
-from hpcckpt.workload.scaling import scaled_to
+from hpcckpt.workload.layout import Leaf
 from hpcckpt.workload.tensors import Tensor
 
 _SHAPING = {"nodes", "read_nodes", "size", "size_per_node"}
@@ -50,9 +51,15 @@ def _changed(plan: Plan, changes: Mapping[str, object], derives_again: bool) -> 
     draft = replace(plan, settings=settings, variants=tuple({v.name: v for v in variants}.values()))
     if _SHAPING.isdisjoint(changes):
         return draft
-    tensors = [Tensor(leaf.name, leaf.shape, leaf.dtype) for leaf in plan.write.leaves]
-    if settings.size != before.size:
-        tensors = scaled_to(tensors, settings.size, lambda tensor: tensor.nbytes)
-        draft = replace(draft, bytes_per_checkpoint=settings.size)
-    write, read = layouts_for(settings, tensors)
-    return replace(draft, write=write, read=read)
+    factor = settings.size / before.size if before.size else 1
+    write, read = layouts_for(settings, [_scaled(leaf, factor) for leaf in plan.write.leaves])
+    nbytes = round(plan.bytes_per_checkpoint * factor)
+    return replace(draft, write=write, read=read, bytes_per_checkpoint=nbytes)
+
+
+def _scaled(leaf: Leaf, factor: float) -> Tensor:
+    """Along its longest axis alone. The estimates depend on its bytes, and hardly on its shape."""
+    shape = list(leaf.shape)
+    if shape:
+        shape[shape.index(max(shape))] = math.ceil(max(shape) * factor)
+    return Tensor(leaf.name, tuple(shape), leaf.dtype)
