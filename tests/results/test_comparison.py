@@ -88,3 +88,8 @@ def test_the_interpreter_and_its_version_both_count_as_a_difference():
     for path in [path for run in runs for path in run.glob("invocations/*/metadata.json")]:
         edit_json(path, lambda record: record["versions"].update(python="3.11.7"))
     assert list(hpcckpt("compare --json", *runs).json["differences"]) == ["python"]
+
+
+def test_a_plot_onto_a_full_disk_costs_neither_the_table_nor_the_verdict():
+    outcome = hpcckpt("compare --threshold 10% --plot /dev/full", make_run("a"), make_run("b"))
+    outcome.expect(0, "write GiB/s", "no plot was written to /dev/full: No space left")
