@@ -283,6 +283,13 @@ def typed_value(key: Key | None, value: object) -> str:
     return str(value)
 
 
+def typed_flag(name: str, value: object) -> list[str]:
+    """The words that set it on a command line."""
+    if isinstance(value, bool):
+        return [flag(name if value else f"no_{name}")]
+    return [flag(name), typed_form(name, value)]
+
+
 def with_files_found(table: Table, folder: Path = Path()) -> Table:
     """Looks for the files that settings name, here and then in the folder of their own file."""
     found = {}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from hpcckpt import __version__, text
-from hpcckpt.config.settings import KEYS, Settings, flag, typed_form
+from hpcckpt.config.settings import KEYS, Settings, typed_flag, typed_form
 from hpcckpt.config.sites import load_profile
 from hpcckpt.config.sources import Request
 from hpcckpt.engines import ENGINES
@@ -175,10 +175,8 @@ def _command(request: Request, settings: Settings, sweep: Sequence[str] | None) 
     words = ["hpcckpt", verb if sweep is None else "tune"]
     for name in filter(request.chosen, KEYS):
         value = getattr(settings, name)
-        if isinstance(value, bool):
-            words.append(flag(name if value else f"no_{name}"))
-        elif name != "run_dir" and (value != "" or value != getattr(Settings(), name)):
-            words += [flag(name), typed_form(name, value)]
+        if name != "run_dir" and (value != "" or value != getattr(Settings(), name)):
+            words += typed_flag(name, value)
     return shlex.join(words + [word for axis in sweep or () for word in ("--sweep", axis)])
 
 

@@ -24,14 +24,16 @@ PHASES: tuple[Phase, ...] = ("write", "read")
 Script = Literal["write", "read", "job"]  # `job` runs both phases in one allocation.
 SCRIPTS: tuple[Script, ...] = ("write", "read", "job")
 MAX_GAP = 30.0  # MLPerf's limit, in seconds from the write's end to the read's start.
-_COUNTS: tuple[str, ...] = (
+_COUNTS = (
     "checkpoints",
     "nodes",
     "ranks_per_node",
     "read_nodes",
     "read_ranks_per_node",
+    "devices_per_rank",
+    "replicas",
+    "tensor_parallel",
 )
-_COUNTS += ("devices_per_rank", "replicas", "tensor_parallel")
 _MLPERFS_BYTES = 14  # Of a parameter.
 _LONGEST_START_UP = 3600.0  # Imports from a busy shared file system can take this long.
 

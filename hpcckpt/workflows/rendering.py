@@ -7,6 +7,7 @@ from pathlib import Path
 from hpcckpt import text
 from hpcckpt.config.sources import Request
 from hpcckpt.jobs.render import render
+from hpcckpt.jobs.submit import Say, lines_to_type
 from hpcckpt.parsing.keys import Table
 from hpcckpt.plan import estimates
 from hpcckpt.plan.build import build_plan, queue_if_attended
@@ -16,8 +17,6 @@ from hpcckpt.plan.study import Member, plan_study
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.study import BY_HAND_SCRIPT
 from hpcckpt.workflows.folders import Folder
-
-Say = Callable[[str], None]
 
 
 def render_run(
@@ -78,8 +77,6 @@ def check_rendered(folder: Folder, check: bool, say: Say) -> None:
 
 
 def how_to_submit(folder: Folder) -> str:
-    from hpcckpt.jobs.submit import lines_to_type
-
     plans = [run.plan for run in folder.runs]
     queues = [p.queue for p in plans if p.queue and not (p.queue.takes_two or p.settings.one_job)]
     if folder.study:

@@ -4,19 +4,17 @@ The two differ in earnest. A run that is refused is an error, and a fresh one is
 goes on past a refusal, keeps its runs in order, and gives a failed run one more try.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from hpcckpt.errors import InputError
 from hpcckpt.jobs import waiting
 from hpcckpt.jobs.render import discard
 from hpcckpt.jobs.study_queue import StudyQueue, how_to_go_on
-from hpcckpt.jobs.submit import Submission, Unfinished, before_any_job
+from hpcckpt.jobs.submit import Say, Submission, Unfinished, before_any_job
 from hpcckpt.records.study import Study
 from hpcckpt.schedulers.base import Refused
 from hpcckpt.workflows.folders import Folder
 
-Say = Callable[[str], None]
 _WAITING = "Waiting. Ctrl-C leaves the jobs queued; hpcckpt submit --wait {} goes on."
 
 

@@ -4,13 +4,12 @@ from collections.abc import Callable
 
 from hpcckpt.errors import Failure
 from hpcckpt.jobs.clean import check_owns_checkpoints, remove_checkpoints
+from hpcckpt.jobs.submit import Say
 from hpcckpt.jobs.survey import Survey, survey_all
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.storage.locks import exclusively
 from hpcckpt.workflows.folders import Folder
-
-Say = Callable[[str], None]
 
 
 def for_each_run(folder: Folder, act: Callable[[Survey, Say], None], say: Say) -> int:

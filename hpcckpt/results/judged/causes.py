@@ -38,7 +38,7 @@ class Case(NamedTuple):
 
     def cause(self, limit: Limit, words: str, *cures: Cure, **figures: object) -> Cause:
         """The engine's own cures come first. A template may name the step and the CPU's use."""
-        of_engine = [Cure(changes) for changes in self.variant.spec.cures_for(limit)]
+        of_engine = [Cure(changes) for changes in self.variant.measured.spec.cures_for(limit)]
         figures |= {"step": "save" if self.phase == "write" else "restore"}
         figures |= {"cpu_share": self.timings.cpu_share, "cores": round(self.timings.cores or 0)}
         evidence = Statement(words, [*of_engine, *cures], "", **figures)
@@ -75,7 +75,7 @@ class Case(NamedTuple):
     @property
     def working_ranks(self) -> int:
         """Those that move bytes. The ranks of the other replicas only wait."""
-        layout, spec = self.run.asked.layouts[self.phase], self.variant.spec
+        layout, spec = self.run.asked.layouts[self.phase], self.variant.measured.spec
         is_write = self.phase == "write"
         is_shared = spec.replicas_share_writing if is_write else not spec.restores_by_broadcast
         return self.ranks if is_shared else math.ceil(layout.shards / layout.devices_per_rank)
@@ -237,7 +237,7 @@ def _nothing_stands_out(case: Case) -> Cause:
     if case.working_ranks < case.ranks:
         words += ", though only {working:,} of the {ranks:,} moved bytes"
         if case.phase == "write":
-            cures += map(Cure, case.variant.spec.cures_for_idle_writers())
+            cures += map(Cure, case.variant.measured.spec.cures_for_idle_writers())
     if not any(each.measured.is_ceiling for each in case.run.variants):
         cures.append(
             Cure({"engine": (*settings.engine, CEILING)}, "to see what the storage can do")

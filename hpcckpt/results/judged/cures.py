@@ -18,10 +18,9 @@ def without_nodes(hosts: Sequence[str], asked: Asked) -> list[Cure]:
     """Ways to keep the run off these nodes."""
     settings = asked.settings
     excluded = ",".join(filter(None, [settings.exclude, *hosts]))
-    if not settings.nodelist:
-        return [Cure({"exclude": excluded})]
-    others = [host for host in host_lists.expand(settings.nodelist) if host not in hosts]
-    if len(others) in (0, len(host_lists.expand(settings.nodelist))):
+    named = host_lists.expand(settings.nodelist)
+    others = [host for host in named if host not in hosts]
+    if len(others) in (0, len(named)):
         return [Cure({"exclude": excluded})]
     shorter = {"nodelist": ",".join(others)}
     return [Cure(shorter | {"exclude": excluded}), Cure(shorter | {"nodes": len(others)})]

@@ -5,7 +5,6 @@ import statistics
 
 import msgspec
 
-from hpcckpt.engines import ENGINES
 from hpcckpt.results.measured.asked import Asked
 from hpcckpt.results.measured.run import Variant
 
@@ -45,7 +44,7 @@ def advise(variant: Variant, asked: Asked) -> list[Interval]:
 
     A save in the background takes more of that than the time for which it blocks.
     """
-    training, spec = variant.training, ENGINES[variant.engine](**variant.options)
+    training, spec = variant.training, variant.spec
     if not (training or (asked.settings.mtbf and not spec.saves_in_background)):
         return []
     lost = training.seconds if training else variant.write.seconds

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from hpcckpt.engines import ENGINES
-from hpcckpt.engines.spec import EngineSpec, Limit
+from hpcckpt.engines.spec import Limit
 from hpcckpt.plan.plan import Phase
 from hpcckpt.results.judged.cold import ColdVerdict
 from hpcckpt.results.judged.interval import Interval
@@ -59,10 +58,6 @@ class JudgedVariant:
     @property
     def name(self) -> str:
         return self.measured.name
-
-    @property
-    def spec(self) -> EngineSpec:
-        return ENGINES[self.measured.engine](**self.measured.options)
 
     def phase(self, name: Phase) -> JudgedPhase:
         return self.write if name == "write" else self.read

@@ -4,7 +4,6 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hpcckpt.engines import ENGINES
 from hpcckpt.engines.spec import EngineSpec
 from hpcckpt.results.judged import interval, significance
 from hpcckpt.results.judged.run import Placing, Tuning
@@ -76,7 +75,7 @@ def _entrant(variant: Variant, asked: Asked) -> _Entrant:
     losses = variant.training.seconds if variant.training else []
     return _Entrant(
         name=variant.name,
-        spec=ENGINES[variant.engine](**variant.options),
+        spec=variant.spec,
         is_users_own=variant.name in asked.settings.engine,  # A change would show in its name.
         io_seconds=list(map(sum, zip(saves, restores, strict=True)))[-len(read) :],
         lost_shares=[

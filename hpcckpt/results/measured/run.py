@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import msgspec
 
 from hpcckpt.engines import ENGINES
+from hpcckpt.engines.spec import EngineSpec
 from hpcckpt.records.metadata import Client, TracedStep
 from hpcckpt.records.standing import Standings
 from hpcckpt.results.measured.timings import Timings
@@ -79,6 +80,11 @@ class Variant:
     read: Timings
     in_loop: Timings | None = None  # The restores inside the write job.
     training: TrainingLoss | None = None
+
+    @property
+    def spec(self) -> EngineSpec:
+        """MLPerf's results have none."""
+        return ENGINES[self.engine](**self.options)
 
     @property
     def is_ceiling(self) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hpcckpt import text
-from hpcckpt.config.settings import flag, typed_form
+from hpcckpt.config.settings import typed_flag
 from hpcckpt.results.judged.statements import Cure, Statement
 from hpcckpt.results.judged.verdict import Answer, Verdict
 
@@ -27,20 +27,9 @@ def verdict_word(verdict: Verdict) -> str:
     return f"{word} (HPC exemption assumed)" if verdict.has("hpc_assumed") else word
 
 
-def as_flags(changes: Mapping[str, object]) -> str:
-    flags = []
-    for name, value in changes.items():
-        is_switch = isinstance(value, bool)
-        flags += (
-            [flag(name if value else f"no_{name}")]
-            if is_switch
-            else [flag(name), typed_form(name, value)]
-        )
-    return shlex.join(flags)
-
-
 def _cure(cure: Cure) -> str:
-    return as_flags(cure.changes) + (f" ({cure.purpose})" if cure.purpose else "")
+    flags = shlex.join(word for change in cure.changes.items() for word in typed_flag(*change))
+    return flags + (f" ({cure.purpose})" if cure.purpose else "")
 
 
 # Beside these and Python's own, a template has {nodes:count node}, for "1 node" or "2 nodes".
