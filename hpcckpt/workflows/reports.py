@@ -13,12 +13,13 @@ from hpcckpt.results.document.terminal import as_text
 from hpcckpt.results.exports.csv import as_csv
 from hpcckpt.results.exports.json import as_json
 from hpcckpt.results.judged.run import JudgedRun
-from hpcckpt.results.judged.study import JudgedStudy, judge_study
+from hpcckpt.results.judged.study import Members, judge_study
 from hpcckpt.results.pages import run as run_page
 from hpcckpt.results.pages import study as study_page
 from hpcckpt.results.pages import validation
 from hpcckpt.results.worded.many_runs import study_report, validation_report
 from hpcckpt.results.worded.run import report_of
+from hpcckpt.results.worded.schema import Report
 from hpcckpt.workflows.folders import Folder
 from hpcckpt.workflows.output import Output
 
@@ -39,9 +40,9 @@ def judge_surveyed(
     return collector.collect(seen, look_beside, mtbf, has_no_jobs)
 
 
-def as_study(folder: Folder, runs: Sequence[JudgedRun]) -> JudgedStudy:
+def members_of(folder: Folder, runs: Sequence[JudgedRun]) -> Members:
     members = [member for member, _ in folder.study.runs] if folder.study else []
-    return judge_study(list(zip(members, runs, strict=True)), folder.lost)
+    return list(zip(members, runs, strict=True))
 
 
 def collect(folder: Folder, mtbf: int = 0, has_no_jobs: bool = False) -> Collected:
@@ -49,24 +50,26 @@ def collect(folder: Folder, mtbf: int = 0, has_no_jobs: bool = False) -> Collect
     runs = judge_surveyed(survey_all(folder.runs), True, mtbf, has_no_jobs)
     if not folder.study:
         report = report_of(runs[0])
-        return Collected(output_of(report, run_page.summary(report)), lambda: _files_of(runs[0]))
-    study = as_study(folder, runs)
+        return Collected(
+            output_of(report, run_page.summary(report)), lambda: _files_of(runs[0], report)
+        )
+    study = judge_study(members_of(folder, runs), folder.lost)
     runs = [run for _, run in study.runs]  # With the causes that only the curves show.
     whole = study_report(study, str(folder.path))
-    document = study_page.document(whole, list(map(report_of, runs)))
+    reports = list(map(report_of, runs))
+    document = study_page.document(whole, reports)
 
     def files() -> dict[Path, str]:
         own = _files(folder.path, whole, runs, document)
-        for run in runs:
-            own |= _files_of(run) if run.verdict.finished else {}
+        for run, own_report in zip(runs, reports, strict=True):
+            own |= _files_of(run, own_report) if run.verdict.finished else {}
         return own
 
     return Collected(output_of(whole, document), files)
 
 
-def _files_of(run: JudgedRun) -> dict[Path, str]:
-    folder, report = Path(run.run_dir), report_of(run)
-    page = run_page.page(report)
+def _files_of(run: JudgedRun, report: Report) -> dict[Path, str]:
+    folder, page = Path(run.run_dir), run_page.page(report)
     return _files(folder, report, [run], page) | {folder / "report.md": as_markdown(page)}
 
 

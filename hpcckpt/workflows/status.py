@@ -52,11 +52,14 @@ def _verdicts(folder: Folder, surveys: Sequence[Survey]) -> tuple[_Verdict, list
     if not (has_records or folder.lost):
         return _Verdict(), [_Verdict()] * len(surveys)
     # These are slow to import, and status is typed often while jobs are queued.
+    from hpcckpt.results.judged.study import verdict_on_study
     from hpcckpt.results.worded.sentences import verdict_word, words
-    from hpcckpt.workflows.reports import as_study, judge_surveyed
+    from hpcckpt.workflows.reports import judge_surveyed, members_of
 
     runs = judge_surveyed(surveys)
-    whole = as_study(folder, runs).verdict if folder.study else runs[0].verdict
+    whole = (
+        verdict_on_study(members_of(folder, runs), folder.lost) if folder.study else runs[0].verdict
+    )
     first, *others = (
         _Verdict(verdict_word(v), v.exit_code, words(v.errors[0].statement) if v.errors else "")
         for v in (whole, *(run.verdict for run in runs))

@@ -19,10 +19,14 @@ class JudgedStudy(NamedTuple):
     scaling: list[Curve]
 
 
-def judge_study(runs: Members, lost: Sequence[str]) -> JudgedStudy:
+def verdict_on_study(runs: Members, lost: Sequence[str]) -> Verdict:
     """`lost` says why its other runs cannot be opened."""
     own = [Finding("damaged_record", "error", Statement("{why}", why=why)) for why in lost]
-    verdict = Verdict.on_all([(member.name, run.verdict) for member, run in runs], own)
+    return Verdict.on_all([(member.name, run.verdict) for member, run in runs], own)
+
+
+def judge_study(runs: Members, lost: Sequence[str]) -> JudgedStudy:
+    verdict = verdict_on_study(runs, lost)
     scaling = curves([(_all_but_nodes(member), run) for member, run in runs])
     return JudgedStudy([(m, _explained(run, scaling)) for m, run in runs], verdict, scaling)
 
