@@ -1,5 +1,6 @@
 """Runs another program and takes its answer as it comes. `--verbose` shows both."""
 
+import contextlib
 import shlex
 import subprocess
 import sys
@@ -45,18 +46,32 @@ def show_reply(reply: Reply) -> None:
 def call(*argv: str, env: Mapping[str, str] | None = None, timeout: float = 120) -> Reply:
     show_command(argv)
     try:
-        done = subprocess.run(
+        program = subprocess.Popen(
             argv,
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             errors="replace",
             env=env,
-            timeout=timeout,
         )
-        reply = Reply(done.returncode, done.stdout, done.stderr)
-    except subprocess.TimeoutExpired:
-        reply = Reply(None, "", f"{argv[0]} timed out after {timeout:g} s")
     except OSError as error:
         reply = Reply(None, "", f"{argv[0]}: {error.strerror}", was_started=False)
+    else:
+        reply = _reply_of(program, argv[0], timeout)
     show_reply(reply)
     return reply
+
+
+def _reply_of(program: subprocess.Popen[str], name: str, timeout: float) -> Reply:
+    """Not `subprocess.run`, which waits for ever for a program that a hung file system holds."""
+    try:
+        out, err = program.communicate(timeout=timeout)
+        return Reply(program.returncode, out, err)
+    except subprocess.TimeoutExpired:
+        return Reply(None, "", f"{name} timed out after {timeout:g} s")
+    finally:
+        program.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            program.wait(1)
+        for pipe in filter(None, (program.stdout, program.stderr)):
+            pipe.close()

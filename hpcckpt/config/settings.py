@@ -10,6 +10,7 @@ from hpcckpt.engines import DEFAULT_ENGINE, ENGINES
 from hpcckpt.parsing import hosts
 from hpcckpt.parsing import parsers as p
 from hpcckpt.parsing.keys import Key, Table, keyed_fields, keys_of, switch, without_unset
+from hpcckpt.storage.filesystems.striping import Striping
 from hpcckpt.workload.train_state import Precision
 
 MAX_NODES = 100_000
@@ -47,7 +48,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = ""
     checkpoint_folder: Annotated[str, _place("A folder on the file system to measure.", "DIR")] = ""
     expect_filesystem: Annotated[
-        str, Key(p.name, "Fail unless that folder is of this type, such as lustre.", "TYPE")
+        str, Key(p.name, "Fail unless that folder is of this type, as df -T names it.", "TYPE")
     ] = ""
     daos: Annotated[
         str,
@@ -59,12 +60,10 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = ""
     stripe_count: Annotated[
-        int,
-        Key(
-            p.whole(-1, 2000), "Stripe the run's folder over this many Lustre OSTs; -1 is all.", "N"
-        ),
+        int, Key(p.whole(-1, 2000), "Stripe the run's files over this many OSTs; -1 is all.", "N")
     ] = 0
-    stripe_size: Annotated[int, Key(p.size, "Lustre stripe size.", "SIZE")] = 0
+    stripe_size: Annotated[int, Key(p.size, "The size of their stripes.", "SIZE")] = 0
+    ost_pool: Annotated[str, Key(p.name, "Put them in this pool of OSTs.", "NAME")] = ""
 
     model: Annotated[
         str,
@@ -211,6 +210,10 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     def precision(self) -> Precision:
         precision = Precision(*(getattr(self, name) for name in Precision._fields))
         return precision.without_optimizer() if self.weights_only else precision
+
+    @property
+    def striping(self) -> Striping:
+        return Striping(self.stripe_count, self.stripe_size, self.ost_pool)
 
     @property
     def size_flag(self) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from hpcckpt import text
+from hpcckpt.config.settings import flag
 from hpcckpt.errors import InputError
 from hpcckpt.jobs.interpreter import Probe, check_interpreter, run_probe
 from hpcckpt.jobs.launchers import bundled_mpiexec, check_fits, find_launcher
@@ -20,10 +21,13 @@ from hpcckpt.plan.refusals import check_cold_is_provable, check_memory, lock_pro
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.schedulers.base import Demand, NotChecked
 from hpcckpt.schedulers.launchers import LAUNCHERS
-from hpcckpt.storage.filesystems import lustre
+from hpcckpt.storage.filesystems import striping
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import mount_of, nearest_existing
-from hpcckpt.storage.filesystems.room import free_room
+
+
+class Doubt(NotChecked):
+    """A check has not passed, for a reason that may spoil the run. `submit` says it too."""
 
 
 class Checks:
@@ -33,20 +37,27 @@ class Checks:
         """`probe` is that of another run with the same interpreter, since one takes seconds."""
         self._run, self._plan, self._thorough = run, run.plan, thorough
         self.probe = probe
+        self._existing = nearest_existing(Path(self._plan.settings.checkpoint_folder))
+        self._filesystem = kind_of(mount_of(self._existing))
+        self._layout: striping.FileLayout = ()  # That the checkpoints will get, once it is checked.
 
     def by_name(self) -> dict[str, Callable[[], str]]:
         plan = self._plan
-        return {
+        checks = {
             "commands": lambda: _commands(plan),
             "set-up": self._set_up,
             "python": lambda: check_interpreter(plan, self._probed()),
             "launcher": self._launcher,
             "folder": lambda: _folder(plan),
             "sharing": lambda: _sharing(plan),
-            "space": lambda: _space(plan),
+            "striping": self._striping,
+            "space": self._space,
             "limits": lambda: _limits(plan),
             "scripts": self._scripts,
         }
+        if not (self._filesystem.stripes or any(plan.settings.striping)):
+            del checks["striping"]
+        return checks
 
     def before_submitting(self) -> list[str]:
         """Refuses the run, or returns what may spoil it."""
@@ -56,6 +67,8 @@ class Checks:
                 continue
             try:
                 check()
+            except Doubt as doubt:
+                found[name] = f"{doubt}."
             except NotChecked:
                 continue
             except InputError as error:
@@ -88,6 +101,44 @@ class Checks:
         if not LAUNCHERS[found.family].libraries:
             raise NotChecked(f"only a job shows whether {found.command} can start mpi4py's library")
         return f"{found.command} ({found.family}) fits mpi4py's library"
+
+    def _striping(self) -> str:
+        """Tries the layout on a scratch folder, and on a file in it."""
+        filesystem, asked = self._filesystem, self._plan.settings.striping
+        if self._plan.site.mount:
+            raise NotChecked("it is checked in the job")
+        if not any(asked):
+            self._layout = filesystem.layout_in(filesystem.stripe(self._existing, asked))
+            if not self._layout:
+                raise NotChecked("the folder's layout is unknown. The report gives the files' own")
+            return f"the folder's own: {striping.describe(self._layout)}"
+        try:
+            with tempfile.TemporaryDirectory(prefix="hpcckpt-", dir=self._existing) as scratch:
+                self._layout = filesystem.layout_in(filesystem.stripe(Path(scratch), asked))
+                Path(scratch, "file").touch()
+                stored = filesystem.stored_file(Path(scratch, "file"))
+        except OSError as error:
+            raise InputError(
+                f"no file with that layout can be made in {self._existing}: {error.strerror}. "
+                "Check the options, and the quota."
+            ) from None
+        if not (self._layout and stored):
+            raise Doubt("the layout could not be tried here, so the files may not get it")
+        if missed := striping.departures(stored.layout, asked):
+            flags = " and ".join(map(flag, missed))
+            raise Doubt(f"a file got {striping.describe(stored.layout)}, whatever {flags} says")
+        return striping.describe(stored.layout)
+
+    def _space(self) -> str:
+        plan = self._plan
+        if plan.site.mount:
+            raise NotChecked("it is checked in the job")
+        rooms = self._filesystem.rooms(self._existing, self._layout, space.file_sizes(plan))
+        if problem := space.shortage(plan, rooms, self._existing):
+            raise InputError(problem)
+        if doubts := [room.doubt for room in rooms if room.doubt]:
+            raise Doubt(f"{space.describe(plan, rooms)}; but {text.some(doubts, 2)}")
+        return space.describe(plan, rooms)
 
     def _scripts(self) -> str:
         """Those of a rendered run as they are, edits too. Else the ones that it would have."""
@@ -144,9 +195,7 @@ def _read_on_the_writer(plan: Plan) -> str | None:
 
 
 def _commands(plan: Plan) -> str:
-    needed = list(plan.site.traits.commands)
-    if plan.settings.stripe_count or plan.settings.stripe_size:
-        needed.append(lustre.COMMAND)
+    needed = plan.site.traits.commands
     if missing := [command for command in needed if not shutil.which(command)]:
         raise InputError(
             f"{' and '.join(missing)} not found. Is this a login node of site {plan.site.name}? "
@@ -194,16 +243,6 @@ def _sharing(plan: Plan) -> str:
             "they mount it, add --skip-checks."
         )
     raise NotChecked(f"only a job shows whether all nodes see the same {folder}")
-
-
-def _space(plan: Plan) -> str:
-    if plan.site.mount:
-        raise NotChecked("it is checked in the job")
-    existing = nearest_existing(Path(plan.settings.checkpoint_folder))
-    rooms = [free_room(existing), *lustre.quotas(existing)]
-    if problem := space.shortage(plan, rooms, existing):
-        raise InputError(problem)
-    return space.describe(plan, rooms)
 
 
 def _limits(plan: Plan) -> str:

@@ -9,7 +9,9 @@ from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
 from hpcckpt.plan.job_options import check_job_options
 from hpcckpt.plan.plan import Plan
-from hpcckpt.storage.filesystems.kinds import FileSystem, kinds_named
+from hpcckpt.storage.filesystems.base import FileSystem
+from hpcckpt.storage.filesystems.kinds import FILE_SYSTEMS, kind_of, kinds_named
+from hpcckpt.storage.filesystems.mounts import mount_of
 from hpcckpt.storage.locks import lock_error
 
 _SHORTEST_STEP, _LONGEST_STEP = 0.005, 120
@@ -29,7 +31,7 @@ def lock_problem(plan: Plan, folder: Path) -> str | None:
     others = [name for name, spec in ENGINES.items() if not spec.needs_file_locks]
     return (
         f"file locking fails in {folder} ({error}), and {' and '.join(needing)} cannot do without. "
-        f"Use a mount with locks (Lustre: flock or localflock), or --engine {' or '.join(others)}."
+        f"Use {kind_of(mount_of(folder)).mount_for_locks}, or --engine {' or '.join(others)}."
     )
 
 
@@ -78,8 +80,8 @@ def _options(plan: Plan) -> None:
         )
     if settings.avoid_writers and (settings.one_job or not plan.site.traits.can_exclude_nodes):
         raise InputError("--avoid-writers needs Slurm and two jobs. Leave it out.")
-    if settings.stripe_size % 2**16:
-        raise InputError("--stripe-size: Lustre takes multiples of 64KiB.")
+    for filesystem in kinds_named(settings.expect_filesystem) or FILE_SYSTEMS:
+        filesystem.check_striping(settings.striping)
     for filesystem in kinds_named(settings.expect_filesystem):
         check_cold_is_provable(plan, filesystem)
     if settings.train_step and not _SHORTEST_STEP <= settings.train_step <= _LONGEST_STEP:

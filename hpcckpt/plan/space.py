@@ -12,9 +12,9 @@ def shortage(plan: Plan, rooms: Sequence[Room], folder: object) -> str | None:
     """What is lacking, and the cure."""
     nbytes, files = estimates.disk(plan), estimates.files(plan)
     for room in rooms:
-        if room.bytes is not None and room.bytes < nbytes:
+        if room.bytes is not None and room.bytes < (needed := room.share * nbytes):
             return (
-                f"the checkpoints need {text.size(nbytes)}, and {folder} has room for "
+                f"the checkpoints need {text.size(needed)}, and {folder} has room for "
                 f"{text.size(room.bytes)} {room.limit}. Make room, or use another "
                 f"--checkpoint-folder{_other_cures(plan, f'a smaller {plan.settings.size_flag}')}."
             )
@@ -29,6 +29,12 @@ def shortage(plan: Plan, rooms: Sequence[Room], folder: object) -> str | None:
     return None
 
 
+def file_sizes(plan: Plan) -> tuple[int, int]:
+    """Low and high estimates of the mean size of a file."""
+    most = max(spec.files_per_checkpoint(plan.write) for spec in plan.specs)
+    return max(1, plan.bytes_per_checkpoint // most), plan.write.rank_bytes
+
+
 def _other_cures(plan: Plan, last: str) -> str:
     if plan.settings.division:  # It fixes the model and the number of checkpoints.
         return ""
@@ -38,7 +44,9 @@ def _other_cures(plan: Plan, last: str) -> str:
 
 
 def describe(plan: Plan, rooms: Sequence[Room]) -> str:
-    of_bytes = [(room.bytes, room.limit) for room in rooms if room.bytes is not None]
+    of_bytes = [
+        (room.bytes, room.limit) for room in rooms if room.bytes is not None and room.share == 1
+    ]
     of_files = [(room.files, room.limit) for room in rooms if room.files is not None]
     size = "the free space is unknown"
     if of_bytes:

@@ -1,21 +1,29 @@
-"""Evicts the files that this node is about to read, and observes its cache around the read."""
+"""Evicts the files that this node is about to read, and observes its caches around the read.
 
-from collections.abc import Iterable
+Opening a file pays for its lookup, its locks and its layout, which a restarted job has yet to pay
+for. So the probes come after the restore wherever they can prove as much there.
+"""
+
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from hpcckpt.ranks.needed import Needed
+from hpcckpt.ranks.placement import Familiarity
 from hpcckpt.ranks.world import World
-from hpcckpt.records.samples import Eviction, sum_if_known
+from hpcckpt.records.samples import CacheEvidence, Eviction, Network, sum_if_known
 from hpcckpt.storage import page_cache
-from hpcckpt.storage.filesystems.kinds import FetchCounter, kind_of
-from hpcckpt.storage.filesystems.mounts import Mount
+from hpcckpt.storage.filesystems.base import FileSystem, Traffic
+from hpcckpt.storage.filesystems.striping import uncounted_bytes
 
 _ATTEMPTS = 3
+_QUIET = 2**20  # Other programs that read more than this between two laps would blur the count.
 
 
 class Probe(NamedTuple):
-    """The files that a node is about to read."""
+    """The files that a node reads."""
 
+    share: list[Path]  # Those that this rank probes, so that the work does not grow with the job.
     file_bytes: int
     resident_bytes: int | None
     eviction: Eviction
@@ -27,77 +35,165 @@ class _WorkingProbes(NamedTuple):
     fetches: bool
 
 
+def counts_own_read(traffic: Traffic | None) -> bool:
+    """Whether the node's counters promise to tell what the next restore fetches."""
+    return traffic is not None and traffic.is_exact and traffic.read_bytes <= _QUIET
+
+
+def can_probe_afterwards(
+    filesystem: FileSystem,
+    familiarity: Familiarity,
+    is_direct: bool,
+    is_counted: bool,
+    sees_pages: bool,
+) -> bool:
+    if familiarity.wrote or familiarity.read_before or not filesystem.remote:
+        return False
+    if is_direct and filesystem.direct_bypasses_cache:
+        return True
+    # What is cached afterwards, less what came over the network, was cached before. A node that
+    # took part in the write may have read the files' indexes, which must be evicted.
+    return not familiarity.took_part and (is_counted or not sees_pages)
+
+
 class NodeCache:
     """One node's cache. Its ranks make the same calls together."""
 
-    def __init__(self, world: World, mount: Mount, eviction: Eviction, control: Path) -> None:
+    def __init__(
+        self, world: World, filesystem: FileSystem, eviction: Eviction, control: Path
+    ) -> None:
         """`control` is a small file on the same mount, on which the probes are tried."""
-        self._world, self._mount, self._eviction = world, mount, eviction
-        self._counts_whole_node = kind_of(mount).fetch_counter is FetchCounter.NFS_MOUNT
-        self._has_own_cache = kind_of(mount).own_cache
-        tried = self._try_probes(control) if world.leads_node else None
+        self._world, self._eviction, self.filesystem = world, eviction, filesystem
+        self._has_dropped = False
+        tried = _try_probes(control) if world.leads_node else None
         world.wait_for_all()
         self._working: _WorkingProbes = world.on_node.bcast(tried)
 
-    def evict_and_probe(self, own_files: Iterable[Path]) -> Probe:
-        """The node's ranks share out its files, so the work does not grow with the job."""
-        node, eviction = self._world.on_node, self._eviction
-        files = sorted(set().union(*node.allgather(set(own_files))))
-        share = files[node.rank :: node.size]
-        before = self._probe(share, Eviction.NONE).resident_bytes if self._has_own_cache else None
-        if eviction is Eviction.DROP_CACHES:
-            dropped = node.bcast(self._world.leads_node and page_cache.drop_all())
-            eviction = eviction if dropped else Eviction.FADVISE
-        return self._probe(share, eviction)._replace(resident_before_eviction=before)
+    def before_restore(
+        self,
+        list_files: Callable[[], Iterable[Path]],
+        familiarity: Familiarity,
+        is_direct: bool,
+        is_counted: bool,
+    ) -> Probe | None:
+        """Evicts and probes. None where that can wait until after the restore."""
+        facts = (self.filesystem, familiarity, is_direct, is_counted, self._working.pages)
+        if can_probe_afterwards(*facts):
+            self._has_dropped = self._drop_all() is Eviction.DROP_CACHES  # It opens no file.
+            return None
+        share, own_cache = self._share_out(list_files()), self.filesystem.own_cache
+        before = self._probe(share, Eviction.NONE).resident_bytes if own_cache else None
+        eviction = self._drop_all()
+        probe = self._probe(share, eviction)._replace(resident_before_eviction=before)
+        if eviction is Eviction.DROP_CACHES:  # The probe has looked the files up again.
+            self._drop_all()
+        return probe
 
-    def _probe(self, share: list[Path], eviction: Eviction) -> Probe:
-        """Of the whole node, each of whose ranks gives its share of the files."""
-        own = [_probe_file(path, eviction) for path in share]
-        probes: list[Probe] = [each for part in self._world.on_node.allgather(own) for each in part]
-        resident = sum_if_known(probe.resident_bytes for probe in probes)
-        file_bytes = sum(probe.file_bytes for probe in probes)
-        return Probe(file_bytes, resident if self._working.pages else None, eviction)
+    def probe(self, own_files: Iterable[Path]) -> Probe:
+        """After a restore for which `before_restore` gave None."""
+        probe = self._probe(self._share_out(own_files), Eviction.NONE)
+        return probe._replace(eviction=Eviction.DROP_CACHES) if self._has_dropped else probe
 
     def fetched_so_far(self) -> int | None:
-        """This rank's part of the node's counter."""
-        if not self._working.fetches:
-            return None
-        if self._counts_whole_node and not self._world.leads_node:
-            return 0
-        return self._read_counter()
+        """By this rank. Nothing is fetched through the block layer from a remote file system."""
+        is_counted = self._working.fetches and not self.filesystem.remote
+        return page_cache.process_fetched_bytes() if is_counted else None
 
     def fetched_since(self, before: int | None) -> int | None:
-        """What the whole node has fetched since each rank's `fetched_so_far` gave `before`."""
+        """What the node's ranks have fetched since each one's `fetched_so_far` gave `before`."""
         after = self.fetched_so_far()
         own = None if before is None or after is None else after - before
         return sum_if_known(self._world.on_node.allgather(own))
 
-    def _read_counter(self) -> int | None:
-        if self._counts_whole_node:
-            return page_cache.nfs_fetched_bytes(self._mount)
-        return page_cache.process_fetched_bytes()
+    def evidence(
+        self,
+        probe: Probe,
+        probed_first: bool,
+        familiarity: Familiarity,
+        needed: Needed,
+        fetched: int | None,
+        traffic: Traffic | None,
+    ) -> CacheEvidence:
+        """After the restore, since opening a file may itself copy it to the node's disk."""
+        own = [self.filesystem.is_on_node_disk(path) for path in probe.share]
+        held = set().union(*self._world.on_node.allgather(set(own)))
+        network = self._network(probe.share, traffic)
+        return CacheEvidence(
+            probed_bytes=probe.file_bytes,
+            resident_bytes=probe.resident_bytes if probed_first else None,
+            needed_bytes=needed.bytes,
+            fetched_bytes=network.bytes if network and network.is_exact else fetched,
+            eviction=probe.eviction,
+            wrote=familiarity.wrote,
+            read_before=familiarity.read_before,
+            resident_before_eviction=probe.resident_before_eviction,
+            least_bytes=needed.least_bytes,
+            probed_first=probed_first,
+            resident_after=None if probed_first else probe.resident_bytes,
+            took_part=familiarity.took_part,
+            dropped_lookups=probe.eviction is Eviction.DROP_CACHES,
+            on_node_disk=True if True in held else None if None in held else False,
+            network=network,
+        )
 
-    def _try_probes(self, control: Path) -> _WorkingProbes:
-        """Sandboxes answer with constants, so a probe counts once it has told cached from not."""
-        pages = fetches = False
-        for _ in range(_ATTEMPTS):
-            page_cache.evict(control)
-            resident_after_eviction = page_cache.resident_bytes(control)
-            at_start = self._read_counter()
-            control.read_bytes()
-            if resident_after_eviction == 0 and page_cache.resident_bytes(control):
-                pages = True
-            after_cold_read = self._read_counter()
-            control.read_bytes()
-            if after_cold_read != at_start and self._read_counter() == after_cold_read:
-                fetches = True
-        return _WorkingProbes(pages, fetches)
+    def _network(self, share: list[Path], traffic: Traffic | None) -> Network | None:
+        if traffic is None:
+            return None
+        own = sum_if_known(self._uncounted(path, traffic) for path in share)
+        uncounted = sum_if_known(self._world.on_node.allgather(own))
+        if uncounted is None:
+            return None
+        return Network(traffic.fetched_bytes, traffic.is_exact, traffic.read_bytes, uncounted)
+
+    def _uncounted(self, path: Path, traffic: Traffic) -> int | None:
+        if not self.filesystem.stripes:
+            return 0
+        stored = self.filesystem.stored_file(path)
+        if not stored or (traffic.is_exact and stored.bytes_by_target.keys() - traffic.targets):
+            return None
+        return uncounted_bytes(stored.layout, path.stat().st_size)
+
+    def _drop_all(self) -> Eviction:
+        """If that was asked for. Returns the kind of eviction that this node can do."""
+        if self._eviction is not Eviction.DROP_CACHES:
+            return self._eviction
+        dropped = self._world.on_node.bcast(self._world.leads_node and page_cache.drop_all())
+        return Eviction.DROP_CACHES if dropped else Eviction.FADVISE
+
+    def _share_out(self, own_files: Iterable[Path]) -> list[Path]:
+        node = self._world.on_node
+        return sorted(set().union(*node.allgather(set(own_files))))[node.rank :: node.size]
+
+    def _probe(self, share: list[Path], eviction: Eviction) -> Probe:
+        """Of the whole node, each of whose ranks gives its share of the files."""
+        own = [_probe_file(path, eviction) for path in share]
+        files = [each for part in self._world.on_node.allgather(own) for each in part]
+        resident = sum_if_known(resident for _, resident in files) if self._working.pages else None
+        return Probe(share, sum(size for size, _ in files), resident, eviction)
 
 
-def _probe_file(path: Path, eviction: Eviction) -> Probe:
+def _try_probes(control: Path) -> _WorkingProbes:
+    """Sandboxes answer with constants, so a probe counts once it has told cached from not."""
+    pages = fetches = False
+    for _ in range(_ATTEMPTS):
+        page_cache.evict(control)
+        resident_after_eviction = page_cache.resident_bytes(control)
+        at_start = page_cache.process_fetched_bytes()
+        control.read_bytes()
+        if resident_after_eviction == 0 and page_cache.resident_bytes(control):
+            pages = True
+        after_cold_read = page_cache.process_fetched_bytes()
+        control.read_bytes()
+        if after_cold_read != at_start and page_cache.process_fetched_bytes() == after_cold_read:
+            fetches = True
+    return _WorkingProbes(pages, fetches)
+
+
+def _probe_file(path: Path, eviction: Eviction) -> tuple[int, int | None]:
+    """Its size, and how much of it is resident."""
     for _ in range(_ATTEMPTS):  # A page that is briefly in use survives one attempt.
         advised = eviction is Eviction.FADVISE and page_cache.evict(path)
         resident = page_cache.resident_bytes(path)
         if not (advised and resident):
             break
-    return Probe(path.stat().st_size, resident, eviction)
+    return path.stat().st_size, resident

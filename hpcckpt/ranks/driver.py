@@ -18,12 +18,11 @@ from hpcckpt.errors import Failure
 from hpcckpt.plan.estimates import CALIBRATION_STEPS, LONGEST_BASELINE_SECONDS, baseline_seconds
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.variants import Variant
-from hpcckpt.ranks.cache import NodeCache
 from hpcckpt.ranks.clock import Clock, Timing
 from hpcckpt.ranks.cores import Cores
 from hpcckpt.ranks.figures import Figures, step_of
 from hpcckpt.ranks.guard import Guard
-from hpcckpt.ranks.needed import needed_by_node
+from hpcckpt.ranks.observer import Observer
 from hpcckpt.ranks.placement import Familiarity
 from hpcckpt.ranks.recorder import Recorder
 from hpcckpt.ranks.training import TrainingLoop, cpu_of_the_save, no_steps_yet, summarise
@@ -31,7 +30,6 @@ from hpcckpt.ranks.trees import list_together
 from hpcckpt.ranks.world import World
 from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.metadata import Checkpoint, Kind, TrainingSteps, now
-from hpcckpt.records.samples import CacheEvidence
 from hpcckpt.storage.stages import Stage
 from hpcckpt.workload import state, values
 from hpcckpt.workload.layout import Layout
@@ -54,7 +52,7 @@ class Driver:
     guard: Guard
     folder: CheckpointFolder
     series: str
-    cache: NodeCache
+    observer: Observer
     recorder: Recorder | None  # Only rank 0 has one.
     clock: Clock = field(default_factory=Clock)
 
@@ -81,10 +79,11 @@ class Driver:
 
     def save(self, checkpoint: Checkpoint) -> None:
         engine = self.engines[checkpoint.variant]
-        self._doing("making", checkpoint)
+        self._doing("making", checkpoint, leeway=self.observer.patience)
         held = engine.prepare_save(
             state.make(engine.written, self.world.rank, self._seed(checkpoint))
         )
+        self.observer.before_save()
 
         training = None
         if loop := self._loop_for(engine):
@@ -96,8 +95,9 @@ class Driver:
             start_time = self._start_clock(Stage.COPY)
             timing, moved = self._finish(self._begin(checkpoint, held))
         self.world.wait_for_all()  # No rank's next task takes CPU or disk from a slower one.
-        figures = Figures.of_rank(timing, moved, None)
-        self._doing("counting the files of", checkpoint)
+        figures = Figures.of_rank(timing, moved)
+        self._doing("counting the files of", checkpoint, leeway=self.observer.patience)
+        figures = self.observer.after_save(engine, self.path(checkpoint), figures)
         files, name_patterns = list_together(self.world, self.path(checkpoint))
         if self.world.rank == 0:
             self.folder.list_files(self.path(checkpoint), name_patterns)
@@ -154,36 +154,23 @@ class Driver:
         engine, path = self.engines[checkpoint.variant], self.path(checkpoint)
         self._doing("preparing to restore", checkpoint)
         target = engine.prepare_restore()
-        self._doing("evicting", checkpoint, reads=True)
-        probe = self.cache.evict_and_probe(engine.files_to_read(path))
+        self._doing("evicting", checkpoint, reads=True, leeway=self.observer.patience)
+        before = self.observer.before_restore(engine, path, familiarity)
 
         self._doing("restoring", checkpoint, reads=True)
-        self.world.wait_for_all()
-        fetched_before = self.cache.fetched_so_far()
         start_time = self._start_clock(Stage.TRANSFER)
         restored = engine.restore(path, target)
         timing = self._stop_clock()
         self.world.wait_for_all()
-        fetched = self.cache.fetched_since(fetched_before)
-        needed = needed_by_node(self.world, engine)
-        cache = CacheEvidence(
-            probed_bytes=probe.file_bytes,
-            resident_bytes=probe.resident_bytes,
-            needed_bytes=needed.bytes,
-            fetched_bytes=fetched,
-            eviction=probe.eviction,
-            wrote=familiarity.wrote,
-            read_before=familiarity.read_before,
-            resident_before_eviction=probe.resident_before_eviction,
-            least_bytes=needed.least_bytes,
-        )
+        self._doing("probing", checkpoint, reads=True, leeway=self.observer.patience)
+        figures = Figures.of_rank(timing, restored.moved)
+        figures = self.observer.after_restore(engine, before, figures)
 
         self._doing("verifying", checkpoint)
         rank, seed = self.world.rank, self._seed(checkpoint)
         wrong = state.wrong_leaves(restored.shards, engine.written, engine.reading, rank, seed)
         self.world.wait_for_all()
         first_wrong_rank = self.world.comm.allreduce(rank if wrong else self.world.size, MPI.MIN)
-        figures = Figures.of_rank(timing, restored.moved, cache)
         verified = first_wrong_rank == self.world.size
         self._record("restore", checkpoint, start_time, figures, verified=verified)
         if rank == first_wrong_rank:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hpcckpt.engines.engine import Moved
 from hpcckpt.ranks.clock import Timing
+from hpcckpt.ranks.targets import StepTargets
 from hpcckpt.records.metadata import Checkpoint, Kind, Step
 from hpcckpt.records.samples import CacheEvidence, NodeSample, sum_if_known
 from hpcckpt.storage.stages import Stage
@@ -28,10 +29,11 @@ class Figures(NamedTuple):
     commit_seconds: float
     stage_seconds: dict[Stage, float]  # Summed over the ranks.
     moved: Moved
-    cache: CacheEvidence | None  # It describes the whole node.
+    cache: CacheEvidence | None = None  # It describes the whole node.
+    targets: StepTargets = StepTargets()
 
     @classmethod
-    def of_rank(cls, timing: Timing, moved: Moved, cache: CacheEvidence | None) -> "Figures":
+    def of_rank(cls, timing: Timing, moved: Moved) -> "Figures":
         return cls(
             seconds=timing.seconds,
             blocking_seconds=timing.blocking_seconds,
@@ -44,7 +46,6 @@ class Figures(NamedTuple):
             commit_seconds=timing.stages.get(Stage.COMMIT, 0),
             stage_seconds=timing.stages,
             moved=moved,
-            cache=cache,
         )
 
     @classmethod
@@ -74,11 +75,14 @@ class Figures(NamedTuple):
                 any(part.moved.stages_known for part in parts),
             ),
             cache=parts[0].cache,
+            targets=parts[0].targets,
         )
 
     def as_sample(self) -> NodeSample:
         seconds = self.own_seconds if self.moved.stages_known else self.seconds
-        return NodeSample(seconds, self.moved.bytes, self.moved.direct_bytes, self.cache)
+        return NodeSample(
+            seconds, self.moved.bytes, self.moved.direct_bytes, self.cache, self.targets.of_node
+        )
 
     @property
     def is_fsynced(self) -> bool:
@@ -115,6 +119,8 @@ def step_of(
         cpu_seconds=round(job.cpu_seconds, 4),
         cores=round(job.cores, 2),
         busy_share=None if job.busy_cores is None else round(job.busy_cores / job.cores, 3),
+        layout=job.targets.layout,
+        targets=job.targets.number_used,
         peak_rank_memory=job.peak_memory,
         logical_bytes=logical_bytes,
         moved_bytes=job.moved.bytes,

@@ -21,6 +21,7 @@ class Familiarity(NamedTuple):
 
     wrote: bool
     read_before: bool
+    took_part: bool = True  # In an earlier launch on these checkpoints, whatever its shards were.
 
 
 class _Role(NamedTuple):
@@ -125,4 +126,5 @@ def _familiarity(plan: Plan, world: World, roles: list[_Role], first_rank: int) 
     return Familiarity(
         wrote=any(each.wrote for each in of_ranks),
         read_before=any(each.read_before for each in of_ranks),
+        took_part=bool(roles),
     )

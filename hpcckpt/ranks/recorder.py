@@ -18,6 +18,7 @@ from hpcckpt.ranks.series import Opened
 from hpcckpt.records.launch import Ending, Launch
 from hpcckpt.records.metadata import Client, Step, now
 from hpcckpt.records.samples import NodeSample
+from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import Mount, mount_of, options_of
 
 _ABORT_WAIT = 10.0
@@ -34,6 +35,7 @@ class Recorder:
         record.args["fsync"] = opened.fsynced
         record.series, record.striping = opened.series.name, opened.striping
         record.hosts, record.filesystem = [client.node for client in clients], mount
+        record.direct_above = kind_of(mount).direct_above(mount)
         record.mount_devices = [client.device for client in clients]
         record.versions = _versions(plan)
         record.results_on_same_filesystem = mount_of(self._launch.path) == mount

@@ -17,7 +17,6 @@ from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.history import History, Series
 from hpcckpt.records.launch import Launch
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.storage.filesystems import lustre
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import Mount, mount_of
 from hpcckpt.storage.filesystems.room import free_room
@@ -52,7 +51,7 @@ def open_for_writing(history: History, launch: Launch, folder: CheckpointFolder)
     return Opened(
         series,
         fsynced=resumed is not None and history.was_fsynced,
-        striping=_stripe(plan, folder, mount),
+        striping=kind_of(mount).stripe(folder.path, plan.settings.striping),
         superseded=frozenset(superseded),
     )
 
@@ -97,7 +96,7 @@ def open_for_reading(history: History, folder: CheckpointFolder) -> Opened:
             f"{problem}. A good read removes them unless the run has --keep; otherwise, is the "
             "folder shared between nodes? Run write.sh again."
         )
-    return Opened(series, history.was_fsynced)
+    return Opened(series, history.was_fsynced, write.record.striping if write else "")
 
 
 def check_filesystem(plan: Plan, folder: CheckpointFolder) -> Mount:
@@ -128,13 +127,3 @@ def _check_room(plan: Plan, folder: CheckpointFolder, superseded: set[str]) -> N
             room = room._replace(files=room.files + len(going))
     if problem := shortage(plan, [room], folder.path.parent):
         raise Failure(problem)
-
-
-def _stripe(plan: Plan, folder: CheckpointFolder, mount: Mount) -> str:
-    """Sets the Lustre layout if asked to, and returns the layout in force."""
-    count, size = plan.settings.stripe_count, plan.settings.stripe_size
-    if count or size:
-        lustre.set_striping(folder.path, count, size)
-    elif not kind_of(mount).has_lfs:
-        return ""
-    return lustre.striping_of(folder.path)

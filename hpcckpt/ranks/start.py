@@ -14,10 +14,10 @@ from hpcckpt.engines.engine import RuntimeSetup, engine_class
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.plan.plan import Phase, Plan
 from hpcckpt.ranks import phases, placement, series
-from hpcckpt.ranks.cache import NodeCache
 from hpcckpt.ranks.driver import Driver
 from hpcckpt.ranks.guard import Guard
 from hpcckpt.ranks.meeting import find_meeting_point
+from hpcckpt.ranks.observer import Observer
 from hpcckpt.ranks.recorder import Recorder
 from hpcckpt.ranks.trees import remove_together
 from hpcckpt.ranks.world import World, unlink_shared_memory
@@ -25,10 +25,12 @@ from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.samples import Eviction
-from hpcckpt.storage.filesystems.mounts import Mount
+from hpcckpt.storage.filesystems.kinds import kind_of
+from hpcckpt.storage.filesystems.mounts import Mount, mount_of
 from hpcckpt.storage.locks import exclusively
 
 _MARK_WAIT = 10.0  # A network file system may show rank 0's new folder this late.
+_TOOL_CALLS = 4  # To check a pool, to set a layout, and to read it before and after.
 # Where launchers tell a rank how many they have started.
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 Seconds = dict[str, float]
@@ -48,7 +50,10 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
             if phase == "read":
                 guard.doing("waiting for the write's record", series.LONGEST_LAG + check_limit)
                 world.from_first(lambda: series.wait_for_the_write(run))
-            guard.doing(f"checking the checkpoint folder {folder.path.parent}", check_limit)
+            checking = f"checking the checkpoint folder {folder.path.parent}"
+            guard.doing(checking, check_limit)
+            check_limit += _TOOL_CALLS * kind_of(mount_of(folder.path)).tool_patience
+            guard.doing(checking, check_limit)
             if world.rank == 0 and not held.enter_context(exclusively(run.launch_lock)):
                 raise Failure("another launch of this run is at work. Wait for it, or cancel it.")
             history = History.of(run) if world.rank == 0 else History(run)
@@ -75,7 +80,7 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
         device = _start_engines(plan, phase, world, start_up)
         guard.take_signals()
         guard.doing(f"trying the cache probes in {folder.path.parent}", check_limit)
-        cache = NodeCache(world, mount, Eviction(plan.settings.evict), folder.mark)
+        observer = Observer(world, folder.mark, Eviction(plan.settings.evict), opened.striping)
         of_nodes = world.by_node(start_up, _slowest)
         if recorder:
             recorder.started(device, _slowest(of_nodes))
@@ -83,7 +88,7 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
         gc.freeze()  # Later collections then skip everything that the imports made.
         gc.enable()
         guard.doing("setting up the engines", plan.start_up_timeout)
-        driver = Driver(plan, layout, world, guard, folder, opened.series.name, cache, recorder)
+        driver = Driver(plan, layout, world, guard, folder, opened.series.name, observer, recorder)
         if phase == "write":
             phases.write(driver, opened.series)
         else:

@@ -8,7 +8,9 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 
 from hpcckpt.plan.plan import FORMAT, Phase
+from hpcckpt.storage.filesystems.base import DirectAbove
 from hpcckpt.storage.filesystems.mounts import Mount
+from hpcckpt.storage.filesystems.striping import Component
 
 Status = Literal["running", "ok", "failed", "stopped"]
 Kind = Literal["save", "restore"]
@@ -91,6 +93,8 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     cores: float | None = None  # That all the ranks together may use.
     busy_share: float | None = None  # Of those cores' time, used by any program.
     files: int | None = None  # Of a save: in the checkpoint, with its folders.
+    layout: tuple[Component, ...] = ()  # That most of its bytes lie in, where files are striped.
+    targets: int | None = None  # How many storage targets hold its files.
     peak_rank_memory: int
     logical_bytes: int
     moved_bytes: int
@@ -148,7 +152,8 @@ class Metadata(msgspec.Struct, kw_only=True):
     filesystem: Mount = Mount()
     mount_options: str = ""
     results_on_same_filesystem: bool = False
-    striping: str = ""
+    striping: str = ""  # The folder's layout, as the file system's tool prints it.
+    direct_above: DirectAbove | None = None
     cpu: str = ""  # This and the memory are of the first node.
     node_memory_bytes: int = 0
     start_up_seconds: dict[str, float] = {}

@@ -2,7 +2,8 @@
 
 import enum
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,6 +14,15 @@ class Eviction(enum.StrEnum):
     NONE = "none"
     FADVISE = "fadvise"
     DROP_CACHES = "drop-caches"
+
+
+class Network(NamedTuple):
+    """What came over the network to a node during one restore, for whichever program."""
+
+    bytes: int
+    is_exact: bool = True  # Else it is an upper bound.
+    read_by_others: int = 0  # What other programs read from that file system meanwhile.
+    uncounted_bytes: int = 0  # Of the probed files, what may have come without being counted.
 
 
 class CacheEvidence(NamedTuple):
@@ -28,6 +38,23 @@ class CacheEvidence(NamedTuple):
     # Probed only where the client has a cache of its own, which eviction does not reach.
     resident_before_eviction: int | None = None
     least_bytes: int | None = None  # What the engine's compression can leave of `needed_bytes`.
+    # False where the probes came after the restore, so as not to pay for its lookups.
+    probed_first: bool = True
+    resident_after: int | None = None  # What they found then.
+    # It was in an earlier launch on these checkpoints, and so may have looked their files up.
+    took_part: bool = True
+    dropped_lookups: bool = False  # It dropped its caches once more after the probes.
+    on_node_disk: bool | None = False  # The client keeps one of the files on a disk of its own.
+    network: Network | None = None
+
+
+class TargetUse(NamedTuple):
+    """One node's use of one storage target in one step."""
+
+    target: int  # Its index.
+    bytes: int
+    seconds: float  # Until the data of all the node's ranks that used it had moved.
+    request_seconds: float | None = None  # Summed over the requests, where the client counts them.
 
 
 class NodeSample(NamedTuple):
@@ -37,6 +64,7 @@ class NodeSample(NamedTuple):
     moved_bytes: int  # What its ranks asked of the file system.
     direct_bytes: int  # Of those, with O_DIRECT.
     cache: CacheEvidence | None = None  # Of a restore.
+    targets: Sequence[TargetUse] = ()  # Slowest first; a sample, if there are many.
 
 
 _EVICTIONS = list(Eviction)
@@ -58,6 +86,17 @@ class _Columns(msgspec.Struct, omit_defaults=True):
     read_before: list[int] = []
     resident_before_eviction: list[int] = []
     least: list[int] = []
+    probed_first: list[bool] = []
+    resident_after: list[int | None] = []
+    took_part: list[bool] = []
+    dropped_lookups: list[bool] = []
+    on_node_disk: list[bool | None] = []
+    network: list[Network | None] = []
+    targets: list[Sequence[TargetUse]] = []
+
+
+# These have a column of their own name, which is left out where all nodes have the default.
+_AS_THEY_ARE = CacheEvidence._fields[CacheEvidence._fields.index("probed_first") :]
 
 
 def encode_samples(samples: Sequence[NodeSample]) -> bytes:
@@ -68,7 +107,15 @@ def encode_samples(samples: Sequence[NodeSample]) -> bytes:
         return [] if all(count is None for count in counts) else list(map(stored, counts))
 
     caches = [sample.cache for sample in samples if sample.cache]
+    more: dict[str, Any] = {
+        name: [getattr(cache, name) for cache in caches]
+        for name in _AS_THEY_ARE
+        if any(getattr(cache, name) != CacheEvidence._field_defaults[name] for cache in caches)
+    }
+    if any(sample.targets for sample in samples):
+        more["targets"] = [sample.targets for sample in samples]
     columns = _Columns(
+        **more,
         seconds=[round(sample.seconds, 6) for sample in samples],
         moved=[sample.moved_bytes for sample in samples],
         direct=[sample.direct_bytes for sample in samples],
@@ -93,8 +140,9 @@ def decode_samples(content: bytes) -> list[NodeSample]:
 
     columns = msgspec.json.decode(content, type=_Columns)
     figures = (columns.seconds, columns.moved, columns.direct)
+    targets = columns.targets or repeat(())
     if not columns.probed:
-        return list(map(NodeSample, *figures))
+        return list(map(NodeSample, *figures, repeat(None), targets))
     caches = map(
         CacheEvidence,
         columns.probed,
@@ -106,8 +154,12 @@ def decode_samples(content: bytes) -> list[NodeSample]:
         map(bool, columns.read_before),
         loaded(columns.resident_before_eviction),
         loaded(columns.least),
+        *(
+            getattr(columns, name) or repeat(CacheEvidence._field_defaults[name])
+            for name in _AS_THEY_ARE
+        ),
     )
-    return list(map(NodeSample, *figures, caches))
+    return list(map(NodeSample, *figures, caches, targets))
 
 
 def sum_if_known(counts: Iterable[int | None]) -> int | None:

@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
 class Mirror(NamedTuple):
     """Neighbours in a file. Memory takes them as they lie there, so each read fills one buffer.
 
-    That matters on Lustre, which sends separate requests for each buffer of a call.
+    That matters on a file system that sends separate requests for each buffer of a call.
     """
 
     chunks: list[Chunk]

@@ -3,14 +3,11 @@
 import ctypes
 import mmap
 import os
-import re
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import psutil
-
-from hpcckpt.storage.filesystems.mounts import Mount
 
 _WINDOW = 2**30
 _DROP_CACHES = "/proc/sys/vm/drop_caches"
@@ -78,21 +75,16 @@ def process_fetched_bytes() -> int | None:
         return None
 
 
-def nfs_fetched_bytes(mount: Mount, statistics: str | None = None) -> int | None:
-    """What the whole node has read from the server of this mount."""
-    statistics = _proc("/proc/self/mountstats") if statistics is None else statistics
-    point = re.escape(mount.point.replace(" ", r"\040"))
-    section = rf"mounted on {point} with fstype nfs.*\n(?:(?!device ).*\n)*?\s*bytes:\s*(.*)"
-    match = re.search(section, statistics)
-    return int(match[1].split()[4]) if match else None
+def process_read_bytes() -> int:
+    """What this process has read by any system call, from whatever source. Zero if unknown."""
+    try:
+        return psutil.Process().io_counters().read_chars
+    except (psutil.Error, AttributeError, OSError, RuntimeError):
+        return 0
 
 
 def boot_id() -> str:
-    return _proc("/proc/sys/kernel/random/boot_id").strip()
-
-
-def _proc(path: str) -> str:
     try:
-        return Path(path).read_text(errors="replace")
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         return ""

@@ -87,7 +87,7 @@ def test_the_manual_has_the_cold_rules_in_order_and_every_file_system():
         if kind.can_prove_cold:
             traits = (
                 kind.page_cache_only,
-                kind.fetch_counter,
+                kind.counts_fetches,
                 kind.direct_bypasses_cache,
                 kind.remote,
             )

@@ -10,13 +10,9 @@ import pytest
 
 from hpcckpt.plan import estimates
 from tests.support import (
-    QUICK,
     hpcckpt,
-    launch,
     plan_of,
     python_seeing,
-    records,
-    rendered,
     stand_ins,
 )
 
@@ -51,17 +47,6 @@ def test_a_package_that_is_too_old_is_named_if_an_engine_needs_it(package):
 def test_with_no_mpi_library_both_cures_are_named(monkeypatch):
     monkeypatch.setenv("MPI4PY_LIBMPI", "/no/such/libmpi.so")
     hpcckpt("run").expect(2, "`local` extra", "site's MPI module")
-
-
-@pytest.mark.starts_jobs
-def test_striping_is_opt_in_and_recorded(monkeypatch):
-    calls = Path("calls").absolute()
-    stand_ins(monkeypatch, lfs=f'echo "$*" >>{calls}; echo stripe_count: 8')
-    launch(rendered(QUICK, at="plain"), "write").expect(0)
-    assert not calls.exists()
-    launch(rendered(f"{QUICK} --stripe-count 8 --stripe-size 4MiB"), "write").expect(0)
-    assert calls.read_text().startswith("setstripe -c 8 -S 4194304 ")
-    assert records("run")[0]["striping"] == "stripe_count: 8"
 
 
 def test_a_folder_without_locks(monkeypatch):

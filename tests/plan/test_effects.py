@@ -30,6 +30,7 @@ OTHER = {
     "daos": "pool:container",
     "stripe_count": "4",
     "stripe_size": "4MiB",
+    "ost_pool": "flash",
     "model": "maxtext:qwen3-0.6b",
     "size": "3MiB",
     "size_per_node": "3MiB",

@@ -13,7 +13,6 @@ from tests.support import (
     plan_of,
     python_with,
     rendered,
-    stand_ins,
     with_own_mounts,
 )
 
@@ -53,23 +52,6 @@ hpcckpt run {line}; echo "run: $?"
 hpcckpt render {line} --run-dir run; run/write.sh"""
     outcome = with_own_mounts("-c", script).expect(1, "run: 2", "orbax makes the most")
     assert outcome.text.count("the checkpoints need up to") == 2
-
-
-@pytest.mark.parametrize(
-    ("row", "code", "words"),
-    [
-        ("/scratch 1047552* 1000000 1048576 6d23h 12 0 0 -", 2, "1 MiB left of your quota"),
-        ("/scratch [1047552] 0 1048576 - 12 0 0 -", 2, "1 MiB left of your quota"),
-        ("/scratch [5000] 0 118111600640 - 1000 0 1049576 -", 0, "1,048,576 left of your quota"),
-        ("/a/long/name\n 5000 0 0 - 999998 1000000 1000000 -", 2, "2 files left of your quota"),
-        ("/scratch 5000 0 0 - [999998] 0 1000000 -", 2, "2 files left of your quota"),
-        ("quotactl failed: 1 2 3", 0, "free"),
-    ],
-)
-def test_lustres_quotas_of_bytes_and_files_count(monkeypatch, row, code, words):
-    report_room(monkeypatch)
-    stand_ins(monkeypatch, lfs=f"[[ $1 == quota ]] && echo '{row}'")
-    hpcckpt(f"doctor {QUICK}").expect(1 if code else 0, words)
 
 
 def test_datasize_counts_the_files_of_the_engine_that_makes_most():

@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 import tensorstore
 
-from hpcckpt.ranks.cache import NodeCache
+from hpcckpt.ranks.cache import NodeCache, can_probe_afterwards
 from hpcckpt.ranks.needed import least_share
+from hpcckpt.ranks.placement import Familiarity
 from hpcckpt.records.samples import (
     CacheEvidence,
     Eviction,
+    Network,
     NodeSample,
+    TargetUse,
     decode_samples,
     encode_samples,
 )
@@ -39,7 +42,8 @@ def test_a_node_keeps_both_probes_where_the_client_has_a_cache_of_its_own(filesy
     control, data = Path("control"), Path("data")
     for path in (control, data):
         path.write_bytes(bytes(SIZE))
-    probe = NodeCache(world, Mount(filesystem), Eviction.FADVISE, control).evict_and_probe([data])
+    cache = NodeCache(world, kind_of(Mount(filesystem)), Eviction.FADVISE, control)
+    probe = cache.before_restore(lambda: [data], Familiarity(True, False), False, False)
     assert (probe.resident_before_eviction, probe.resident_bytes) == (before, 0)
 
 
@@ -56,6 +60,35 @@ def test_a_node_keeps_both_probes_where_the_client_has_a_cache_of_its_own(filesy
 def test_the_collector_chooses_between_the_probes(filesystem, before, after, rule):
     cache = STRANGER._replace(resident_bytes=after, resident_before_eviction=before)
     assert rule_for(filesystem, cache) == rule
+
+
+NEW, OF_THE_WRITE = Familiarity(False, False, took_part=False), Familiarity(False, False)
+
+
+@pytest.mark.parametrize(
+    ("filesystem", "node", "facts", "waits"),
+    [
+        ("lustre", NEW, "direct", True),
+        ("lustre", OF_THE_WRITE, "direct", True),
+        ("lustre", Familiarity(False, True), "direct counted", False),
+        ("lustre", NEW, "counted", True),
+        ("lustre", OF_THE_WRITE, "counted", False),
+        ("lustre", NEW, "", False),
+        ("fuse.daos", NEW, "direct", False),
+        ("gpfs", NEW, "blind", True),
+        ("ext4", NEW, "direct counted", False),
+    ],
+)
+def test_the_probes_wait_only_where_they_can_prove_as_much(filesystem, node, facts, waits):
+    known = "direct" in facts, "counted" in facts, "blind" not in facts
+    assert can_probe_afterwards(kind_of(Mount(filesystem)), node, *known) == waits
+
+
+def test_all_that_a_node_has_seen_is_stored():
+    late = STRANGER._replace(probed_first=False, on_node_disk=None, network=Network(7, False, 1, 2))
+    samples = [NodeSample(1.0, SIZE, 0, late, [TargetUse(3, 9, 0.5, 2.0)])]
+    samples.append(NodeSample(1.0, SIZE, 0, STRANGER, []))
+    assert decode_samples(encode_samples(samples)) == samples
 
 
 def test_both_probes_are_stored():

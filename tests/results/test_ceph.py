@@ -92,6 +92,11 @@ def test_no_eviction(ceph):
     cures = [result["read"]["cure"] for result in collected("run")["results"]]
     assert "cannot be emptied" in cures[0] and not any("evict" in cure for cure in cures)
     assert read(ceph, "n2") == ALL_COLD
+    # Only O_DIRECT needs no probe first, since ceph-fuse tells its users of no traffic.
+    metadata = {
+        each["name"]: each["read"]["metadata_cache"] for each in collected("run")["results"]
+    }
+    assert metadata == COLD_IF_DIRECT
 
 
 def test_containers_that_share_one_client_are_not_other_nodes(ceph):

@@ -13,12 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcckpt.records.metadata import Client, Node
-from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
+from hpcckpt.records.samples import CacheEvidence, Eviction, Network, NodeSample
 from hpcckpt.results.judged import cold
 from hpcckpt.results.judged.cold_rules import RULES, NodeRead, deciding_rule
+from hpcckpt.results.judged.metadata_cache import judge_metadata
 from hpcckpt.results.measured.run import MeasuredRun, Variant
 from hpcckpt.results.measured.timings import TimedStep, Timings
 from hpcckpt.storage import page_cache
+from hpcckpt.storage.filesystems import nfs
+from hpcckpt.storage.filesystems.base import Traffic
 from hpcckpt.storage.filesystems.kinds import FILE_SYSTEMS, kind_of
 from hpcckpt.storage.filesystems.mounts import Mount, mount_of
 from tests.support import (
@@ -159,14 +162,16 @@ def test_the_probes_tell_the_truth():
     assert page_cache.process_fetched_bytes() - before >= path.stat().st_size
 
 
-def test_nfs_counts_what_the_server_sent():
+def test_nfs_counts_what_the_server_sent(monkeypatch):
     statistics = "".join(
         f"device s:/{name} mounted on /{name} with fstype nfs4 statvers=1.1\n"
         f"\topts:\trw\n\tbytes:\t1 2 3 4 {sent} 6 7 8\n"
         for name, sent in (("home", 50), (r"my\040data", 500))
     )
-    assert page_cache.nfs_fetched_bytes(Mount("nfs4", "", "/my data"), statistics) == 500
-    assert page_cache.nfs_fetched_bytes(Mount("nfs4", "", "/other"), statistics) is None
+    Path("mountstats").write_text(statistics)
+    monkeypatch.setattr(nfs, "STATISTICS", Path("mountstats"))
+    assert nfs.NFS.traffic(Mount("nfs4", "", "/my data")) == Traffic(500, read_bytes=1 + 3)
+    assert nfs.NFS.traffic(Mount("nfs4", "", "/other")) is None
 
 
 @pytest.mark.parametrize(
@@ -193,18 +198,38 @@ def seen(
     wrote=True,
     read_before=False,
     moved=SIZE,
+    **more,
 ):
     """By default, a node that wrote these bytes, evicted them, and saw none cached or fetched."""
     eviction = Eviction.FADVISE if evicted else Eviction.NONE
     cache = CacheEvidence(probed, resident, SIZE, fetched, eviction, wrote, read_before)
-    return NodeSample(1.0, moved, direct, cache)
+    return NodeSample(1.0, moved, direct, cache._replace(**more))
 
 
 def rule_for(filesystem, sample):
     return deciding_rule(NodeRead.of(sample, sample.cache, kind_of(Mount(filesystem))))
 
 
+# A node that is new to the checkpoints, and has probed only after its restore.
+NEWCOMER = {"wrote": False, "took_part": False, "probed_first": False, "resident": None}
+AFTERWARDS = NEWCOMER | {"resident_after": SIZE}
 PROBE_CASES = [
+    ("lustre", {"on_node_disk": True, "network": Network(0)}, "warm", "node-disk"),
+    ("lustre", {"on_node_disk": True, "direct": SIZE}, "unproven", "maybe-node-disk"),
+    ("lustre", {"on_node_disk": True, "network": Network(SIZE)}, "unproven", "maybe-node-disk"),
+    ("lustre", {"on_node_disk": None}, "unproven", "maybe-node-disk"),
+    ("lustre", NEWCOMER | {"on_node_disk": None, "direct": SIZE}, "cold", "direct"),
+    ("lustre", {"direct": SIZE, "network": Network(0)}, "warm", "not-delivered"),
+    ("lustre", {"network": Network(SIZE // 2, is_exact=False)}, "warm", "not-delivered"),
+    ("lustre", {"network": Network(0, uncounted_bytes=SIZE)}, "cold", "not-resident"),
+    ("lustre", {"resident": None, "network": Network(SIZE)}, "unproven", "familiar"),
+    ("lustre", AFTERWARDS | {"network": Network(SIZE)}, "cold", "not-resident"),
+    ("lustre", AFTERWARDS | {"network": Network(SIZE - SIZE // 50)}, "warm", "resident"),
+    ("lustre", AFTERWARDS, "unproven", "probed-too-late"),
+    ("lustre", AFTERWARDS | {"network": Network(SIZE, False)}, "unproven", "probed-too-late"),
+    ("nfs4", AFTERWARDS | {"network": Network(SIZE, True, SIZE)}, "unproven", "probed-too-late"),
+    ("nfs4", {"resident": None, "fetched": SIZE}, "unproven", "familiar"),
+    ("nfs4", {"resident": SIZE, "direct": SIZE, "fetched": SIZE}, "cold", "direct"),
     ("ext4", {"fetched": SIZE}, "cold", "not-resident"),
     ("ext4", {"fetched": SIZE, "resident": None}, "cold", "delivered"),
     ("ext4", {"fetched": SIZE // 2}, "warm", "not-delivered"),
@@ -269,6 +294,32 @@ def test_cached_bytes_are_never_called_cold(filesystem, cached, mincore, counter
     assert rule_for(filesystem, observed).verdict != "cold"
 
 
+@given(st.integers(SIZE // 50, SIZE), st.integers(0, 3 * SIZE), st.booleans())
+def test_other_traffic_never_hides_cached_bytes(cached, others, is_exact):
+    network = Network(SIZE - cached + others, is_exact, others)
+    assert rule_for("lustre", seen(**AFTERWARDS, network=network)).verdict != "cold"
+
+
+@pytest.mark.parametrize(
+    ("filesystem", "changes", "verdict"),
+    [
+        ("lustre", {}, "warm"),
+        ("lustre", {"wrote": False}, "warm"),  # As every earlier release has recorded it.
+        ("lustre", {"dropped_lookups": True}, "unproven"),
+        ("lustre", NEWCOMER | {"direct": SIZE}, "cold"),
+        ("lustre", NEWCOMER | {"direct": SIZE, "took_part": True}, "unproven"),
+        ("lustre", AFTERWARDS | {"network": Network(SIZE)}, "cold"),
+        ("lustre", AFTERWARDS | {"network": Network(0)}, "warm"),
+        ("lustre", AFTERWARDS, "unproven"),
+        ("gpfs", NEWCOMER, "cold"),
+    ],
+)
+def test_whether_the_lookups_were_in_the_clock(filesystem, changes, verdict):
+    sample = seen(**changes)
+    reads = [NodeRead.of(sample, sample.cache, kind_of(Mount(filesystem)))]
+    assert judge_metadata(reads).cache == verdict
+
+
 def test_one_warm_node_makes_the_read_warm_and_is_named():
     rows = [seen(), seen(resident=SIZE), seen()]
     hosts = [Node(f"x{n}", "", 1) for n in range(3)]
@@ -288,8 +339,10 @@ def test_a_cache_on_the_nodes_disk_is_out_of_evictions_reach(options, verdict, m
     assert deciding_rule(read).verdict == verdict
 
 
-@pytest.mark.parametrize(("fetched", "verdict"), [(None, "unproven"), (0, "warm"), (SIZE, "cold")])
-def test_on_nfs_only_the_counter_sees_past_a_cache_on_disk(fetched, verdict):
+@pytest.mark.parametrize(
+    ("fetched", "verdict"), [(None, "unproven"), (0, "warm"), (SIZE, "unproven")]
+)
+def test_on_nfs_the_counter_can_only_give_away_a_cache_on_disk(fetched, verdict):
     sample = seen(fetched=fetched, wrote=True)
     read = NodeRead.of(sample, sample.cache, kind_of(Mount("nfs4", caches_on_disk=True)))
     assert deciding_rule(read).verdict == verdict

@@ -12,11 +12,10 @@ from typing import NamedTuple
 from hpcckpt.engines import CEILING
 from hpcckpt.engines.spec import Limit
 from hpcckpt.plan.plan import Phase
-from hpcckpt.results.judged.cures import larger_size, without_nodes
+from hpcckpt.results.judged.cures import better_striping, larger_size, without_nodes
 from hpcckpt.results.judged.run import Cause, JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.statements import Cure, Statement
 from hpcckpt.results.measured.timings import Timings
-from hpcckpt.storage.filesystems.lustre import better_stripe_count
 from hpcckpt.storage.stages import Stage
 
 _SLOW_NODES_SHARE = 0.3  # Of a step.
@@ -191,9 +190,7 @@ def _could_be_storage(case: Case) -> bool:
 
 
 def _striping(case: Case) -> list[Cure]:
-    measured, files = case.run.measured, case.run.asked.layouts["write"].ranks
-    count = better_stripe_count(measured.machine.striping, files) if measured.machine else None
-    return [Cure({"stripe_count": count}, "which suits a file for each rank")] if count else []
+    return better_striping(case.run.measured, case.run.asked)
 
 
 @_rule
@@ -205,6 +202,8 @@ def _as_fast_as_the_ceiling(case: Case) -> Cause | None:
     if not (other and _could_be_storage(case)):
         return None
     engine, ceiling = (other, case) if is_ceiling else (case, other)
+    if case.run.measured.ceiling is None:
+        return None
     if engine.seconds < _LONG_ENOUGH or engine.rate > _ABOVE_THE_CEILING * ceiling.rate:
         return None
     return case.cause(

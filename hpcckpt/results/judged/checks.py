@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from hpcckpt.config.settings import flag
 from hpcckpt.plan.division import breaches
 from hpcckpt.plan.plan import MAX_GAP, PHASES
 from hpcckpt.records.samples import Eviction
@@ -13,6 +14,7 @@ from hpcckpt.results.judged.cures import larger_size, without_nodes
 from hpcckpt.results.judged.run import JudgedRun, JudgedVariant
 from hpcckpt.results.judged.statements import Cure, Statement
 from hpcckpt.results.judged.verdict import Finding, Severity, errors_first
+from hpcckpt.storage.filesystems.striping import UNKNOWN, departures, describe
 from hpcckpt.text import GIB
 
 MEMORY_MULTIPLE = 3
@@ -296,6 +298,25 @@ def node_count(run: JudgedRun) -> Found:
 
 
 @check
+def striping(run: JudgedRun) -> Found:
+    """Whether the files got the layout that was asked for."""
+    asked = run.asked.settings.striping
+    if not (any(asked) and run.measured.write):
+        return
+    for layout in (each.layout for each in run.measured.variants):
+        if layout and (missed := departures(layout, asked)):
+            words = "the files got {layout}, whatever {options} says."
+            advice = "The file system may have too few OSTs, or the nodes may lack its tools."
+            options = " and ".join(map(flag, missed))
+            yield "warning", Statement(words, (), advice, layout=describe(layout), options=options)
+            return
+        if not layout and run.measured.machine and run.measured.machine.striping == UNKNOWN:
+            words = "the layout that was asked for could not be set or confirmed."
+            yield "warning", Statement(words, advice="Check that the nodes have the tools for it.")
+            return
+
+
+@check
 def below_target(run: JudgedRun) -> Found:
     settings = run.asked.settings
     for phase, least in zip(PHASES, (settings.min_write, settings.min_read), strict=True):
@@ -354,8 +375,9 @@ def slow_node(run: JudgedRun) -> Found:
 def eviction_fallback(run: JudgedRun) -> Found:
     reads = [read for each in run.variants for read in (each.read, each.in_loop) if read]
     used = {eviction for read in reads if read.cold for eviction in read.cold.evictions}
-    if run.asked.settings.evict == Eviction.DROP_CACHES and Eviction.FADVISE in used:
-        words = "dropping the page cache needs root or sudo -n, so fadvise was used instead."
+    if run.asked.settings.evict == Eviction.DROP_CACHES and used - {Eviction.DROP_CACHES}:
+        words = "dropping the page cache needs root or sudo -n"
+        words += ", so fadvise was used instead." if Eviction.FADVISE in used else "."
         yield "warning", Statement(words)
 
 

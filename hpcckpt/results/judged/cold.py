@@ -9,18 +9,20 @@ from hpcckpt.records.metadata import Client
 from hpcckpt.records.samples import CacheEvidence, Eviction, sum_if_known
 from hpcckpt.results.judged.cold_rules import (
     MOST_RESIDENT,
+    WARMEST_FIRST,
     Cache,
     NodeRead,
     Rule,
     cached_bytes,
     deciding_rule,
+    delivered_bytes,
 )
+from hpcckpt.results.judged.metadata_cache import MetadataVerdict, judge_metadata
 from hpcckpt.results.judged.statements import Statement
 from hpcckpt.results.measured.run import MeasuredRun, Variant
 from hpcckpt.results.measured.timings import Timings
-from hpcckpt.storage.filesystems.kinds import FileSystem, kind_of
-
-_WARMEST_FIRST: tuple[Cache, ...] = ("warm", "unproven", "cold")
+from hpcckpt.storage.filesystems.base import FileSystem
+from hpcckpt.storage.filesystems.kinds import kind_of
 
 
 class ColdVerdict(NamedTuple):
@@ -30,6 +32,7 @@ class ColdVerdict(NamedTuple):
     causes: frozenset[NodeRead] = frozenset()  # The kinds of read that they decided.
     reread_bytes: int = 0
     evictions: frozenset[Eviction] = frozenset()
+    metadata: MetadataVerdict = MetadataVerdict()
 
 
 class _Judged(NamedTuple):
@@ -68,7 +71,7 @@ def judge_restores(restores: Timings, variant: Variant, run: MeasuredRun) -> Col
     reads = list(_judge_each(restores, variant, filesystem, sharing))
     if not reads:
         return ColdVerdict("unproven", Statement("nothing was read"))
-    cache = min({read.rule.verdict for read in reads}, key=_WARMEST_FIRST.index)
+    cache = min({read.rule.verdict for read in reads}, key=WARMEST_FIRST.index)
     deciding = [read for read in reads if read.rule.verdict == cache]
     rules = [rule for rule, _ in Counter(read.rule for read in deciding).most_common()]
     hosts = sorted({read.host for read in deciding})
@@ -92,6 +95,7 @@ def judge_restores(restores: Timings, variant: Variant, run: MeasuredRun) -> Col
         causes=frozenset(read.seen for read in deciding),
         reread_bytes=sum(_reread_bytes(read, filesystem) for read in reads) // len(restores.timed),
         evictions=frozenset(read.cache.eviction for read in reads),
+        metadata=judge_metadata({read.seen for read in reads}),
     )
 
 
@@ -120,8 +124,8 @@ def _judge_each(
 def _reread_bytes(read: _Judged, filesystem: FileSystem) -> int:
     """What the node's ranks asked for a second time, which its cache may have served."""
     once = read.cache.probed_bytes
-    fetched = read.cache.fetched_bytes
-    if filesystem.fetch_counter and read.rule.verdict == "cold" and fetched is not None:
+    fetched = delivered_bytes(read.cache, filesystem)
+    if read.rule.verdict == "cold" and fetched is not None:
         once = min(once, fetched)
     # Indexes and headers make a small excess that is no second read of the data.
     return read.moved_bytes - once if read.moved_bytes > once * (1 + MOST_RESIDENT) else 0
@@ -130,11 +134,11 @@ def _reread_bytes(read: _Judged, filesystem: FileSystem) -> int:
 def _probes(reads: list[_Judged], filesystem: FileSystem) -> Statement:
     probed = sum(read.cache.probed_bytes for read in reads)
     resident = sum_if_known(cached_bytes(read.cache, filesystem) for read in reads)
-    fetched = sum_if_known(read.cache.fetched_bytes for read in reads)
+    fetched = sum_if_known(delivered_bytes(read.cache, filesystem) for read in reads)
     parts = []
     if probed and resident is not None and (filesystem.page_cache_only or resident):
         parts.append("{resident:.1%} resident")
-    if filesystem.fetch_counter and fetched is not None:
+    if fetched is not None:
         is_counted = all(read.moved_bytes for read in reads)
         parts.append("{fetched:size} fetched" + " for {moved:size} read" * is_counted)
     return Statement(

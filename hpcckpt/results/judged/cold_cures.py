@@ -28,6 +28,11 @@ def cure_for(causes: Set[NodeRead], asked: Asked, are_kept: bool) -> Statement |
         )
     if not all(read.covered for read in causes):
         return None  # The engine did not list its files, which no option changes.
+    if any(read.on_node_disk for read in causes):
+        return Statement(
+            "Use a --checkpoint-folder whose files the nodes do not cache on their disks; the "
+            "site's rules decide that."
+        )
     sentences = ["{filesystem} has a cache that cannot be emptied."] if filesystem.own_cache else []
     sentences += _with_these_checkpoints(causes, asked) if are_kept else []
     sentences += _beyond_the_settings(causes, asked)
@@ -40,7 +45,9 @@ def _other_nodes_help(causes: Set[NodeRead], asked: Asked) -> bool:
 
 
 def _with_these_checkpoints(causes: Set[NodeRead], asked: Asked) -> Iterator[str]:
-    if _other_nodes_help(causes, asked) and not asked.settings.one_job:
+    if all(not (r.opened_first or r.familiar) for r in causes) and asked.settings.evict != "none":
+        yield "The checkpoints are kept, so you can submit read.sh again."
+    elif _other_nodes_help(causes, asked) and not asked.settings.one_job:
         yield (
             "The checkpoints are kept, so you can submit read.sh again, to nodes that have neither "
             "written nor read them."
@@ -64,10 +71,11 @@ def _beyond_the_settings(causes: Set[NodeRead], asked: Asked) -> Iterator[str]:
 def _for_a_new_run(causes: Set[NodeRead], asked: Asked) -> Iterator[Cure]:
     filesystem, settings = next(iter(causes)).filesystem, asked.settings
     can_see_eviction = all(
-        read.delivered is not None or (filesystem.page_cache_only and read.resident is not None)
+        (read.delivered is not None and not filesystem.remote)
+        or (filesystem.page_cache_only and read.resident is not None)
         for read in causes
     )
-    if can_see_eviction and not filesystem.own_cache and not any(r.evicted for r in causes):
+    if can_see_eviction and not filesystem.own_cache and settings.evict == "none":
         yield Cure({"evict": "fadvise"})
     if _other_nodes_help(causes, asked) and any(read.familiar for read in causes):
         purpose = "so that no node reads what it wrote"

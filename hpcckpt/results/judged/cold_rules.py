@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
-from hpcckpt.storage.filesystems.kinds import FileSystem
+from hpcckpt.storage.filesystems.base import FileSystem
 
 Cache = Literal["cold", "warm", "unproven"]
+WARMEST_FIRST: tuple[Cache, ...] = ("warm", "unproven", "cold")
 MOST_RESIDENT = 0.01
 # Compression makes the distinct bytes that a node must fetch an estimate, hence the margin.
 LEAST_FETCHED = 0.9
@@ -24,6 +25,40 @@ def cached_bytes(cache: CacheEvidence, filesystem: FileSystem) -> int | None:
     if filesystem.own_cache and before and before > _MOST_INDEX * cache.probed_bytes:
         return before
     return cache.resident_bytes
+
+
+def delivered_bytes(cache: CacheEvidence, filesystem: FileSystem) -> int | None:
+    """What storage delivered to the node during the restore, where that is known exactly."""
+    is_exact = cache.network.is_exact if cache.network else filesystem.counts_fetches
+    return cache.fetched_bytes if is_exact else None
+
+
+def _was_resident(cache: CacheEvidence, filesystem: FileSystem, most: float) -> bool | None:
+    """Whether over `most` bytes were in the page cache before the restore."""
+    if cache.probed_first:
+        resident = cached_bytes(cache, filesystem)
+        return None if resident is None else resident > most
+    if cache.resident_after is None or cache.network is None:
+        return None
+    # What is there afterwards, and did not come over the network, was there before. Other programs
+    # may have caused some of the traffic.
+    network = cache.network
+    at_least = cache.resident_after - network.bytes - network.uncounted_bytes
+    if at_least > most:
+        return True
+    return False if network.is_exact and at_least + network.read_by_others <= most else None
+
+
+def _was_delivered(cache: CacheEvidence, filesystem: FileSystem, least: float) -> bool | None:
+    """Whether storage delivered `least` bytes. An upper bound can only show that it did not."""
+    if network := cache.network:
+        if network.bytes + network.uncounted_bytes < least:
+            return False
+        return (
+            True if network.is_exact and network.bytes - network.read_by_others >= least else None
+        )
+    fetched = delivered_bytes(cache, filesystem)
+    return None if fetched is None else fetched >= least
 
 
 def _stored_size_of_shards(cache: CacheEvidence, stored_share: float) -> float:
@@ -44,11 +79,16 @@ class NodeRead(NamedTuple):
     direct: bool  # Every byte went by O_DIRECT.
     resident: bool | None  # Over 1% was in the page cache beforehand. None: no probe works.
     delivered: bool | None  # Storage delivered 90% of the bytes. None: no counter is exact.
-    delivered_all: bool
+    delivered_all: bool  # By a counter that no other program can move.
     familiar: bool  # The node had written or read some of the bytes.
     evicted: bool
     shares_cache: bool  # Possibly, with another node, as containers do.
     counted: bool = True  # The engine told how many bytes it read.
+    on_node_disk: bool | None = False  # None: the client would not say.
+    # The page cache was probed only afterwards, and the counters do not tell how it was before.
+    probed_too_late: bool = False
+    opened_first: bool = True  # The probes had looked the files up when the clock started.
+    took_part: bool = True  # In an earlier launch on these checkpoints.
 
     @classmethod
     def of(
@@ -62,21 +102,41 @@ class NodeRead(NamedTuple):
         """`stored_share` is what the save wrote for each byte of state, or 0 if unknown."""
         wanted = _stored_size_of_shards(cache, stored_share)
         distinct = min(wanted, cache.probed_bytes, sample.moved_bytes)
-        resident = cached_bytes(cache, filesystem)
-        fetched = cache.fetched_bytes if filesystem.fetch_counter else None
+        resident = _was_resident(cache, filesystem, MOST_RESIDENT * distinct)
+        delivered = _was_delivered(cache, filesystem, LEAST_FETCHED * distinct)
+        own_fetched = None if filesystem.remote else delivered_bytes(cache, filesystem)
         nearly_all = (1 - MOST_RESIDENT) * min(sample.moved_bytes, cache.probed_bytes)
         return cls(
             filesystem=filesystem,
             covered=sample.moved_bytes > 0 and cache.probed_bytes >= LEAST_FETCHED * wanted,
             direct=sample.direct_bytes >= sample.moved_bytes,
-            resident=None if resident is None else resident > MOST_RESIDENT * distinct,
-            delivered=None if fetched is None else fetched >= LEAST_FETCHED * distinct,
-            delivered_all=fetched is not None and fetched >= nearly_all,
+            resident=resident,
+            delivered=delivered,
+            delivered_all=own_fetched is not None and own_fetched >= nearly_all,
             familiar=cache.wrote or cache.read_before,
             evicted=cache.eviction is not Eviction.NONE,
             shares_cache=shares_cache,
             counted=sample.moved_bytes > 0,
+            on_node_disk=cache.on_node_disk,
+            probed_too_late=cache.resident_after is not None
+            and (resident is None or not delivered),
+            opened_first=cache.probed_first and not cache.dropped_lookups,
+            took_part=cache.took_part,
         )
+
+
+def _went_past_the_cache(read: NodeRead) -> bool:
+    """A remote file system's counter covers the whole node, so it can only speak against that."""
+    if read.filesystem.remote:
+        return read.filesystem.direct_bypasses_cache and read.delivered is not False
+    return read.delivered is True
+
+
+def _may_have_had_a_copy(read: NodeRead) -> bool:
+    """A node that had never opened the files cannot have had them on its disk."""
+    if read.on_node_disk is None:
+        return read.familiar or read.opened_first
+    return read.on_node_disk
 
 
 class Rule(NamedTuple):
@@ -106,10 +166,26 @@ RULES = (
         lambda read: not read.covered,
     ),
     Rule(
+        "node-disk",
+        "warm",
+        "the client served the files from a cache on its own disk",
+        lambda read: read.on_node_disk is True and read.delivered is False,
+    ),
+    Rule(
+        "maybe-node-disk",
+        "unproven",
+        "the client may have served the files from a cache on its own disk",
+        lambda read: (
+            _may_have_had_a_copy(read)
+            and read.delivered is not False
+            and (read.direct or not read.resident)
+        ),
+    ),
+    Rule(
         "direct",
         "cold",
         "O_DIRECT bypassed the cache",
-        lambda read: read.direct and (read.delivered or read.filesystem.direct_bypasses_cache),
+        lambda read: read.direct and _went_past_the_cache(read),
     ),
     Rule(
         "resident",
@@ -122,6 +198,12 @@ RULES = (
         "warm",
         f"storage delivered under {LEAST_FETCHED:.0%} of the bytes",
         lambda read: read.delivered is False,
+    ),
+    Rule(
+        "probed-too-late",
+        "unproven",
+        "the node's counters could not tell this read's traffic from other programs'",
+        lambda read: read.probed_too_late,
     ),
     Rule(
         "not-resident",

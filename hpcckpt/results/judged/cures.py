@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from hpcckpt.parsing import hosts as host_lists
 from hpcckpt.results.judged.statements import Cure
 from hpcckpt.results.measured.asked import Asked
+from hpcckpt.results.measured.run import MeasuredRun
+
+_FEW_TARGETS, _MANY_FILES = 16, 256
 
 
 def larger_size(asked: Asked) -> list[Cure]:
@@ -12,6 +15,21 @@ def larger_size(asked: Asked) -> list[Cure]:
     name = "size_per_node" if asked.settings.size_per_node else "size"
     size = getattr(asked.settings, name)
     return [Cure({name: size * 4})] if size else []
+
+
+def better_striping(run: MeasuredRun, asked: Asked) -> list[Cure]:
+    """Where the folder has a plain layout that does not suit a large file for each rank.
+
+    The fewest stripes that suffice are best, since more cost locks. A few files need several each
+    to reach enough targets, and many files reach them all with one.
+    """
+    layout = run.filesystem.layout_in(run.machine.striping) if run.machine else ()
+    count, files = layout[0].count if len(layout) == 1 else 0, asked.layouts["write"].ranks
+    purpose = "which suits a file for each rank"
+    if 0 < count * files < _FEW_TARGETS:
+        return [Cure({"stripe_count": -(-_FEW_TARGETS // files)}, purpose)]
+    is_too_wide = count not in (0, 1) and files >= _MANY_FILES
+    return [Cure({"stripe_count": 1}, purpose)] if is_too_wide else []
 
 
 def without_nodes(hosts: Sequence[str], asked: Asked) -> list[Cure]:

@@ -1,5 +1,6 @@
 """What a reader must know to take a run's figures rightly. None of it bears on the verdict."""
 
+import math
 import statistics
 from collections.abc import Iterator
 
@@ -16,15 +17,16 @@ Notes = Iterator[Statement]
 
 def caveats_on(run: JudgedRun) -> list[Statement]:
     """Those that may change what a reader does. A terminal shows them too."""
-    rules = [_on_mlperf, _on_a_second_read, _on_two_releases]
+    rules = [_on_mlperf, _on_a_second_read, _on_two_releases, _on_buffering_asked_for]
     if run.verdict.is_sound and not run.measured.mlperf:
-        rules += [_on_the_ceiling, _on_a_doubtful_node, _on_training, _on_intervals]
+        rules += [_on_a_narrow_ceiling, _on_the_ceiling]
+        rules += [_on_a_doubtful_node, _on_training, _on_intervals]
     return [note.allowed_by(run.asked) for rule in rules for note in rule(run)]
 
 
 def background_on(run: JudgedRun) -> list[Statement]:
     """Those that only a page has room for."""
-    rules = [_on_what_cold_means, _on_short_saves]
+    rules = [_on_what_cold_means, _on_usual_buffering, _on_short_saves]
     return [note.allowed_by(run.asked) for rule in rules for note in rule(run)]
 
 
@@ -72,9 +74,52 @@ def _on_what_cold_means(run: JudgedRun) -> Notes:
         yield Statement("Cold means the clients' caches were empty. The servers' cannot be seen.")
 
 
+def _on_buffering_asked_for(run: JudgedRun) -> Notes:
+    return _on_buffering(run, could_be_direct=True)
+
+
+def _on_usual_buffering(run: JudgedRun) -> Notes:
+    return _on_buffering(run, could_be_direct=False)
+
+
+def _on_buffering(run: JudgedRun, could_be_direct: bool) -> Notes:
+    if not (sizes := run.measured.direct_above):
+        return
+    specs = {each.name: each.spec for each in run.measured.variants}
+    names = [
+        name
+        for name, spec in specs.items()
+        if not spec.uses_o_direct and type(spec)().uses_o_direct == could_be_direct
+    ]
+    if names:
+        words = (
+            "{filesystem}'s hybrid I/O is on: it turns buffered writes of {write:size} or more, "
+            "and reads of {read:size} or more, into direct I/O. So such calls of {variants:some} "
+            "were not buffered."
+        )
+        filesystem = run.measured.filesystem.name
+        yield Statement(
+            words, filesystem=filesystem, write=sizes.write, read=sizes.read, variants=names
+        )
+
+
+def _on_a_narrow_ceiling(run: JudgedRun) -> Notes:
+    narrow = next((each for each in run.measured.variants if each.is_ceiling), None)
+    if narrow and not run.measured.ceiling:
+        widest = max(run.measured.variants, key=lambda each: each.targets or 0)
+        own, most = narrow.targets or 1, widest.targets or 1
+        stripes = max(1, narrow.layout[-1].count) if narrow.layout else 1
+        words = (
+            "{ceiling} was not the ceiling here: its files lay on {own:count OST}, and those of "
+            "{widest} on {most:,}."
+        )
+        cure = Cure({"stripe_count": math.ceil(stripes * most / own)})
+        yield Statement(words, [cure], ceiling=narrow.name, widest=widest.name, own=own, most=most)
+
+
 def _on_the_ceiling(run: JudgedRun) -> Notes:
     ceiling = next((each for each in run.variants if each.measured.is_ceiling), None)
-    if ceiling is None:
+    if not (ceiling and run.measured.ceiling):
         return
     comparisons, faster = len(PHASES) * (len(run.variants) - 1), []
     for variant in run.variants:

@@ -50,6 +50,7 @@ def measure(
         fsync=history.was_fsynced,
         storage=_storage(on_storage[-1]) if on_storage else None,
         machine=machine,
+        direct_above=next((each.direct_above for each in started if each.direct_above), None),
         node_memory_bytes=write.record.node_memory_bytes if write else 0,
         results_on_same_filesystem=write is not None and write.record.results_on_same_filesystem,
         versions=_versions(started[-1]) if started else {},

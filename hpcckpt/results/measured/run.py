@@ -1,5 +1,6 @@
 """All that was recorded of one run, whether by hpcckpt or by mlpstorage."""
 
+import statistics
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -12,6 +13,12 @@ from hpcckpt.engines.spec import EngineSpec
 from hpcckpt.records.metadata import Client, TracedStep
 from hpcckpt.records.standing import Standings
 from hpcckpt.results.measured.timings import Timings
+from hpcckpt.storage.filesystems.base import DirectAbove, FileSystem
+from hpcckpt.storage.filesystems.kinds import kind_of
+from hpcckpt.storage.filesystems.mounts import Mount
+from hpcckpt.storage.filesystems.striping import FileLayout
+
+_AS_WIDE = 0.9  # Files fall on targets by chance, so equal counts of them reach a few more or less.
 
 
 class LaunchSummary(msgspec.Struct, frozen=True, kw_only=True):
@@ -96,6 +103,18 @@ class Variant:
         return max((step.files or 0 for step in self.write.steps), default=0) or None
 
     @property
+    def layout(self) -> FileLayout:
+        """That its files really got. Empty where that is unknown, or they are not striped."""
+        layouts = [step.layout for step in self.write.steps if step.layout]
+        return statistics.mode(layouts) if layouts else ()
+
+    @property
+    def targets(self) -> int | None:
+        """How many storage targets hold a checkpoint."""
+        counts = [step.targets for step in self.write.steps if step.targets]
+        return statistics.median_low(counts) if counts else None
+
+    @property
     def stored_by_checkpoint(self) -> dict[int, int]:
         """Zero is recorded where the engine could not count."""
         return {step.checkpoint: step.moved_bytes for step in self.write.steps if step.moved_bytes}
@@ -147,6 +166,7 @@ class MeasuredRun:
     fsync: bool = True
     storage: Storage | None = None
     machine: Machine | None = None
+    direct_above: DirectAbove | None = None
     node_memory_bytes: int = 0
     results_on_same_filesystem: bool = False
     versions: Mapping[str, str] = field(default_factory=dict)
@@ -173,6 +193,17 @@ class MeasuredRun:
         if storage and storage.export and machine:
             return " at ".join(filter(None, [machine.mount_source, storage.mount_point]))
         return str(storage or "")
+
+    @property
+    def filesystem(self) -> FileSystem:
+        return kind_of(Mount(self.storage.type) if self.storage else Mount())
+
+    @property
+    def ceiling(self) -> Variant | None:
+        """The variant that shows what the storage can do: not if others reached more targets."""
+        most = max((each.targets or 0 for each in self.variants), default=0)
+        able = (v for v in self.variants if v.is_ceiling and (v.targets or most) >= _AS_WIDE * most)
+        return next(able, None)
 
     @property
     def start_time(self) -> datetime | None:

@@ -27,6 +27,10 @@ _ABOUT_IOR = "This does what the engine raw does, with a task for each of its th
 def summary(report: Report) -> Document:
     """Only what a reader needs first. The page has the rest."""
     lines = run_facts.cold_evidence_in_brief(report.results)
+    # On one machine the metadata is always warm, and a line on it would tell nothing.
+    if report.machine and len({*report.machine.write_hosts, *report.machine.read_hosts}) > 1:
+        lines += run_facts.metadata_cache(report.results)
+    lines += run_facts.layouts(report.results)
     if report.featured:
         lines += run_facts.limits([report.featured], len(report.results) > 1, only_known=True)
     lines += run_facts.intervals(report)
@@ -62,7 +66,12 @@ def page(report: Report) -> Document:
             facts(run_facts.limits(report.results, True, only_known=False)),
         ),
         *_figures(report),
-        Section("Were the reads cold?", facts(run_facts.cache_evidence(report.results))),
+        Section(
+            "Were the reads cold?",
+            facts(
+                run_facts.cache_evidence(report.results) + run_facts.metadata_cache(report.results)
+            ),
+        ),
         Section("The machine", facts(run_facts.of_machine(report))),
         _details(report),
         *_settings(report),

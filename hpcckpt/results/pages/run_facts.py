@@ -65,6 +65,28 @@ def cache_evidence(results: Sequence[Result]) -> Labelled:
     return found
 
 
+def metadata_cache(results: Sequence[Result]) -> Labelled:
+    """Whether the restores paid for their lookups."""
+    alike: dict[str, list[str]] = {}
+    for result in filter(lambda each: each.read.gib_per_s, results):
+        verdict = f"{result.read.metadata_cache}: {result.read.metadata_evidence}."
+        alike.setdefault(verdict, []).append(result.name)
+    return [
+        ("metadata", f"{text.some(names)}, {verdict}" if len(alike) > 1 else verdict)
+        for verdict, names in alike.items()
+    ]
+
+
+def layouts(results: Sequence[Result]) -> Labelled:
+    """What the files really got."""
+    alike: dict[str, list[str]] = {}
+    for result in filter(lambda each: each.write.layout, results):
+        used = text.count(result.write.targets or 0, "OST")
+        whose = f" for {result.name}" * (len(results) > 1)
+        alike.setdefault(result.write.layout, []).append(used + whose)
+    return [("files", f"{layout}; on {text.some(used)}") for layout, used in alike.items()]
+
+
 def cold_evidence_in_brief(results: Sequence[Result]) -> Labelled:
     """Where a read was not cold, a finding gives the evidence."""
     reads = [
@@ -77,6 +99,7 @@ def cold_evidence_in_brief(results: Sequence[Result]) -> Labelled:
 def below_the_table(report: Report) -> Labelled:
     return [
         ("storage", report.filesystem),
+        *layouts(report.results),
         *for_mlperf(report),
         *_rereads(report),
         *intervals(report),
@@ -108,9 +131,9 @@ def _whose(result: Result, report: Report) -> str:
 
 
 def _advised(report: Report) -> list[Result]:
-    """For each engine, the result whose interval is given. Nobody trains with the ceiling."""
+    """For each engine, the result whose interval is given."""
     featured = report.featured
-    by_engine = {r.engine: r for r in reversed(report.results) if not r.is_ceiling}
+    by_engine = {r.engine: r for r in reversed(report.results) if r.is_for_training}
     by_engine |= {featured.engine: featured} if featured else {}
     return [r for r in report.results if by_engine.get(r.engine) is r and r.intervals]
 

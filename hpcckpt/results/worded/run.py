@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from hpcckpt.config.settings_file import SETTINGS_FILE
+from hpcckpt.results.judged.metadata_cache import MetadataVerdict
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.statements import Statement
 from hpcckpt.results.judged.verdict import Finding, Verdict
 from hpcckpt.results.worded import schema
 from hpcckpt.results.worded.sentences import verdict_word, words
+from hpcckpt.storage.filesystems.striping import describe
 
 
 def report_of(run: JudgedRun) -> schema.Report:
@@ -84,7 +86,8 @@ def _headline(verdict: Verdict, runs: Sequence[JudgedRun]) -> str:
 
 def _filesystem(run: JudgedRun) -> str:
     storage, machine = run.measured.storage, run.measured.machine
-    striping = f" ({machine.striping})" if machine and machine.striping else ""
+    layout = run.measured.filesystem.layout_in(machine.striping) if machine else ()
+    striping = f" ({describe(layout)})" if layout else ""
     return f"{storage.type} at {run.asked.settings.checkpoint_folder}{striping}" if storage else ""
 
 
@@ -97,11 +100,14 @@ def _result(variant: JudgedVariant, run: JudgedRun) -> schema.Result:
 
     def read_rates(phase: JudgedPhase) -> schema.ReadRates:
         cold = phase.cold
+        metadata = cold.metadata if cold else MetadataVerdict()
         return schema.ReadRates(
             **_rates(phase, run),
             cache=phase.cache,
             cache_reasons=[rule.reason for rule in cold.rules] if cold else [],
             evidence=words(cold.evidence if cold else None),
+            metadata_cache=metadata.cache,
+            metadata_evidence=metadata.reason,
             cure=words(phase.cold_cure),
             verified=None if run.measured.mlperf else phase.timings.is_whole,
             amplification=measured.amplification(phase.timings),
@@ -112,13 +118,16 @@ def _result(variant: JudgedVariant, run: JudgedRun) -> schema.Result:
         engine=measured.engine,
         name=measured.name,
         options=measured.options,
-        is_ceiling=measured.is_ceiling,
+        is_ceiling=measured.is_ceiling and run.measured.ceiling is not None,
+        is_for_training=not measured.is_ceiling,
         bytes_per_checkpoint=measured.write.bytes_per_checkpoint,
         padding_bytes=measured.padding_bytes,
         stored_bytes=measured.stored_bytes,
         write=schema.WriteRates(
             **_rates(variant.write, run),
             files=measured.files,
+            layout=describe(measured.layout),
+            targets=measured.targets,
             training_lost_seconds=loss.seconds if loss else [],
             training_lost_error_seconds=loss.error_seconds if loss else [],
             train_step_seconds=loss.step_seconds if loss else None,

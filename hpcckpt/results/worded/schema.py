@@ -72,6 +72,8 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True):
 
 class WriteRates(Rates, frozen=True, kw_only=True):
     files: int | None
+    layout: str = ""  # That the files really got.
+    targets: int | None = None
     training_lost_seconds: Sequence[float] = ()
     training_lost_error_seconds: Sequence[float] = ()
     train_step_seconds: float | None = None
@@ -82,6 +84,8 @@ class ReadRates(Rates, frozen=True, kw_only=True):
     cache: str
     cache_reasons: list[str]
     evidence: str
+    metadata_cache: str
+    metadata_evidence: str
     cure: str
     verified: bool | None
     amplification: float | None
@@ -93,6 +97,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     options: dict[str, bool | int]
     is_ceiling: bool
+    is_for_training: bool
     bytes_per_checkpoint: int
     padding_bytes: int
     stored_bytes: int | None

@@ -1,67 +1,23 @@
 """The one table of file systems. The login node, the ranks and the collector all read it."""
 
-import enum
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from hpcckpt.storage.filesystems.base import FileSystem
+from hpcckpt.storage.filesystems.lustre import LUSTRE
 from hpcckpt.storage.filesystems.mounts import LOOP_DEVICES, RAM_DISKS, Mount
-
-
-class FetchCounter(enum.Enum):
-    """Where a node can read exactly how many bytes storage has delivered to it."""
-
-    PROCESS = "/proc/self/io"
-    NFS_MOUNT = "/proc/self/mountstats"
-
-
-@dataclass(frozen=True)
-class FileSystem:
-    """What is known to hold on a kind of file system. What is not known is false."""
-
-    name: str
-    mount_types: tuple[str, ...] = ()
-    in_memory: bool = False
-    page_cache_only: bool = False  # Its only client cache is the page cache, which mincore sees.
-    own_cache: bool = False  # It has a client cache that eviction does not reach.
-    fetch_counter: FetchCounter | None = None
-    direct_bypasses_cache: bool = False  # O_DIRECT bypasses every client cache.
-    remote: bool = False  # A node caches only what it has itself written or read.
-    cache_per_mount: bool = False  # Two mounts in one kernel share no cache.
-    has_lfs: bool = False  # Lustre's tool sets its striping and tells its quotas.
-
-    @property
-    def can_prove_cold(self) -> bool:
-        return any(
-            (self.page_cache_only, self.fetch_counter, self.direct_bypasses_cache, self.remote)
-        )
-
+from hpcckpt.storage.filesystems.nfs import NFS
 
 _MEMORY = FileSystem("memory", ("tmpfs", "ramfs", "devtmpfs", "rootfs"), in_memory=True)
 
 # Not overlayfs or bindfs: what lies below them may be cached on this node, unseen by the probes.
 FILE_SYSTEMS = (
     FileSystem(
-        "ext2/3/4, XFS",
-        ("ext2", "ext3", "ext4", "xfs"),
-        page_cache_only=True,
-        fetch_counter=FetchCounter.PROCESS,
+        "ext2/3/4, XFS", ("ext2", "ext3", "ext4", "xfs"), page_cache_only=True, counts_fetches=True
     ),
     # They may compress, so fewer bytes are fetched than are read.
     FileSystem("Btrfs, F2FS", ("btrfs", "f2fs"), page_cache_only=True),
-    FileSystem(
-        "NFS",
-        ("nfs", "nfs4"),
-        page_cache_only=True,
-        fetch_counter=FetchCounter.NFS_MOUNT,
-        remote=True,
-    ),
-    FileSystem(
-        "Lustre",
-        ("lustre",),
-        page_cache_only=True,
-        direct_bypasses_cache=True,
-        remote=True,
-        has_lfs=True,
-    ),
+    NFS,
+    LUSTRE,
     FileSystem("DAOS (dfuse)", ("fuse.daos",), page_cache_only=True, remote=True),
     FileSystem("GPFS", ("gpfs",), own_cache=True, remote=True),
     FileSystem(
@@ -95,7 +51,7 @@ def kind_of(mount: Mount) -> FileSystem:
     kind = next(known, FileSystem(mount.type))
     # Eviction does not reach a cache on disk, and only a counter of bytes sees past it.
     if mount.caches_on_disk:
-        own_cache = not kind.fetch_counter
+        own_cache = not kind.counts_fetches
         return replace(kind, page_cache_only=False, own_cache=own_cache, cache_per_mount=False)
     return kind
 

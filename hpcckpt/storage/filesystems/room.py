@@ -1,6 +1,7 @@
 """How many more bytes and files a folder can take."""
 
 import os
+import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,12 @@ class Room(NamedTuple):
     limit: str  # Follows an amount, as in "5 GiB free".
     bytes: int | None
     files: int | None
+    share: float = 1  # Of the checkpoints' bytes, those that count against it.
+    doubt: str = ""  # Why there may be less room than this says.
+
+    @classmethod
+    def unknown(cls, what: str, why: str) -> "Room":
+        return cls(what, None, None, doubt=f"{what} is unknown ({textwrap.shorten(why, 200)})")
 
 
 def free_room(folder: Path) -> Room:

@@ -1,0 +1,86 @@
+"""All that a node looks at around a timed step: its caches, its traffic and the files' targets."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcckpt.engines.engine import AnyEngine
+from hpcckpt.ranks.cache import NodeCache, Probe, counts_own_read
+from hpcckpt.ranks.figures import Figures
+from hpcckpt.ranks.needed import needed_by_node
+from hpcckpt.ranks.placement import Familiarity
+from hpcckpt.ranks.targets import survey
+from hpcckpt.ranks.traffic import TrafficMeter
+from hpcckpt.ranks.world import World
+from hpcckpt.records.samples import Eviction
+from hpcckpt.storage.filesystems.base import Traffic
+from hpcckpt.storage.filesystems.kinds import kind_of
+from hpcckpt.storage.filesystems.mounts import mount_of
+from hpcckpt.storage.filesystems.striping import uncounted_bytes
+
+_MOST_UNCOUNTED = 0.01  # Of a file, for the counters to stand in for a probe before the restore.
+ListFiles = Callable[[], list[Path]]
+
+
+class BeforeRestore(NamedTuple):
+    list_files: ListFiles
+    familiarity: Familiarity
+    probe: Probe | None
+    fetched_so_far: int | None
+
+
+class Observer:
+    """All ranks make the same calls together, outside the clock."""
+
+    def __init__(self, world: World, control: Path, eviction: Eviction, striping: str) -> None:
+        """`control` is a small file among the checkpoints, and `striping` their folder's layout."""
+        mount = mount_of(control)
+        self._world, self._filesystem = world, kind_of(mount)
+        self._layout = self._filesystem.layout_in(striping)
+        self._cache = NodeCache(world, self._filesystem, eviction, control)
+        self._meter = TrafficMeter(world, mount)
+        self._meter.lap()
+        self.patience = 2 * self._filesystem.tool_patience  # What a call may wait for tools.
+
+    def before_save(self) -> None:
+        self._meter.lap()
+
+    def after_save(self, engine: AnyEngine, path: Path, own: Figures) -> Figures:
+        # In the write job, the files that a rank would read are those that it has written.
+        return self._with_targets(own, self._meter.lap(), lambda: engine.files_to_read(path))
+
+    def before_restore(
+        self, engine: AnyEngine, path: Path, familiarity: Familiarity
+    ) -> BeforeRestore:
+        list_files = functools.cache(lambda: engine.files_to_read(path))
+        is_counted = counts_own_read(self._meter.lap()) and self._shows_in_counters(engine)
+        is_direct = engine.spec.uses_o_direct
+        probe = self._cache.before_restore(list_files, familiarity, is_direct, is_counted)
+        if probe:  # What it has fetched is no part of the restore.
+            self._meter.lap()
+        self._world.wait_for_all()
+        return BeforeRestore(list_files, familiarity, probe, self._cache.fetched_so_far())
+
+    def after_restore(self, engine: AnyEngine, before: BeforeRestore, own: Figures) -> Figures:
+        fetched = self._cache.fetched_since(before.fetched_so_far)
+        probe = before.probe or self._cache.probe(before.list_files())
+        # Only now, so that all that the probe has found in the cache has been counted.
+        traffic, needed = self._meter.lap(), needed_by_node(self._world, engine)
+        evidence = self._cache.evidence(
+            probe, before.probe is not None, before.familiarity, needed, fetched, traffic
+        )
+        return self._with_targets(own._replace(cache=evidence), traffic, before.list_files)
+
+    def _shows_in_counters(self, engine: AnyEngine) -> bool:
+        """Whether the bytes of files of the size that it writes do."""
+        written = engine.written
+        size = written.padded_bytes // engine.spec.files_per_checkpoint(written)
+        is_known = bool(self._layout) or not self._filesystem.stripes
+        return is_known and uncounted_bytes(self._layout, size) <= _MOST_UNCOUNTED * size
+
+    def _with_targets(self, own: Figures, traffic: Traffic | None, files: ListFiles) -> Figures:
+        if not self._filesystem.stripes:
+            return own
+        stored = [self._filesystem.stored_file(path) for path in files()] if own.moved.bytes else []
+        return own._replace(targets=survey(self._world, stored, own.as_sample(), traffic))

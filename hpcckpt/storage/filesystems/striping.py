@@ -1,0 +1,77 @@
+"""How a parallel file system spreads a file over its storage targets."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from hpcckpt import text
+
+UNKNOWN = "unknown"  # In a record, where the file system's tool would not tell a folder's layout.
+
+
+class Striping(NamedTuple):
+    """What the user has asked for. Zero and empty text keep that part of the folder's layout."""
+
+    stripe_count: int = 0  # -1 is all targets.
+    stripe_size: int = 0
+    ost_pool: str = ""
+
+
+class Component(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The layout of one range of a file. A plain layout has only one."""
+
+    count: int = 0  # In a folder's layout, -1 is all targets, and 0 the servers' default.
+    size: int = 0
+    pool: str = ""
+    end: int | None = None  # None is the end of the file.
+    on_metadata_server: bool = False
+    is_overstriped: bool = False  # One target may hold several stripes.
+    is_compressed: bool = False
+
+    def __str__(self) -> str:
+        words = text.count(self.count, "stripe") if self.count > 0 else "stripes"
+        words += f" of {text.size(self.size)}" if self.size else ""
+        words += " on every OST" if self.count == -1 else ""
+        words += f" in pool {self.pool}" if self.pool else ""
+        words = "on the metadata server" if self.on_metadata_server else words
+        return words + (f" up to {text.size(self.end)}" if self.end else "")
+
+
+FileLayout = Sequence[Component]  # Empty where it is unknown.
+
+
+class StoredFile(NamedTuple):
+    layout: FileLayout
+    bytes_by_target: dict[int, int]
+
+
+def describe(layout: FileLayout) -> str:
+    return ", then ".join(map(str, layout))
+
+
+def ranges(layout: FileLayout, file_size: int) -> Iterator[tuple[Component, range]]:
+    """The bytes that each component holds of a file of this size."""
+    start = 0
+    for component in layout:
+        stop = max(start, min(component.end or file_size, file_size))
+        yield component, range(start, stop)
+        start = stop
+
+
+def uncounted_bytes(layout: FileLayout, file_size: int) -> int:
+    """Those that may reach a client without showing in its counters of the targets' traffic."""
+    parts = ranges(layout, file_size)
+    return sum(len(held) for part, held in parts if part.on_metadata_server or part.is_compressed)
+
+
+def departures(layout: FileLayout, asked: Striping) -> list[str]:
+    """The settings that a file with this layout has not got."""
+    last = layout[-1]
+    got = Striping(last.count, last.size, last.pool)
+    is_met = {
+        name: value in (0, -1, "", own)
+        for name, value, own in zip(Striping._fields, asked, got, strict=True)
+    }
+    is_met["ost_pool"] |= asked.ost_pool.endswith(f".{got.ost_pool}")  # As FILESYSTEM.POOL.
+    return [name for name in is_met if not is_met[name]]
