@@ -17,6 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from hpcckpt.storage import durable
 from hpcckpt.storage.boxes import Box
 from hpcckpt.storage.memory import PAGE, Array, allocate, as_bytes, packed, round_up
@@ -63,6 +65,7 @@ class Transfer:
         self.options = options or IoOptions()
         self._begin_stage = begin_stage
         self._direct = bool(_O_DIRECT) and not self.options.buffered
+        self._copies_before_writing = False
         self._lock = threading.Lock()
         self._thread = threading.local()
         self._held_open: dict[tuple[Path, int], int] = {}
@@ -215,6 +218,9 @@ class Transfer:
         file_size: int | None = None,
     ) -> None:
         direct = self._thread.was_direct = self._direct
+        may_copy = direct and call is os.pwritev
+        if is_copy := may_copy and self._copies_before_writing:
+            buffers = [self._joined(buffers)]
         flags = (os.O_RDONLY if call is os.preadv else os.O_WRONLY) | (_O_DIRECT if direct else 0)
         try:
             with _naming(path), self._opened(path, flags) as descriptor:
@@ -222,12 +228,24 @@ class Transfer:
                     raise OSError(errno.EIO, f"holds {size} bytes, not {file_size}")
                 _move_all(call, descriptor, buffers.copy(), offset, needed)
         except OSError as error:
-            if not direct or error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            if error.errno == errno.EFAULT and may_copy and not is_copy:
+                # O_DIRECT refuses some memory that drivers map, as a GPU's pinned pool may be.
+                self._copies_before_writing = True
+            elif not direct or error.errno not in (errno.EINVAL, errno.ENOTSUP):
                 raise
-            if self.options.insist_on_direct:
+            elif self.options.insist_on_direct:
                 raise OSError(error.errno, "the file system refuses O_DIRECT", str(path)) from None
-            self._direct = False
+            else:
+                self._direct = False
             self._move(call, path, buffers, offset, needed, file_size)
+
+    def _joined(self, buffers: list[memoryview]) -> memoryview:
+        """A page-aligned copy. It is not in `scratch`, where some of the buffers may lie."""
+        nbytes = sum(map(len, buffers))
+        if len(getattr(self._thread, "joined", ())) < nbytes:
+            self._thread.joined = allocate(nbytes)
+        joined: Array = np.concatenate(buffers, out=self._thread.joined[:nbytes])
+        return joined.data
 
     def _count(self, nbytes: int) -> None:
         """Of arrays, in this thread's last move."""

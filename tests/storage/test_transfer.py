@@ -122,3 +122,37 @@ def test_more_chunks_than_a_call_takes_buffers(length):
     offsets, _ = Transfer(IoOptions(block=2**30)).append(Path("file"), 0, arrays, True)
     content = Path("file").read_bytes()
     assert [content[at : at + length] for at in offsets] == [array.tobytes() for array in arrays]
+
+
+def refusing(monkeypatch, is_refused):
+    """A direct write fails as it does on memory that Linux cannot pin. Returns the refusals."""
+    pwritev, refused = os.pwritev, []
+
+    def write(descriptor, buffers, offset):
+        if any(is_refused(np.asarray(buffer)) for buffer in buffers):
+            refused.append(offset)
+            raise OSError(errno.EFAULT, "Bad address")
+        return pwritev(descriptor, buffers, offset)
+
+    monkeypatch.setattr(os, "pwritev", write)
+    return refused
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_memory_that_o_direct_refuses_goes_through_a_copy_and_stays_direct(monkeypatch, appends):
+    pinned = allocate(40 * PAGE + 5)
+    pinned[:] = np.arange(pinned.size) % 251
+    refused = refusing(monkeypatch, lambda buffer: np.may_share_memory(buffer, pinned))
+    transfer = Transfer(SMALL_BLOCKS._replace(threads=1, insist_on_direct=True))
+    if appends:
+        transfer.append(Path("file"), 0, [pinned], checksums=True)
+    else:
+        transfer.write({Path("file"): [pinned]})
+    assert Path("file").read_bytes()[: pinned.size] == pinned.tobytes()
+    assert len(refused) == 1 and transfer.direct_bytes == transfer.bytes == pinned.size
+
+
+def test_a_copy_that_is_refused_too_is_an_error(monkeypatch):
+    refusing(monkeypatch, lambda _: True)
+    with pytest.raises(OSError, match=r"Bad address.*file"):
+        Transfer().write({Path("file"): [allocate(PAGE)]})
