@@ -60,3 +60,18 @@ os.fsync = fsync
     message = outcome.expect(1).json["findings"][0]["message"]
     assert "a writer thread failed" in message and "No space left on device" in message
     assert outcome.json["results"][0]["write"]["gib_per_s"] is None
+
+
+@needs_torch
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_synchronous_save_takes_no_stream_on_a_gpu(monkeypatch, tmp_path):
+    import torch
+
+    from hpcckpt.engines.torch_dcp.run import _Writer, dcp
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: pytest.fail("it took a stream"))
+    writer = _Writer(tmp_path / "saved", 1, lambda _: None)
+    dcp.save({"weights": torch.ones(100)}, storage_writer=writer)
+    assert writer.nbytes >= 400

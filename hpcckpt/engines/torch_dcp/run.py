@@ -78,7 +78,8 @@ class _Writer(dcp.FileSystemWriter):  # type: ignore[misc]
     """DCP's own, which also tells its stages and counts its bytes."""
 
     def __init__(self, path: Path, threads: int, begin_stage: BeginStage) -> None:
-        super().__init__(path, thread_count=threads)
+        # To copy ahead, a lone thread would take a stream on GPU 0, even for tensors on the CPU.
+        super().__init__(path, thread_count=threads, per_thread_copy_ahead=0)
         self.nbytes, self._begin_stage = 0, begin_stage
 
     def write_data(self, plan: Any, planner: Any) -> Any:
