@@ -2,6 +2,7 @@
 
 import abc
 import importlib
+import socket
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,16 @@ class MeetingPoint(NamedTuple):
     host: str
     port: int
     own_host: str  # This node's address on the same network.
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def listen(host: str, port: int = 0) -> socket.socket:
+    """At this address alone, which is of IPv4 or of IPv6."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
 
 
 class RuntimeSetup(NamedTuple):

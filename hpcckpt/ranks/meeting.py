@@ -4,19 +4,19 @@ A host name proves nothing: Debian maps it to 127.0.1.1, and many sites to a man
 """
 
 import contextlib
-import ipaddress
 import secrets
 import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_address
 from typing import NamedTuple
 
 import psutil
 from mpi4py import MPI
 
 from hpcckpt import text
-from hpcckpt.engines.engine import MeetingPoint
+from hpcckpt.engines.engine import MeetingPoint, listen
 from hpcckpt.errors import Failure
 from hpcckpt.ranks.world import World
 
@@ -38,11 +38,15 @@ def find_meeting_point(world: World, host_suffix: str) -> MeetingPoint:
         host = own_host = _LOOPBACK
     else:
         with contextlib.ExitStack() as listening:
-            offers = world.from_first(
-                lambda: [listening.enter_context(_offer(each)) for each in _hosts(host_suffix)]
-            )
+            offers = world.from_first(lambda: list(_offers(host_suffix, listening)))
             host, own_host = _first_that_all_reach(world, offers)
     return MeetingPoint(host, world.from_first(lambda: _free_port(host)), own_host)
+
+
+def _offers(host_suffix: str, listening: contextlib.ExitStack) -> Iterator[_Offer]:
+    for host in _hosts(host_suffix):
+        with contextlib.suppress(OSError):  # An IPv6 address is listed before it may be used.
+            yield listening.enter_context(_offer(host))
 
 
 def _hosts(host_suffix: str) -> list[str]:
@@ -51,15 +55,18 @@ def _hosts(host_suffix: str) -> list[str]:
     up = [name for name, interface in interfaces.items() if interface.isup]
     up.sort(key=lambda name: interfaces[name].speed, reverse=True)
     addresses = psutil.net_if_addrs()
-    own = [a.address for name in up for a in addresses.get(name, ()) if a.family == socket.AF_INET]
-    # A link-local address leads to a node's own service processor, not to other nodes.
-    hosts = [host for host in own if not ipaddress.ip_address(host).is_link_local]
-    named = None
+    families = (socket.AF_INET, socket.AF_INET6)
+    own = [a.address for name in up for a in addresses.get(name, ()) if a.family in families]
+    named = set()
     if host_suffix:
         with contextlib.suppress(OSError):
-            named = socket.gethostbyname(socket.gethostname().partition(".")[0] + host_suffix)
+            name = socket.gethostname().partition(".")[0] + host_suffix
+            named = {address[0] for *_, address in socket.getaddrinfo(name, None)}
+    # A link-local address leads to a node's own service processor, not to other nodes.
+    hosts = [host for host in map(ip_address, dict.fromkeys(own)) if not host.is_link_local]
     # Loopback comes last. It serves containers that share one network.
-    return sorted(dict.fromkeys(hosts), key=lambda host: (host.startswith("127."), host != named))
+    hosts.sort(key=lambda host: (host.is_loopback, str(host) not in named, host.version))
+    return list(map(str, hosts))
 
 
 @contextlib.contextmanager
@@ -71,7 +78,7 @@ def _offer(host: str) -> Iterator[_Offer]:
             with contextlib.suppress(OSError), server.accept()[0] as connection:
                 connection.sendall(token)
 
-    with socket.create_server((host, 0), backlog=socket.SOMAXCONN) as server:
+    with listen(host) as server:
         server.settimeout(0.2)
         threading.Thread(target=answer, daemon=True).start()
         yield _Offer(host, server.getsockname()[1], token)
@@ -112,7 +119,6 @@ def _try(offer: _Offer) -> str:
 
 def _free_port(host: str) -> int:
     """Asks the kernel, since JAX crashes on a busy port."""
-    with socket.socket() as probe:
-        probe.bind((host, 0))
+    with listen(host) as probe:
         port: int = probe.getsockname()[1]
         return port

@@ -68,6 +68,13 @@ def test_nodes_whose_names_lead_to_loopback_meet_and_broadcast():
 
 
 @pytest.mark.starts_jobs
+def test_nodes_without_ipv4_meet():
+    on_two_networks("ipv6", f"--engine {WITH_A_RUNTIME}", "bash run/write.sh").expect(0)
+    [write] = records("run")
+    assert [node[0] for node in write["hosts"]] == ["n0", "n1"] and write["status"] == "ok"
+
+
+@pytest.mark.starts_jobs
 def test_ranks_that_cannot_meet_say_so():
     outcome = on_two_networks("firewalled", "", "bash run/write.sh")
     outcome.expect(1, "the ranks cannot meet", "10.77.0.1 from n1 (timed out)")

@@ -31,7 +31,7 @@ def start(ranks: Ranks, setup: RuntimeSetup) -> str:
 
     first = ranks.local_rank * devices
     gpus = list(setup.gpu_order[first : first + devices] or range(first, first + devices))
-    address = f"{setup.meeting_point.host}:{setup.meeting_point.port}"
+    address = setup.meeting_point.address
     _set_up_cpu_collectives(setup)
     _allow_more_open_files()
     jax.distributed.initialize(

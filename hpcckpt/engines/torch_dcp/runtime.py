@@ -2,7 +2,6 @@
 
 import functools
 import os
-import socket
 from datetime import timedelta
 
 import psutil
@@ -10,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from hpcckpt.engines.engine import Ranks, RuntimeSetup, TrainingWork
+from hpcckpt.engines.engine import Ranks, RuntimeSetup, TrainingWork, listen
 
 NAME = "torch"
 _PATIENCE = timedelta(days=1)  # The driver's limit ends a rank that hangs, and says more.
@@ -26,9 +25,7 @@ def start(ranks: Ranks, setup: RuntimeSetup) -> str:
     host, port, own_host = setup.meeting_point
     os.environ["GLOO_SOCKET_IFNAME"] = _interface_of(own_host)
     # Given only a port, the store would listen on every interface.
-    listening = (
-        socket.create_server((host, port), backlog=socket.SOMAXCONN) if not ranks.rank else None
-    )
+    listening = None if ranks.rank else listen(host, port)
     ranks.wait_for_all()
     store = dist.TCPStore(
         host,
