@@ -92,6 +92,18 @@ def _environment(value: object) -> dict[str, str]:
     return {name: p.line(content) for name, content in as_table(value).items()}
 
 
+def cpu_range(typed: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,6})-(\d{1,6})", typed, re.ASCII)
+    if not found or int(found[1]) > int(found[2]):
+        raise InputError(f'{typed!r} is no range of CPUs. Write it as in "1-51".')
+    return int(found[1]), int(found[2])
+
+
+def _checked_range(value: object) -> str:
+    cpu_range(typed := p.line(value))
+    return typed
+
+
 class Site(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     description: Annotated[str, Key(p.line)] = ""
@@ -119,6 +131,7 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
 
     node_memory: Annotated[int, Key(p.size)] = 0
     node_cpus: Annotated[int, _COUNT] = 0
+    socket_cpus: Annotated[tuple[str, ...], Key(p.many(_checked_range))] = ()
     gpu_order: Annotated[tuple[int, ...], Key(p.many(p.whole(0, 63)))] = ()
     gpu_memory: Annotated[int, Key(p.size)] = 0
     gpu_backend: Annotated[str, Key(p.choice("GPU backend", "cuda", "rocm", "none"))] = "cuda"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcckpt.commands import call
+from hpcckpt.config.sites import cpu_range
 from hpcckpt.errors import InputError
 from hpcckpt.plan.plan import Plan
 from hpcckpt.schedulers.launchers import LAUNCHERS, Start
@@ -87,6 +88,7 @@ def launcher_line(plan: Plan, found: FoundLauncher, layout: Layout) -> str:
         ranks_per_node=layout.ranks_per_node,
         cpus_per_rank=site.node_cpus // layout.ranks_per_node,
         needs_pmi2=is_stock_mpich and not names_plugin,
+        socket_cpus=[cpu_range(each) for each in site.socket_cpus],
     )
     launcher = LAUNCHERS[found.family]
     words = ["env", launcher.variables] if launcher.variables else []

@@ -3,6 +3,7 @@
 Binding is always stated: a rank that is pinned to one thread would throttle its I/O threads.
 """
 
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ class Start(NamedTuple):
     ranks_per_node: int
     cpus_per_rank: int  # Zero if the site does not say.
     needs_pmi2: bool  # The ranks load a stock MPICH, and the profile names no plugin.
+    socket_cpus: Sequence[tuple[int, int]] = ()  # The first and last that jobs get of each socket.
 
     @property
     def ranks(self) -> int:
@@ -56,8 +58,29 @@ def _srun(start: Start) -> list[str]:
 def _pals(start: Start) -> list[str]:
     cpus = start.cpus_per_rank
     binding = f"--depth {cpus} --cpu-bind depth" if cpus else "--cpu-bind none"
+    if lists := _cpu_lists(start):
+        binding = f"--cpu-bind=list:{':'.join(lists)}"
     # PALS would copy the interpreter to the nodes, away from its environment.
     return [f"-n {start.ranks}", f"--ppn {start.ranks_per_node}", binding, "--no-transfer"]
+
+
+def _cpu_lists(start: Start) -> list[str]:
+    """Equal shares that stay within a socket. Empty if the sockets are unknown, or too small."""
+    sockets, ranks = start.socket_cpus, start.ranks_per_node
+    if not sockets:
+        return []
+    each = max(1, len(sockets) // ranks)  # Sockets of a rank, if there are more of them than ranks.
+    sharing = math.ceil(ranks / len(sockets))
+    width = min(last - first + 1 for first, last in sockets) // sharing
+    width = min(width, start.cpus_per_rank // each or width)
+    if not width:
+        return []
+    spans = []
+    for index, (first, _) in enumerate(sockets):
+        own_ranks = len(range(index, ranks * each, len(sockets)))
+        for low in range(first, first + own_ranks * width, width):
+            spans.append(f"{low}-{low + width - 1}" if width > 1 else str(low))
+    return [",".join(spans[rank * each : (rank + 1) * each]) for rank in range(ranks)]
 
 
 def _hydra(start: Start) -> list[str]:

@@ -210,3 +210,26 @@ def test_a_caution_is_shown_only_to_the_runs_that_it_concerns(monkeypatch):
     container = shlex.quote("singularity exec image.sif python")
     assert "ROCm" in warnings(f"{lumi} --platform gpu")
     assert warnings(lumi) == warnings(f"{lumi} --platform gpu --python {container}") == ""
+
+
+@pytest.mark.parametrize(
+    ("ranks", "profile", "binding"),
+    [
+        (12, "", "=list:1-8:9-16:17-24:25-32:33-40:41-48:53-60:61-68:69-76:77-84:85-92:93-100"),
+        (1, "", "=list:1-51,53-103"),
+        (2, "", "=list:1-51:53-103"),
+        (3, "", "=list:1-25:26-50:53-77"),
+        (102, "", "=list:" + ":".join(str(cpu) for cpu in range(1, 104) if cpu != 52)),
+        (2, "node_cpus = 32", "=list:1-16:53-68"),
+        (204, "node_cpus = 204", " depth"),
+    ],
+)
+def test_no_rank_on_aurora_has_a_reserved_core_or_a_part_of_each_socket(ranks, profile, binding):
+    Path("mine.toml").write_text(f'extends = "alcf-aurora"\n{profile}')
+    script = write_script(f"--site mine.toml --account X --engine raw --ranks-per-node {ranks}")
+    assert f" --cpu-bind{binding} " in script
+
+
+def test_a_sockets_cpus_are_a_range():
+    Path("mine.toml").write_text('extends = "pbs"\nsocket_cpus = ["51-1"]')
+    hpcckpt("render --site mine.toml").expect(2, "socket_cpus", '"1-51"')

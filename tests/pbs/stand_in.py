@@ -156,14 +156,17 @@ def qdel():
 def mpiexec():
     """Takes PALS's flags alone, and starts the ranks here with MPICH's launcher."""
     parser = argparse.ArgumentParser("mpiexec", allow_abbrev=False)
-    for number in ("-n", "--ppn", "--depth"):
+    for number in ("-n", "--ppn"):
         parser.add_argument(number, type=int, required=True)
-    parser.add_argument("--cpu-bind", choices=["depth", "none"], required=True)
+    parser.add_argument("--depth", type=int, default=1)
+    parser.add_argument("--cpu-bind", required=True)
     parser.add_argument("--no-transfer", action="store_true", required=True)
     parser.add_argument("--env", action="append")
     parser.add_argument("program", nargs=argparse.REMAINDER)
     launch = parser.parse_args(arguments)
-    if launch.n % launch.ppn or launch.ppn * launch.depth > 64:
+    kind, *lists = launch.cpu_bind.split(":")
+    is_bound = len(lists) == launch.ppn if kind == "list" else kind in ("depth", "none")
+    if launch.n % launch.ppn or launch.ppn * launch.depth > 64 or not is_bound:
         refuse("mpiexec: cannot place the ranks", 1)
     hydra = Path(sys.executable).with_name("mpiexec")
     here = ["-launcher", "fork", "-hosts", "127.0.0.1"]

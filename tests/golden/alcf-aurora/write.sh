@@ -24,5 +24,5 @@ export TMPDIR=/tmp
 export MPIR_CVAR_ENABLE_GPU=0
 require /env/bin/python -c 'import hpcckpt, mpi4py'
 
-launch mpiexec -n 24 --ppn 12 --depth 8 --cpu-bind depth --no-transfer --env TMPDIR=/tmp \
+launch mpiexec -n 24 --ppn 12 --cpu-bind=list:1-8:9-16:17-24:25-32:33-40:41-48:53-60:61-68:69-76:77-84:85-92:93-100 --no-transfer --env TMPDIR=/tmp \
     /env/bin/python -m hpcckpt.ranks "$run_dir" write
