@@ -233,3 +233,16 @@ def test_no_rank_on_aurora_has_a_reserved_core_or_a_part_of_each_socket(ranks, p
 def test_a_sockets_cpus_are_a_range():
     Path("mine.toml").write_text('extends = "pbs"\nsocket_cpus = ["51-1"]')
     hpcckpt("render --site mine.toml").expect(2, "socket_cpus", '"1-51"')
+
+
+@pytest.mark.parametrize("name", ["olcf-frontier", "lumi"])
+def test_a_rocm_site_pins_the_jax_that_was_built_for_its_rocm(name):
+    site, _ = load_site(name, {"platform": "gpu"})
+    lines = "\n".join(site.install + site.setup)
+    assert re.findall(r'"(jax.*?)"', lines) == ["jax[rocm7-local]==0.10.2"]
+    assert set(re.findall(r"rocm[ /](\d+\.\d+)", lines, re.IGNORECASE)) == {"7.2"}
+
+
+@pytest.mark.parametrize("name", ["olcf-frontier", "lumi", "nersc-perlmutter"])
+def test_nccl_is_told_the_fast_network(name):
+    assert "NCCL_SOCKET_IFNAME=hsn" in write_script(f"--site {name} --account X --platform gpu")

@@ -24,6 +24,7 @@ set_up 'export LD_LIBRARY_PATH="$CRAY_LD_LIBRARY_PATH:$LD_LIBRARY_PATH"'
 set_up 'module load rocm/7.2.0'
 set_up 'module load craype-accel-amd-gfx90a'
 set_up 'export LD_LIBRARY_PATH="$CRAY_LD_LIBRARY_PATH:$LD_LIBRARY_PATH"'
+export NCCL_SOCKET_IFNAME=hsn
 unset SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU SLURM_MEM_PER_NODE
 require /env/bin/python -c 'import hpcckpt, mpi4py'
 
