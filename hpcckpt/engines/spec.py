@@ -88,7 +88,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def saves_by_computing(self) -> bool:
-        """Whether a save computes on the global arrays, for which the runtime needs them too."""
+        """Whether a save computes on the global arrays, for which CPUs need them too."""
         return False
 
     def cures_for(self, limit: Limit) -> list[dict[str, object]]:

@@ -148,6 +148,15 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     def rehearses(self, variant: Variant) -> bool:
         return variant.spec.needs_rehearsal(self.write)
 
+    def needs_collectives(self, phase: Phase) -> bool:
+        """On CPUs any computation on a global array does; on GPUs only one that moves data."""
+        restores = phase == "read" or self.settings.restore_in_loop
+        saves_on_cpus = phase == "write" and self.settings.platform == "cpu"
+        return any(
+            (restores and spec.restores_by_broadcast) or (saves_on_cpus and spec.saves_by_computing)
+            for spec in self.specs
+        )
+
     @property
     def workload(self) -> Workload:
         settings = self.settings

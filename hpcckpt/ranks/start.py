@@ -169,17 +169,12 @@ def _start_engines(plan: Plan, phase: Phase, world: World, start_up: Seconds) ->
             engine_class(spec)
     world.wait_for_all()
     runtimes = dict.fromkeys(spec.runtime for spec in plan.specs if spec.runtime)
-    restores = phase == "read" or plan.settings.restore_in_loop
-    needs_collectives = any(
-        (restores and spec.restores_by_broadcast) or (phase == "write" and spec.saves_by_computing)
-        for spec in plan.specs
-    )
     devices = set()
     for runtime in map(importlib.import_module, runtimes):
         with _timed(start_up, runtime.NAME):
             setup = RuntimeSetup(
                 meeting_point=find_meeting_point(world, plan.site.host_suffix),
-                needs_collectives=needs_collectives,
+                needs_collectives=plan.needs_collectives(phase),
                 on_gpus=plan.settings.platform == "gpu",
                 devices_per_rank=plan.settings.devices_per_rank,
                 gpu_backend=plan.site.gpu_backend,
