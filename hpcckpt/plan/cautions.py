@@ -1,14 +1,16 @@
-"""Picks those of a site's cautions that concern a run."""
+"""The cautions of a site, and of a division, that concern a run."""
 
 import shlex
 from pathlib import Path
 
 from hpcckpt.config.sites import Caution
+from hpcckpt.plan.division import doubt_about_processes
 from hpcckpt.plan.plan import Plan
 
 
 def cautions_for(plan: Plan) -> list[str]:
-    return [each.text for each in plan.site.cautions if each.text and _concerns(each, plan)]
+    found = [each.text for each in plan.site.cautions if _concerns(each, plan)]
+    return list(filter(None, [*found, doubt_about_processes(plan.division_entry())]))
 
 
 def _concerns(caution: Caution, plan: Plan) -> bool:

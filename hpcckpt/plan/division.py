@@ -102,3 +102,15 @@ def _paths(entry: DivisionEntry) -> Iterator[Breach]:
 def breaches(entry: DivisionEntry) -> list[Breach]:
     rules = (_model, _processes, _counts, _paths) if entry.division else ()
     return [breach for rule in rules for breach in rule(entry)]
+
+
+def doubt_about_processes(entry: DivisionEntry) -> str:
+    """Empty unless a job has the one number of processes a host on which MLPerf is of two minds."""
+    at_the_limit = (job.processes == MIN_PROCESSES_PER_HOST * job.hosts for job in entry.jobs)
+    if entry.division != "closed" or not any(at_the_limit):
+        return ""
+    return (
+        f"a host has exactly {MIN_PROCESSES_PER_HOST} processes. MLPerf's table of the closed "
+        f"division allows that, but rule 4.6.2 and its checker want more than "
+        f"{MIN_PROCESSES_PER_HOST}. Put 8 on each host, if they fit."
+    )

@@ -18,7 +18,7 @@ from hpcckpt.results.collect import collect
 from tests.support import collected, edit_json, hpcckpt, severities
 from tests.synthetic import make_run
 
-CLOSED = "division=closed checkpoint_folder=/ckpt"
+CLOSED = "division=closed checkpoint_folder=/ckpt nodes=1 ranks_per_node=8"
 
 
 def metadata(run, phase):
@@ -114,6 +114,15 @@ def test_warnings_about_the_set_up():
     run = make_run("c")
     edit_json(run / "plan.json", lambda plan: plan["read"].update(nodes=3))
     assert severities(collected(run)) == {"node_count": "warning"}
+
+
+@pytest.mark.parametrize(("division", "is_warned"), [("closed", True), ("open", False)])
+def test_four_ranks_a_node_are_a_warning_in_the_closed_division(division, is_warned):
+    words = f"division={division} checkpoint_folder=/ckpt nodes=2 ranks_per_node=4"
+    assert ("4.6.2" in hpcckpt(f"render --site slurm {words}").expect(0).err) == is_warned
+    report = collected(make_run("run", words))
+    assert report["valid"]
+    assert severities(report) == ({"processes_per_host": "warning"} if is_warned else {})
 
 
 @pytest.mark.parametrize("division", ["closed", "CLOSED"])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from hpcckpt.config.settings import flag
-from hpcckpt.plan.division import breaches
+from hpcckpt.plan.division import breaches, doubt_about_processes
 from hpcckpt.plan.plan import MAX_GAP, PHASES
 from hpcckpt.records.samples import Eviction
 from hpcckpt.records.standing import Progress
@@ -284,6 +284,13 @@ def separate_filesystems(run: JudgedRun) -> Found:
     if run.asked.entry.division and run.measured.results_on_same_filesystem:
         words = "results and checkpoints share a file system; MLPerf wants them apart."
         yield "warning", Statement(words)
+
+
+@check
+def processes_per_host(run: JudgedRun) -> Found:
+    """Fewer are a breach of the division, and so an error."""
+    if doubt := doubt_about_processes(run.asked.entry):
+        yield "warning", Statement("{doubt}", doubt=doubt)
 
 
 @check
