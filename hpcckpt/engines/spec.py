@@ -64,6 +64,11 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         return 1
 
     @property
+    def most_pinned_bytes(self) -> float:
+        """That a rank's save from GPUs copies to pinned host memory at once."""
+        return 0
+
+    @property
     def saves_in_background(self) -> bool:
         return False
 

@@ -3,8 +3,10 @@
 import math
 
 from hpcckpt.config.sites import Site
+from hpcckpt.engines.jax_common import pinned
+from hpcckpt.engines.spec import EngineSpec
 from hpcckpt.errors import InputError
-from hpcckpt.plan.plan import Plan
+from hpcckpt.plan.plan import PHASES, Phase, Plan
 from hpcckpt.plan.variants import Variant
 from hpcckpt.text import GIB, MIB
 from hpcckpt.workload.layout import Layout
@@ -25,18 +27,60 @@ CALIBRATION_STEPS = 32
 _DEFAULT_GPU_POOL = 0.75
 GPU_POOL_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _SMALL_GPU = 16 * GIB  # Assumed where the site does not say.
+_JAX_ITSELF = 280 * MIB
 
 
 def rank_memory(plan: Plan, variant: Variant) -> int:
-    return max(variant.spec.rank_memory(plan.write, job) for job in (plan.write, plan.read))
+    return max(_rank_memory(plan, [variant.spec], phase) for phase in PHASES)
 
 
 def node_memory(plan: Plan) -> int:
     return max(
-        spec.rank_memory(plan.write, layout) * layout.ranks_per_node
-        for layout in (plan.write, plan.read)
-        for spec in plan.specs
+        _rank_memory(plan, plan.specs, phase) * plan.layout(phase).ranks_per_node
+        for phase in PHASES
     )
+
+
+def _rank_memory(plan: Plan, specs: list[EngineSpec], phase: Phase) -> int:
+    """In a job where these take turns. XLA's pools outlast each turn."""
+    held, peaks = plan.layout(phase), []
+    for spec in specs:
+        peak = spec.rank_memory(plan.write, held)
+        if plan.is_on_gpus(spec) and (phase == "read" or spec.most_pinned_bytes):
+            # The state is in ordinary memory while it is made or verified, and not while it moves.
+            peak = max(held.rank_bytes + _JAX_ITSELF, peak - held.rank_bytes)
+        peaks.append(peak)
+    on_gpus = list(filter(plan.is_on_gpus, specs))
+    return max(peaks) + (_pinned_pools(plan, on_gpus, phase) if on_gpus else 0)
+
+
+def _pinned_pools(plan: Plan, specs: list[EngineSpec], phase: Phase) -> int:
+    held, limit = plan.layout(phase), pinned.limit_of(plan.site.environment)
+    if pinned.preallocates(plan.site.environment):
+        return limit * (held.devices_per_rank + 1)
+    staging = pinned.pool_staging(max(map(held.shard_bytes, held.leaves)), held.devices_per_rank)
+    saving = 0
+    if phase == "write":
+        saving = max(pinned.pool_holding(pinned_copies(spec, held)) for spec in specs)
+    return min(staging, limit) + held.devices_per_rank * min(saving, limit)
+
+
+def pinned_copies(spec: EngineSpec, written: Layout) -> list[int]:
+    """The sizes of those that one GPU's save holds at once, in the order of JAX's trees."""
+    room = min(spec.most_pinned_bytes, written.rank_bytes) // written.devices_per_rank
+    writers, copies = written.replicas if spec.replicas_share_writing else 1, []
+    for leaf in sorted(written.leaves, key=lambda leaf: leaf.name.split("/")):
+        if nbytes := int(min(written.shard_bytes(leaf) // writers, room)):
+            copies.append(nbytes)
+            room -= nbytes
+    return copies
+
+
+def gpu_memory(plan: Plan, phase: Phase) -> int:
+    """What the state takes of each GPU."""
+    held = plan.layout(phase)
+    copies = max(spec.copies_on_gpu for spec in plan.specs) if phase == "write" else 1
+    return copies * held.rank_bytes // held.devices_per_rank
 
 
 def gpu_pool(site: Site) -> float:

@@ -145,6 +145,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         """The script that `submit` queues to begin with this phase."""
         return "job" if self.settings.one_job else phase
 
+    def is_on_gpus(self, spec: EngineSpec) -> bool:
+        return self.settings.platform == "gpu" and spec.can_use_gpus
+
     def rehearses(self, variant: Variant) -> bool:
         return variant.spec.needs_rehearsal(self.write)
 

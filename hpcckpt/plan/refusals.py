@@ -5,10 +5,11 @@ from pathlib import Path
 
 from hpcckpt import text
 from hpcckpt.engines import ENGINES
+from hpcckpt.engines.jax_common import pinned
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
 from hpcckpt.plan.job_options import check_job_options
-from hpcckpt.plan.plan import Plan
+from hpcckpt.plan.plan import PHASES, Plan
 from hpcckpt.storage.filesystems.base import FileSystem
 from hpcckpt.storage.filesystems.kinds import FILE_SYSTEMS, kind_of, kinds_named
 from hpcckpt.storage.filesystems.mounts import mount_of
@@ -18,7 +19,7 @@ _SHORTEST_STEP, _LONGEST_STEP = 0.005, 120
 
 
 def check_plan(plan: Plan) -> None:
-    for check in (_options, check_job_options, _placement, _memory, _gpus, _engines):
+    for check in (_options, check_job_options, _placement, _gpus, _memory, _engines):
         check(plan)
 
 
@@ -50,8 +51,9 @@ def check_cold_is_provable(plan: Plan, filesystem: FileSystem) -> None:
 def check_memory(plan: Plan, available: int, holder: str) -> None:
     needed = estimates.node_memory(plan)
     if 0 < available < needed:
+        pools = " with XLA's pinned pools" if plan.settings.platform == "gpu" else ""
         raise InputError(
-            f"the run needs about {text.size(needed)} of memory on each node, and {holder} "
+            f"the run needs about {text.size(needed)} of memory on each node{pools}, and {holder} "
             f"{text.size(available)}. {_how_to_shrink(plan)}."
         )
 
@@ -124,16 +126,15 @@ def _gpus(plan: Plan) -> None:
     if not any(spec.can_use_gpus for spec in plan.specs):
         able = " or ".join(name for name, spec in ENGINES.items() if spec.can_use_gpus)
         raise InputError(f"--platform gpu needs engine {able}; the others use host memory.")
-    for layout in (plan.write, plan.read):
+    for phase in PHASES:
+        layout = plan.layout(phase)
         wanted = layout.ranks_per_node * layout.devices_per_rank
         if 0 < len(site.gpu_order) < wanted:
             raise InputError(
                 f"{wanted} devices a node were asked for, and {site.name} has "
                 f"{len(site.gpu_order)} GPUs. Lower --ranks-per-node or --devices-per-rank."
             )
-        copies = max(spec.copies_on_gpu for spec in plan.specs) if layout is plan.write else 1
-        share = copies * layout.rank_bytes // layout.devices_per_rank
-        fraction = estimates.gpu_pool(site)
+        share, fraction = estimates.gpu_memory(plan, phase), estimates.gpu_pool(site)
         if 0 < site.gpu_memory * fraction < share:
             least = math.ceil(layout.nodes * share / (site.gpu_memory * fraction))
             cure = _how_to_shrink(plan)
@@ -148,6 +149,12 @@ def _gpus(plan: Plan) -> None:
                 f"each GPU would hold {text.size(share)}, and JAX's pool is {fraction:.0%} of its "
                 f"{text.size(site.gpu_memory)}. {cure}."
             )
+    copied = max(sum(estimates.pinned_copies(spec, plan.write)) for spec in plan.specs)
+    if copied > (limit := pinned.limit_of(site.environment)):
+        raise InputError(
+            f"a save pins {text.size(copied)} of host memory for each GPU, and the profile's "
+            f"environment allows {text.size(limit)}. Set a higher {pinned.LIMIT} there."
+        )
 
 
 def _engines(plan: Plan) -> None:

@@ -154,7 +154,7 @@ def test_a_site_with_gpus_states_their_memory_and_its_default_run_fits(name):
 
 
 def test_the_state_must_fit_the_pool_that_jax_takes_of_a_gpu():
-    line = "--account X --platform gpu --model llama3-70b --nodes"
+    line = "--account X --platform gpu --engine orbax-direct --model llama3-70b --nodes"
     refusal = hpcckpt(f"render --site alcf-polaris {line} 7").expect(2, "75% of its 40", "8 nodes")
     hpcckpt(f"configview --site alcf-polaris {line} 8 --walltime 1h").expect(0)
     cure = re.search(r"environment\.\w+ = [\d.]+", refusal.text)[0]

@@ -175,9 +175,18 @@ def test_a_failed_import_names_itself():
 
 
 def test_gpus_never_fall_back_to_the_cpu():
-    run = rendered(f"{SMALL} --platform gpu --ranks-per-node 1")
+    python = python_with("""
+import jax
+real = jax.local_devices
+def local_devices():
+    print(os.environ["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"], file=open("limit", "w"))
+    return real()
+jax.local_devices = local_devices
+""")
+    run = rendered(f"{SMALL} --platform gpu --ranks-per-node 1 --python", python)
     outcome = launch(run, "write", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     outcome.expect(1, "--platform gpu, but JAX has no cuda device")
+    assert int((run / "limit").read_text()) > 64  # It was raised before the backend started.
 
 
 def test_a_folder_without_locks_is_refused_before_timing():

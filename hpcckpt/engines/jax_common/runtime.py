@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from hpcckpt.engines.engine import Ranks, RuntimeSetup
+from hpcckpt.engines.jax_common import pinned
 from hpcckpt.errors import Failure
 from hpcckpt.workload.layout import Layout
 
@@ -23,6 +24,8 @@ def start(ranks: Ranks, setup: RuntimeSetup) -> str:
     for name in [name for name in os.environ if "_proxy" in name.lower()]:
         del os.environ[name]
     on_gpus, devices = setup.on_gpus, setup.devices_per_rank
+    if on_gpus:
+        pinned.raise_limit(os.environ)
     # A named platform makes JAX fail where it would otherwise fall back to the CPU.
     jax.config.update("jax_platforms", f"{setup.gpu_backend},cpu" if on_gpus else "cpu")
     jax.config.update("jax_num_cpu_devices", 1 if on_gpus else devices)

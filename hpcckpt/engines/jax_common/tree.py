@@ -35,9 +35,9 @@ class JaxTree(Engine[Spec, Tree]):
         for place, data in state.items():
             shards[place.leaf][place.box] = data.view(self.written.leaves[place.leaf].dtype)
         shapes = (leaf.shape for leaf in self.written.leaves)
-        tree = self._nested(map(assemble, shapes, shardings(self.written), shards))
-        jax.block_until_ready(tree)
-        return tree
+        arrays = map(assemble, shapes, shardings(self.written), shards)
+        # One at a time, or a GPU's staging pool would grow to hold them all.
+        return self._nested(array.block_until_ready() for array in arrays)
 
     def prepare_restore(self) -> Tree:
         return self._nested(

@@ -102,6 +102,10 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
         return 2 if self.copy_on_device else 1
 
     @property
+    def most_pinned_bytes(self) -> float:
+        return (self.transfer_limit or math.inf) if self.pinned_transfer else 0
+
+    @property
     def file_size(self) -> int:
         """The target to give Orbax, which would otherwise cap a larger chunk at it."""
         return max(self.target_file_size, self.chunk_size) if self.target_file_size else 0

@@ -1,5 +1,6 @@
 """What the login node knows of `orbax-direct`."""
 
+import math
 from typing import Annotated
 
 import msgspec
@@ -36,6 +37,10 @@ class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
     @property
     def saves_in_background(self) -> bool:
         return self.async_save
+
+    @property
+    def most_pinned_bytes(self) -> float:
+        return self.bytes_in_flight or math.inf
 
     @property
     def handler_options(self) -> Options:
