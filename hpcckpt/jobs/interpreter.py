@@ -16,6 +16,7 @@ from packaging.version import InvalidVersion, Version
 from hpcckpt import __version__
 from hpcckpt.commands import call
 from hpcckpt.errors import InputError, needs_extra
+from hpcckpt.jobs.gpu_plugin import check_gpu_plugin
 from hpcckpt.jobs.launchers import NO_MPI
 from hpcckpt.jobs.render import expanding
 from hpcckpt.plan.plan import Plan
@@ -27,6 +28,7 @@ class _Report(msgspec.Struct):
     python: str
     import_errors: dict[str, str]
     versions: dict[str, str]
+    jax_plugins: dict[str, str]
     mpi: str
     mpi_error: str
 
@@ -59,7 +61,11 @@ def check_interpreter(plan: Plan, probe: Probe) -> str:
         raise InputError(f"{python} has too old a version of {' and '.join(old)}. {cure}")
     if report.mpi_error:
         raise InputError(f"mpi4py finds no MPI library ({report.mpi_error}). {NO_MPI}")
-    return f"{python} ({report.python}); mpi4py loads {report.mpi}"
+    found = f"{python} ({report.python}); mpi4py loads {report.mpi}"
+    if any(map(plan.is_on_gpus, plan.specs)):
+        jaxlib = report.versions.get("jaxlib", "")
+        found += f"; {check_gpu_plugin(plan, report.jax_plugins, jaxlib)}"
+    return found
 
 
 def run_probe(plan: Plan, really_import: bool) -> Probe:

@@ -23,6 +23,19 @@ def import_error(module: str, really_import: bool) -> str:
     return ""
 
 
+def jax_plugins() -> "dict[str, str]":
+    """Their versions, from metadata alone: importing ROCm's fails where there is no GPU."""
+    names = {f"jax-{kind}-plugin" for kind in ("cuda12", "cuda13", "rocm7", "rocm10")}
+    with contextlib.suppress(TypeError):  # A Python that is too old for hpcckpt, too.
+        points = importlib.metadata.entry_points(group="jax_plugins")
+        names |= {point.dist.name.replace("_", "-") for point in points if point.dist}
+    found = {}
+    for name in sorted(names):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
 def main(really_import: bool, packages: "list[list[str]]") -> None:
     errors = {"hpcckpt": import_error("hpcckpt", really_import=True)}
     versions = {"hpcckpt": getattr(sys.modules.get("hpcckpt"), "__version__", "")}
@@ -41,6 +54,7 @@ def main(really_import: bool, packages: "list[list[str]]") -> None:
         "python": sys.version.split()[0],
         "import_errors": {module: error for module, error in errors.items() if error},
         "versions": versions,
+        "jax_plugins": jax_plugins(),
         "mpi": mpi,
         "mpi_error": mpi_error,
     }
