@@ -149,7 +149,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return self.settings.platform == "gpu" and spec.can_use_gpus
 
     def rehearses(self, variant: Variant) -> bool:
-        return variant.spec.needs_rehearsal(self.write)
+        """On GPUs the first save pins its memory, and the first restore compiles."""
+        return self.is_on_gpus(variant.spec) or variant.spec.needs_rehearsal(self.write)
 
     def needs_collectives(self, phase: Phase) -> bool:
         """On CPUs any computation on a global array does; on GPUs only one that moves data."""

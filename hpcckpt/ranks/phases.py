@@ -1,5 +1,6 @@
 """The write loop and the read loop."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 
@@ -7,7 +8,7 @@ from hpcckpt.ranks.driver import Driver, release_memory
 from hpcckpt.ranks.placement import Familiarity
 from hpcckpt.ranks.trees import remove_together
 from hpcckpt.records.history import Series
-from hpcckpt.records.metadata import Checkpoint
+from hpcckpt.records.metadata import Checkpoint, Kind, Rehearsal
 from hpcckpt.workload import state
 from hpcckpt.workload.layout import lay_out
 from hpcckpt.workload.tensors import Tensor
@@ -76,14 +77,15 @@ def _warm_up(driver: Driver) -> None:
     for index, variant in enumerate(plan.variants):
         driver.guard.doing(f"warming up {variant.name}", settings.timeout)
         checkpoint = Checkpoint(index, _WARM_UP)
-        layout = plan.write if plan.rehearses(variant) else tiny
-        engine = driver.new_engine(variant, layout, layout)
-        held = engine.prepare_save(state.make(layout, world.rank, seed=0))
-        engine.begin_save(driver.path(checkpoint), held).wait()
+        is_full = plan.rehearses(variant)
+        engine = driver.engines[index] if is_full else driver.new_engine(variant, tiny, tiny)
+        held = engine.prepare_save(state.make(engine.written, world.rank, seed=0))
+        with _rehearsal(driver, "save", index) if is_full else contextlib.nullcontext():
+            engine.begin_save(driver.path(checkpoint), held).wait()
         del held
         release_memory()
         world.wait_for_all()
-        if layout is tiny:
+        if not is_full:
             _delete(driver, checkpoint)
     if settings.restore_in_loop:
         _rehearse_restores(driver)
@@ -91,8 +93,26 @@ def _warm_up(driver: Driver) -> None:
 
 def _rehearse_restores(driver: Driver) -> None:
     for index, variant in enumerate(driver.plan.variants):
-        if driver.plan.rehearses(variant):
-            driver.guard.doing(f"warming up {variant.name}", driver.plan.settings.timeout)
-            engine = driver.engines[index]
-            engine.restore(driver.path(Checkpoint(index, _WARM_UP)), engine.prepare_restore())
+        if not driver.plan.rehearses(variant):
+            continue
+        driver.guard.doing(f"warming up {variant.name}", driver.plan.settings.timeout)
+        engine, path = driver.engines[index], driver.path(Checkpoint(index, _WARM_UP))
+        if driver.world.from_first(path.exists):  # The write of an earlier release may leave none.
+            target = engine.prepare_restore()
+            with _rehearsal(driver, "restore", index):
+                restored = engine.restore(path, target)
+            del restored
             release_memory()
+
+
+@contextlib.contextmanager
+def _rehearsal(driver: Driver, kind: Kind, variant: int) -> Iterator[None]:
+    """Records the slowest rank's seconds, apart from the steps."""
+    driver.world.start_together()
+    start = time.perf_counter()
+    yield
+    own = time.perf_counter() - start
+    driver.world.wait_for_all()
+    of_nodes = driver.world.by_node(own, max)
+    if driver.recorder:
+        driver.recorder.add_rehearsal(Rehearsal(kind=kind, variant=variant, seconds=max(of_nodes)))

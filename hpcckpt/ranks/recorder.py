@@ -16,7 +16,7 @@ from hpcckpt.plan.plan import Plan
 from hpcckpt.ranks.cores import describe_cpu
 from hpcckpt.ranks.series import Opened
 from hpcckpt.records.launch import Ending, Launch
-from hpcckpt.records.metadata import Client, Step, now
+from hpcckpt.records.metadata import Client, Rehearsal, Step, now
 from hpcckpt.records.samples import NodeSample
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import Mount, mount_of, options_of
@@ -65,6 +65,10 @@ class Recorder:
             f"{text.figure(step.logical_bytes / step.seconds / text.GIB)} GiB/s{outcome}",
             flush=True,
         )
+
+    def add_rehearsal(self, rehearsal: Rehearsal) -> None:
+        self._record.rehearsals.append(rehearsal)
+        self._save()
 
     def finish(self) -> None:
         self._record.status, self._record.invocation_end_time = "ok", now()

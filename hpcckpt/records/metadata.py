@@ -130,6 +130,14 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
         return zlib.crc32(repr(figures).encode() + samples)
 
 
+class Rehearsal(msgspec.Struct, frozen=True, kw_only=True):
+    """A launch's first save or restore at full size, which pays the one-time costs."""
+
+    kind: Kind
+    variant: int
+    seconds: Seconds
+
+
 class Metadata(msgspec.Struct, kw_only=True):
     """A launch's metadata.json."""
 
@@ -157,6 +165,7 @@ class Metadata(msgspec.Struct, kw_only=True):
     cpu: str = ""  # This and the memory are of the first node.
     node_memory_bytes: int = 0
     start_up_seconds: dict[str, float] = {}
+    rehearsals: list[Rehearsal] = []
     steps: list[Step] = []
     cause: Cause | None = None  # Of the error.
     unreadable: Checkpoint | None = None  # The checkpoint whose restore ended this launch.

@@ -7,7 +7,8 @@ import pytest
 from hpcckpt.engines.jax_common import pinned
 from hpcckpt.plan import estimates
 from hpcckpt.text import GIB, MIB
-from tests.support import hpcckpt, plan_of
+from tests.support import collected, edit_json, hpcckpt, plan_of
+from tests.synthetic import make_run
 
 LARGE = "account=X checkpoint_folder=/ckpt model=llama3-70b platform=gpu engine=orbax-direct"
 
@@ -92,3 +93,28 @@ def test_the_limit_of_a_pool_is_raised_unless_the_user_has_a_say(own, limit):
 def test_a_profiles_own_limit_must_hold_a_save(setting, code, words):
     Path("mine.toml").write_text(f'extends = "cscs-alps"\nenvironment.{setting}')
     hpcckpt(f"render --site mine.toml {LARGE} --nodes 13 --ranks-per-node 1").expect(code, words)
+
+
+@pytest.mark.parametrize(("platform", "rehearsals"), [("cpu", 0), ("gpu", 2)])
+def test_both_orbax_engines_rehearse_on_gpus_and_have_room_for_it(platform, rehearsals):
+    plan = plan_of("site=slurm", "engine=raw,orbax,orbax-direct", f"platform={platform}")
+    assert list(map(plan.rehearses, plan.variants)) == [False, *[platform == "gpu"] * 2]
+    assert estimates.disk(plan) == (3 * 10 + rehearsals) * plan.write.padded_bytes
+
+
+def test_a_rehearsal_is_reported_and_is_in_no_rate():
+    run = make_run("run", "platform=gpu engine=raw,orbax-direct")
+    for launch, kind, seconds in (("001-write", "save", 41), ("002-read", "restore", 17)):
+        rehearsed = {"rehearsals": [{"kind": kind, "variant": 1, "seconds": seconds}]}
+        edit_json(
+            run / f"invocations/{launch}/metadata.json", lambda r, new=rehearsed: r.update(new)
+        )
+    report = collected(run)
+    raw, direct = report["results"]
+    for phase, seconds in (("write", 41), ("read", 17)):
+        assert (raw[phase]["rehearsal_seconds"], direct[phase]["rehearsal_seconds"]) == (
+            None,
+            seconds,
+        )
+        assert direct[phase]["gib_per_s"] == raw[phase]["gib_per_s"]
+        assert f"orbax-direct took {seconds}" in " ".join(report["caveats"])

@@ -66,6 +66,9 @@ def test_real_steps_run_through_real_saves_with_orbaxs_transfer_options():
         assert write["training_lost_seconds"][0] >= write["blocking_seconds"][0]
     assert "overstates" in " ".join(report["notes"])
     assert [step["training"] for step in records("run")[1]["steps"]] == [None] * 3
+    for phase in ("write", "read"):  # Only the copy on the device needs a rehearsal on CPUs.
+        rehearsed, *others = (result[phase]["rehearsal_seconds"] for result in report["results"])
+        assert rehearsed > 0 and others == [None, None]
 
 
 @pytest.mark.starts_jobs

@@ -20,7 +20,7 @@ def caveats_on(run: JudgedRun) -> list[Statement]:
     rules = [_on_mlperf, _on_a_second_read, _on_two_releases, _on_buffering_asked_for]
     if run.verdict.is_sound and not run.measured.mlperf:
         rules += [_on_a_narrow_ceiling, _on_the_ceiling]
-        rules += [_on_a_doubtful_node, _on_training, _on_intervals]
+        rules += [_on_a_doubtful_node, _on_rehearsals, _on_training, _on_intervals]
     return [note.allowed_by(run.asked) for rule in rules for note in rule(run)]
 
 
@@ -160,6 +160,21 @@ def _on_short_saves(run: JudgedRun) -> Notes:
     if saves and min(map(statistics.median, saves)) < _OVERHEAD_SECONDS:
         words = "A save of under a second measures overhead as well as storage."
         yield Statement(words, larger_size(run.asked))
+
+
+def _on_rehearsals(run: JudgedRun) -> Notes:
+    words = {
+        "write": "The rates leave out the first save, which pays one-time costs: {firsts:some}.",
+        "read": "They leave out the first restore too, which may be warm: {firsts:some}.",
+    }
+    for phase in PHASES:
+        firsts = [
+            Statement("{name} took {seconds:duration}", name=variant.name, seconds=seconds)
+            for variant in run.variants
+            if (seconds := variant.phase(phase).timings.rehearsal_seconds)
+        ]
+        if firsts:
+            yield Statement(words[phase], firsts=firsts)
 
 
 def _on_training(run: JudgedRun) -> Notes:

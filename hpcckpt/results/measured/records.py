@@ -116,11 +116,16 @@ class _StepLoader:
             name = complete.launch.name
             self.damaged.append(f"{name} holds {len(timed)} of {len(numbers)} timings.")
         is_verified = not self.history.wrong_bytes and all(each.step.verified for each in timed)
+        rehearsals = (each for recorded in launches for each in recorded.record.rehearsals)
+        firsts = (
+            each.seconds for each in rehearsals if (each.kind, each.variant) == (kind, variant)
+        )
         return Timings(
             bytes_per_checkpoint=self.history.run.plan.bytes_per_checkpoint,
             seconds=[each.step.seconds for each in timed],
             is_whole=bool(complete) and has_all and (kind == "save" or is_verified),
             timed=timed,
+            rehearsal_seconds=next(firsts, None),
             mount=launches[-1].record.filesystem if launches else Mount(),
         )
 

@@ -36,6 +36,7 @@ class Timings:
     timed: Sequence[TimedStep] = ()  # Empty in MLPerf's results.
     mount: Mount = field(default_factory=Mount)
     published: Published | None = None
+    rehearsal_seconds: float | None = None  # Of the first, which is in no rate.
 
     def without_samples(self) -> Self:
         return replace(self, timed=[each._replace(samples=()) for each in self.timed])

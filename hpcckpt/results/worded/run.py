@@ -146,6 +146,7 @@ def _rates(phase: JudgedPhase, run: JudgedRun) -> dict[str, Any]:
     return {
         "gib_per_s": timings.headline,
         "seconds": timings.seconds,
+        "rehearsal_seconds": timings.rehearsal_seconds,
         "bytes_over_time_gib_per_s": timings.bytes_over_time,
         "mean_of_rates_gib_per_s": timings.mean_of_rates,
         "median_gib_per_s": statistics.median(timings.rates) if timings.rates else None,

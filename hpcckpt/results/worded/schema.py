@@ -43,6 +43,7 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True):
 
     gib_per_s: float | None
     seconds: Sequence[float]
+    rehearsal_seconds: float | None
     bytes_over_time_gib_per_s: float | None
     mean_of_rates_gib_per_s: float | None
     median_gib_per_s: float | None
