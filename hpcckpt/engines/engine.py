@@ -138,6 +138,10 @@ class Engine(abc.ABC, Generic[Spec, Held]):
         """None for an engine that holds no device state. Its saves count as synchronous."""
         return None
 
+    def peak_device_memory(self) -> int | None:
+        """The most that arrays have taken of any of this rank's devices. None if unknown."""
+        return None
+
     @property
     def pads(self) -> bool:
         """Whether the read job's leaves are larger than the stored ones."""

@@ -36,6 +36,7 @@ def write(driver: Driver, series: Series) -> None:
         outdated = checkpoint.number - len(plan.kept_checkpoints)
         if must_save and outdated > 0:
             _delete(driver, Checkpoint(checkpoint.variant, outdated))
+    _note_device_memory(driver)
 
 
 def read(driver: Driver, familiarity: Familiarity) -> None:
@@ -43,6 +44,14 @@ def read(driver: Driver, familiarity: Familiarity) -> None:
     for checkpoint in _interleaved(driver, driver.plan.kept_checkpoints):
         driver.restore(checkpoint, familiarity)
         release_memory()
+    _note_device_memory(driver)
+
+
+def _note_device_memory(driver: Driver) -> None:
+    own = max(engine.peak_device_memory() or 0 for engine in driver.engines)
+    of_nodes = driver.world.by_node(own, max)
+    if driver.recorder:
+        driver.recorder.note_device_memory(max(of_nodes) or None)
 
 
 def _interleaved(driver: Driver, numbers: range) -> Iterator[Checkpoint]:

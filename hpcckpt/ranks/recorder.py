@@ -70,6 +70,9 @@ class Recorder:
         self._record.rehearsals.append(rehearsal)
         self._save()
 
+    def note_device_memory(self, peak: int | None) -> None:
+        self._record.peak_device_memory = peak
+
     def finish(self) -> None:
         self._record.status, self._record.invocation_end_time = "ok", now()
         self._save()

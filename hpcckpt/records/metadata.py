@@ -165,6 +165,7 @@ class Metadata(msgspec.Struct, kw_only=True):
     cpu: str = ""  # This and the memory are of the first node.
     node_memory_bytes: int = 0
     start_up_seconds: dict[str, float] = {}
+    peak_device_memory: int | None = None  # Of any GPU, once the launch's steps are done.
     rehearsals: list[Rehearsal] = []
     steps: list[Step] = []
     cause: Cause | None = None  # Of the error.

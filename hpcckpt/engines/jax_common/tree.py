@@ -58,6 +58,10 @@ class JaxTree(Engine[Spec, Tree]):
     def training_work(self) -> TrainingWork:
         return training.work
 
+    def peak_device_memory(self) -> int | None:
+        of_devices = (device.memory_stats() or {} for device in jax.local_devices())
+        return max(stats.get("peak_bytes_in_use", 0) for stats in of_devices) or None
+
     def chunk_files(self, folder: Path) -> list[Path]:
         """The files that hold this rank's shards, unless they are packed and compressed."""
         store = SavedTree(folder)
