@@ -23,7 +23,11 @@ lint: $(VENV)/.installed-dev
 	"$(BIN)/shellcheck" .ci/run tests/own-network tests/cluster/start tests/cluster/ceph \
 		tests/cluster/two-networks tests/golden/*/*.sh
 
-bench: $(VENV)/.installed-torch
+# For the part gpu, JAX needs the plugin that fits NVIDIA's driver. ROCm's is installed by hand.
+CUDA = $(if $(filter gpu --only=gpu,$(ARGS)),$(shell nvidia-smi -L >/dev/null 2>&1 && \
+	{ nvidia-smi | grep -q "CUDA Version: 12" && echo cuda12 || echo cuda13; }))
+
+bench: $(VENV)/.installed-torch $(CUDA:%=$(VENV)/.plugin-%)
 	tests/own-network "$(BIN)/python" -m benchmarks $(ARGS)
 
 # Rewrites tests/golden from the templates and profiles. Read the diff.
@@ -43,6 +47,10 @@ $(VENV)/bin/pip:
 $(VENV)/.installed-%: pyproject.toml $(LOCK) | $(VENV)/bin/pip
 	"$(BIN)/pip" install --quiet --constraint $(LOCK) hatchling editables
 	"$(BIN)/pip" install --quiet --constraint $(LOCK) --no-build-isolation --editable ".[local,$*]"
+	touch $@
+
+$(VENV)/.plugin-%: $(VENV)/.installed-torch
+	"$(BIN)/pip" install --quiet --constraint $(LOCK) "jax[$*]"
 	touch $@
 
 $(VENV)/other-mpi/%/.installed: $(LOCK) | $(VENV)/bin/pip

@@ -25,9 +25,14 @@ class Workload(NamedTuple):
 
     @property
     def words(self) -> list[str]:
-        words = [f"size={self.size}", "require_cold=true"]
+        words = [*self.state_words, "require_cold=true"]
         if self.is_large:  # Unlimited, stock Orbax would need nearly three times that in memory.
             words.append(f"bytes_in_flight={self.size // 10}")
+        return words
+
+    @property
+    def state_words(self) -> list[str]:
+        words = [f"size={self.size}"]
         if self.has_many_leaves:
             words += ["stacked=false", f"model={self._deep_model()}"]
         return words
