@@ -16,6 +16,12 @@ class Package(NamedTuple):
     extra: str = ""  # The one of hpcckpt that brings it, if it is optional.
 
 
+class IorRun(NamedTuple):
+    nodes: int
+    tasks_per_node: int
+    options: list[str]  # All but the number of repetitions and the file's name.
+
+
 class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
     """An engine with its options set.
 
@@ -104,8 +110,8 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         """The same, where only the ranks of the first replica write."""
         return []
 
-    def ior_command(self, written: Layout, checkpoints: int, folder: str) -> str | None:
-        """Shell lines with which IOR does the same I/O, if it can."""
+    def as_ior(self, written: Layout, cpus_per_rank: int) -> IorRun | None:
+        """How IOR does the same I/O, if it can. `cpus_per_rank` is 0 where that sets no limit."""
         return None
 
     def code_to_paste(self) -> str | None:

@@ -90,7 +90,4 @@ def launcher_line(plan: Plan, found: FoundLauncher, layout: Layout) -> str:
         needs_pmi2=is_stock_mpich and not names_plugin,
         socket_cpus=[cpu_range(each) for each in site.socket_cpus],
     )
-    launcher = LAUNCHERS[found.family]
-    words = ["env", launcher.variables] if launcher.variables else []
-    words += [shlex.quote(found.command), *launcher.flags(start)]
-    return " ".join([*words, *map(shlex.quote, site.launcher_args)])
+    return LAUNCHERS[found.family].line(found.command, start, site.launcher_args)

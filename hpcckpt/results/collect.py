@@ -1,6 +1,7 @@
 """From records to judged runs. Every command comes through here, so all give one verdict."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hpcckpt.masking import mask_commands
@@ -10,6 +11,7 @@ from hpcckpt.results.judged import cold, final_read
 from hpcckpt.results.judged.judge import judge
 from hpcckpt.results.judged.run import JudgedRun
 from hpcckpt.results.measured.asked import asked_by
+from hpcckpt.results.measured.ior import ior_command
 from hpcckpt.results.measured.mlperf.measure import measure_all
 from hpcckpt.results.measured.overlap import find_overlaps
 from hpcckpt.results.measured.records import measure
@@ -29,6 +31,7 @@ def collect(
     for (history, standings), shared, python in zip(runs, overlaps, pythons, strict=True):
         measured = measure(history, standings, shared)
         asked = asked_by(history.run.plan, measured.node_memory_bytes, mtbf, python)
+        asked = replace(asked, ior_command=ior_command(history.run.plan, measured))
         judged.append(judge(measured, asked, has_no_jobs))
     return judged
 

@@ -6,6 +6,7 @@ Binding is always stated: a rank that is pinned to one thread would throttle its
 import math
 import os
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -37,6 +38,12 @@ class Launcher(NamedTuple):
     variables: str = ""  # NAME=VALUE words that the launcher itself needs.
     killed_rank: str = ""  # Its line about a rank that died of SIGKILL, as a regular expression.
     refusal: str = ""  # Likewise, its line about why it has started no rank.
+
+    def line(self, command: str, start: Start, own_arguments: Sequence[str]) -> str:
+        """For a shell, up to the program that it is to start."""
+        words = ["env", self.variables] if self.variables else []
+        words += [shlex.quote(command), *self.flags(start)]
+        return " ".join([*words, *map(shlex.quote, own_arguments)])
 
 
 def _srun(start: Start) -> list[str]:

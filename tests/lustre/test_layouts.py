@@ -158,3 +158,24 @@ def test_only_the_file_systems_own_folder_names_lustre():
     files = [*ROOT.glob("hpcckpt/**/*.py"), *ROOT.glob("templates/*")]
     naming = [path for path in files if re.search(r"(?i:lustre)|\b(lfs|lctl)\b", path.read_text())]
     assert naming and [path for path in naming if "filesystems" not in path.parts] == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "launcher"),
+    [
+        ("site=olcf-frontier account=a", "srun --nodes=2 --ntasks=112 --ntasks-per-node=56 "),
+        ("site=alcf-polaris account=a", "mpiexec -n 64 --ppn 32 --cpu-bind none "),
+    ],
+)
+def test_the_ior_command_has_the_runs_layout_and_the_sites_launcher(settings, launcher):
+    run = make_run("run", f"{settings} engine=raw stripe_size=1MiB checkpoint_folder=/f")
+    striping = " ".join(printed("getstripe-d-pool").split())
+    edit_json(run / "invocations/001-write/metadata.json", lambda r: r.update(striping=striping))
+    report = collected(run)
+    folder = f"/f/ior-{report['run_id']}"
+    make, stripe, start = report["ior_command"].split(" && ")
+    assert (make, stripe) == (
+        f"mkdir -p {folder}",
+        f"lfs setstripe -c 2 -S {MIB} -p flash {folder}",
+    )
+    assert start.startswith(launcher) and start.endswith(f" -o {folder}/ior")

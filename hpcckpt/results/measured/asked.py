@@ -10,7 +10,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from hpcckpt.config.settings import Settings
-from hpcckpt.engines import ENGINES
 from hpcckpt.masking import mask_command
 from hpcckpt.plan import changes
 from hpcckpt.plan.division import DivisionEntry
@@ -53,7 +52,6 @@ def asked_by(plan: Plan, node_memory: int = 0, mtbf: int = 0, shown_python: str 
         is_sweep=plan.tuning,
         shared_settings=plan.shared_settings | ({"python": shown_python} if shown_python else {}),
         command=shared_command(plan.command),
-        ior_command=_ior_command(plan),
         notes=plan.notes,
     )
 
@@ -62,12 +60,3 @@ def shared_command(command: str) -> str:
     """A command line of hpcckpt's, whose --python may set variables."""
     pairs = itertools.pairwise(["", *shlex.split(command)])
     return shlex.join(mask_command(word) if flag == "--python" else word for flag, word in pairs)
-
-
-def _ior_command(plan: Plan) -> str:
-    """Of the run's own ceiling, or else of the one that it could have had."""
-    settings = plan.settings
-    for spec in [*plan.specs, *(kind() for kind in ENGINES.values())]:
-        if found := spec.ior_command(plan.write, settings.checkpoints, settings.checkpoint_folder):
-            return found
-    return ""
