@@ -153,7 +153,8 @@ class Transfer:
             # Writes that extend a file take turns; into allocated space they run side by side.
             # Not posix_fallocate, which writes every block where the file system has no support.
             if new_size - size > self.options.block and sys.platform == "linux":
-                added = round_up(new_size) - size
+                # Never past the final size: under a progressive layout, truncating may not undo it.
+                added = new_size - new_size % PAGE - size
                 _libc.fallocate(file.fileno(), 0, ctypes.c_int64(size), ctypes.c_int64(added))
 
     def _runs(self, parts: Sequence[Part]) -> list[list[Part]]:

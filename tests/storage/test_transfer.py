@@ -4,13 +4,14 @@ import errno
 import os
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcckpt.storage import checksums
+from hpcckpt.storage import checksums, transfer
 from hpcckpt.storage.boxes import extent, whole, within
 from hpcckpt.storage.chunks import Chunk, copying_tasks, mirrors
 from hpcckpt.storage.memory import PAGE, allocate, packed
@@ -156,3 +157,12 @@ def test_a_copy_that_is_refused_too_is_an_error(monkeypatch):
     refusing(monkeypatch, lambda _: True)
     with pytest.raises(OSError, match=r"Bad address.*file"):
         Transfer().write({Path("file"): [allocate(PAGE)]})
+
+
+def test_no_space_is_allocated_past_a_files_final_size(monkeypatch):
+    """Under a progressive layout of Lustre's, the file would keep that size."""
+    ends = []
+    libc = SimpleNamespace(fallocate=lambda _, __, at, size: ends.append(at.value + size.value))
+    monkeypatch.setattr(transfer, "_libc", libc)
+    Transfer(IoOptions(block=2**16)).write({Path("file"): [np.ones(2**17 + 64, np.uint8)]})
+    assert ends == [2**17] and Path("file").stat().st_size == 2**17 + 64
