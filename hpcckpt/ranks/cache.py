@@ -149,7 +149,9 @@ class NodeCache:
         if not self.filesystem.stripes:
             return 0
         stored = self.filesystem.stored_file(path)
-        if not stored or (traffic.is_exact and stored.bytes_by_target.keys() - traffic.targets):
+        if not stored:  # A copy on the node's disk makes the layout one of its own kind.
+            return 0 if self.filesystem.is_on_node_disk(path) else None
+        if traffic.is_exact and stored.bytes_by_target.keys() - traffic.targets:
             return None
         return uncounted_bytes(stored.layout, path.stat().st_size)
 
