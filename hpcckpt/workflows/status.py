@@ -22,6 +22,7 @@ from hpcckpt.workflows.output import Output
 
 class _Verdict(NamedTuple):
     word: str = "NOT FINISHED"
+    outcome: str = "UNFINISHED"
     exit_code: int = 3
     first_error: str = ""
 
@@ -53,7 +54,7 @@ def _verdicts(folder: Folder, surveys: Sequence[Survey]) -> tuple[_Verdict, list
         return _Verdict(), [_Verdict()] * len(surveys)
     # These are slow to import, and status is typed often while jobs are queued.
     from hpcckpt.results.judged.study import verdict_on_study
-    from hpcckpt.results.worded.sentences import verdict_word, words
+    from hpcckpt.results.worded.sentences import outcome_word, verdict_word, words
     from hpcckpt.workflows.reports import judge_surveyed, members_of
 
     runs = judge_surveyed(surveys)
@@ -61,7 +62,12 @@ def _verdicts(folder: Folder, surveys: Sequence[Survey]) -> tuple[_Verdict, list
         verdict_on_study(members_of(folder, runs), folder.lost) if folder.study else runs[0].verdict
     )
     first, *others = (
-        _Verdict(verdict_word(v), v.exit_code, words(v.errors[0].statement) if v.errors else "")
+        _Verdict(
+            verdict_word(v),
+            outcome_word(v.outcome),
+            v.exit_code,
+            words(v.errors[0].statement if v.errors else None),
+        )
         for v in (whole, *(run.verdict for run in runs))
     )
     return first, others
@@ -88,7 +94,7 @@ def _lines_of_run(seen: Survey, verdict: _Verdict) -> list[str]:
     lines += [f"Log of the {s.phase}: {s.log}" for s in standings if s.log and not s.done]
     if standings.read.done:
         ending = f": {verdict.first_error}" if verdict.first_error else "."
-        lines.append(f"The run is {verdict.word}{ending}")
+        lines.append(f"{verdict.outcome}{ending}")
     if standings.finished and (left := _left_on_disk(run)):
         lines.append(left)
     if stuck := stuck_phase(standings):
@@ -101,10 +107,10 @@ def _lines_of_run(seen: Survey, verdict: _Verdict) -> list[str]:
 def _lines_of_study(
     folder: Folder, surveys: Sequence[Survey], verdicts: Sequence[_Verdict]
 ) -> list[str]:
-    rows = [["run", "write", "read", "verdict", ""]]
+    rows = [["run", "write", "read", "outcome", ""]]
     for name, seen, verdict in zip(folder.names, surveys, verdicts, strict=True):
         detail = next((each.detail for each in seen.standings if each.detail), "")
-        rows.append([name, *(each.progress for each in seen.standings), verdict.word, detail])
+        rows.append([name, *(each.progress for each in seen.standings), verdict.outcome, detail])
     lines = [text.table(rows), *folder.lost]
     steps = [next_step(each.history, each.standings) for each in surveys]
     for name, step in zip(folder.names, steps, strict=True):

@@ -107,7 +107,7 @@ print(json.dumps(sizes))
 
 @pytest.mark.starts_jobs
 def test_the_table_says_what_matters(kept):
-    words = ("VALID", "write GiB/s", "read GiB/s", "cold", "yes")
+    words = ("PASS", "write GiB/s", "read GiB/s", "cold", "yes")
     hpcckpt("collect", kept[0]).expect(0, *words, f"{kept[0]}/report.html")
 
 
@@ -126,7 +126,7 @@ def test_scripts_run_by_hand_from_anywhere_and_inspection_is_no_invocation():
     hpcckpt(f"configview {QUICK} --run-dir run").expect(0)
     assert os.listdir() == []
     run = rendered(QUICK, at="a b/50%j x#y'$(touch pwned)")
-    hpcckpt("collect", run).expect(3, "NOT FINISHED")
+    hpcckpt("collect", run).expect(3, "UNFINISHED")
     launch(run, "write", cwd="/").expect(0)
     hpcckpt("collect", run).expect(3, "Run the read job")
     hpcckpt("status", run).expect(3, "not submitted")

@@ -44,7 +44,7 @@ def test_the_wheel_runs_from_anywhere():
     assert {path.name for path in installed.iterdir() if "." not in path.name} == {"hpcckpt", "bin"}
     command, env = installed / "bin/hpcckpt", os.environ | {"PYTHONPATH": str(installed)}
     shell(command, "sites", "lumi", env=env).expect(0, f"{installed}/hpcckpt/site_profiles")
-    shell(command, "run", *QUICK.split(), env=env).expect(0, "VALID", "report.html")
+    shell(command, "run", *QUICK.split(), env=env).expect(0, "PASS", "report.html")
 
 
 def test_the_lock_holds_every_dependency_within_its_bounds_and_names_no_host():
@@ -125,7 +125,7 @@ def test_scripts_of_format_one_still_learn_why_their_ranks_failed(written):
 @pytest.mark.starts_jobs
 def test_a_template_that_was_copied_from_the_release_runs(stored):
     Path("mine.toml").write_text(f'extends = "local"\ntemplate = "{stored}/copied-template.sh.j2"')
-    hpcckpt(f"run {QUICK} --elastic --site mine.toml").expect(0, "VALID")
+    hpcckpt(f"run {QUICK} --elastic --site mine.toml").expect(0, "PASS")
 
 
 @pytest.mark.parametrize("scheduler", ["slurm", "pbs"])
@@ -218,5 +218,5 @@ def test_scripts_that_the_second_release_queued_finish(cluster, fails):
         cluster.sh("hpcckpt clean run").expect(0, "Removed")
     else:
         writers, readers = ({host for host, *_ in record["hosts"]} for record in records(run))
-        assert outcome.expect(0, "VALID") and not writers & readers
+        assert outcome.expect(0, "PASS") and not writers & readers
     assert not cluster.on_server(checkpoint_folder(run)).exists()

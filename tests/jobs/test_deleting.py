@@ -133,7 +133,7 @@ def test_a_command_replaces_its_own_file_and_never_the_users(line, name, code):
     hpcckpt(line).expect(0)
     assert "outdated" not in Path(name).read_text()
     Path(name).write_text("my notes on hpcckpt")
-    hpcckpt(line).expect(code, "VALID" if code else "run", name, "did not write")
+    hpcckpt(line).expect(code, "PASS" if code else "run", name, "did not write")
     assert Path(name).read_text() == "my notes on hpcckpt"
 
 
@@ -149,4 +149,4 @@ def test_a_report_that_finds_no_room_is_an_error():
     Path("small").mkdir()
     script = """mount -t tmpfs -o size=1m tmpfs small; cp -a run small; cat /dev/zero >small/filler
 hpcckpt collect small/run"""
-    with_own_mounts("-c", script).expect(1, "VALID", "report.json was not written: No space left")
+    with_own_mounts("-c", script).expect(1, "PASS", "report.json was not written: No space left")

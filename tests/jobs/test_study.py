@@ -65,7 +65,7 @@ def test_a_failed_run_does_not_stop_the_rest_and_submit_goes_on():
     hpcckpt("status study").expect(1, "size=2MiB failed", "Next: hpcckpt submit")
     assert collected(run_dirs()[1])["next_command"].endswith("/study")
     Path("mended").touch()
-    hpcckpt("submit study").expect(0, "VALID: a study of 3 runs")
+    hpcckpt("submit study").expect(0, "PASS: a study of 3 runs")
     assert [len(records(run)) for run in run_dirs()] == [2, 3, 2]
     assert_one_after_another()
     hpcckpt("clean study").expect(0, "size=1MiB: There is no")
@@ -126,7 +126,7 @@ def test_on_slurm_no_two_runs_overlap_though_nodes_are_free(cluster):
     cluster.sh(f"{line} --vary nodes=1,2,3 --run-dir study --python {python}").expect(0)
     cluster.sh("hpcckpt submit study").expect(0)  # It queues nothing twice.
     cluster.drain()
-    cluster.sh("hpcckpt status study").expect(1, "nodes=3 ok ok VALID")
+    cluster.sh("hpcckpt status study").expect(1, "nodes=3 ok ok PASS")
     assert [len(records(run)) for run in run_dirs()] == [2, 1, 2]
     Path("mended").touch()
     report = cluster.sh("hpcckpt submit study --wait --json").expect(0).json

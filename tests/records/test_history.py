@@ -172,5 +172,5 @@ def test_without_hpc_the_advice_after_a_failure_ends_in_a_valid_run(phase):
     python = in_second_step(phase, "os.kill(os.getpid(), signal.SIGKILL)")
     report = hpcckpt(f"run {QUICK} --run-dir run --json --python", python).expect(1).json
     Path("run/mended").touch()
-    hpcckpt(report["next_command"].removeprefix("hpcckpt ")).expect(0, "VALID")
+    hpcckpt(report["next_command"].removeprefix("hpcckpt ")).expect(0, "PASS")
     assert severities(collected("run")) == {"failed_phase": "warning"}

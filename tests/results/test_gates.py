@@ -143,7 +143,7 @@ def test_a_nights_first_run_counts_if_it_is_damaged_or_has_not_started():
     gate().expect(1, f"{first} may be the newest run")
     rendered("--site slurm --nodes 4 --no-hpc", at="runs/tonight")
     night()
-    gate().expect(3, "tonight, is not finished")
+    gate().expect(3, "tonight, is unfinished")
     night(2.0, "nodes=4")
     night()
     gate().expect(0)
@@ -161,7 +161,7 @@ def test_a_newest_run_that_has_not_started_is_not_passed_over():
     run = nightly(DAYS)
     gate().expect(0, f"The newest run is {run}")
     rendered("--site slurm", at="runs/tonight")
-    gate().expect(3, "tonight, is not finished")
+    gate().expect(3, "tonight, is unfinished")
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.write_text(""), Path.unlink])
@@ -219,7 +219,7 @@ def test_an_unproven_read_is_marked_and_passes_no_gate():
 @pytest.mark.reads_report_html
 @pytest.mark.parametrize(
     ("target", "code", "word"),
-    [("", 0, "VALID"), ("min_read=50GiB/s", 3, "CANNOT TELL"), ("min_read=60GiB/s", 1, "INVALID")],
+    [("", 0, "PASS"), ("min_read=50GiB/s", 3, "INVALID"), ("min_read=60GiB/s", 1, "FAIL")],
 )
 def test_an_unproven_read_can_miss_a_target_and_never_meets_one(target, code, word):
     run = make_run("run", target, **UNPROVEN)
@@ -231,13 +231,32 @@ def test_an_unproven_read_can_miss_a_target_and_never_meets_one(target, code, wo
     assert (collected(run)["valid"], collected(run)["finished"]) == (code == 0, True)
 
 
+@pytest.mark.parametrize(
+    ("settings", "records", "outcome", "code", "met"),
+    [
+        ("min_write=50GiB/s min_read=50GiB/s", {}, "pass", 0, [True, True]),
+        ("min_write=60GiB/s min_read=50GiB/s", {}, "below-target", 1, [False, True]),
+        ("min_write=60GiB/s", {"warm": [0]}, "invalid", 1, [None]),
+        ("min_write=60GiB/s min_read=50GiB/s", UNPROVEN, "below-target", 1, [False, None]),
+    ],
+)
+def test_a_missed_target_is_no_invalid_measurement(settings, records, outcome, code, met):
+    report = collected(make_run("nights/run", settings, **records))
+    assert (report["outcome"], report["exit_code"], report["valid"]) == (outcome, code, not code)
+    assert [each["is_met"] for each in report["targets"]] == met
+    assert hpcckpt("history nights --json").json["runs"][0]["outcome"] == outcome
+    word = outcome.upper().replace("BELOW-TARGET", "FAIL")
+    assert hpcckpt("collect nights/run").expect(code, "write at least").out.startswith(word)
+    hpcckpt("status nights/run").expect(code, word)
+
+
 @pytest.mark.starts_jobs
 def test_an_overlay_on_memory_meets_no_target():
     Path("small").mkdir()
     script = f"""mount -t tmpfs tmpfs small; cd small; mkdir lower upper work merged
 mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay merged
 hpcckpt run {QUICK} --checkpoint-folder merged --min-read 1MiB/s"""
-    with_own_mounts("-ec", script).expect(3, "CANNOT TELL", "unproven_target")
+    with_own_mounts("-ec", script).expect(3, "cannot tell", "unproven_target")
 
 
 def test_unproven_reads_show_no_saturation():

@@ -56,7 +56,7 @@ def test_the_page_is_readable_at_any_scale(nodes):
     run = make_run("run", settings, node_share=lambda n, _: 1 if n == 7 else 0.5 + n % 10 / 100)
     seen = in_browser(run)
     order = [
-        "VALID",
+        "PASS",
         "UTC",
         "write GiB/s",
         "Findings",

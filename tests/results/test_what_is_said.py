@@ -52,9 +52,7 @@ def test_so_are_a_scaled_state_and_a_long_gap():
     assert "10 x 1 GiB" in outcome.expect(1, "18.8 min").text and "1130" not in outcome.text
 
 
-@pytest.mark.parametrize(
-    ("gap", "headline"), [(7200, "VALID under the HPC exemption"), (1, "VALID")]
-)
+@pytest.mark.parametrize(("gap", "headline"), [(7200, "PASS under the HPC exemption"), (1, "PASS")])
 def test_the_headline_names_the_exemption_where_the_run_needs_it(gap, headline):
     run = make_run("run", "hpc=true", gap=gap)
     assert hpcckpt("collect run").expect(0).out.startswith(f"{headline}: ")

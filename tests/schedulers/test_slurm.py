@@ -70,7 +70,7 @@ def test_a_failed_write_cancels_the_read_and_submit_repeats_both(cluster):
     assert [record["phase"] for record in records("run")] == ["write"]
     cluster.sh("hpcckpt status run").expect(1, "Input/output error", "logs/001-write.log")
     Path("run/mended").touch()
-    cluster.sh("hpcckpt submit run --wait").expect(0, "VALID")
+    cluster.sh("hpcckpt submit run --wait").expect(0, "PASS")
 
 
 def test_status_cancel_and_clean_on_live_jobs(cluster):

@@ -50,7 +50,7 @@ def test_waiting_ends_on_a_held_job_which_runs_once_it_is_released(cluster):
     cluster.sh(f"scontrol hold {job}").expect(0)
     cluster.sh("hpcckpt submit run --skip-checks --wait").expect(3, "is held", "JobHeldAdmin")
     cluster.sh(f"scontrol update JobId={job} StartTime=now && scontrol release {job}").expect(0)
-    cluster.sh("hpcckpt submit run --skip-checks --wait").expect(0, "VALID")
+    cluster.sh("hpcckpt submit run --skip-checks --wait").expect(0, "PASS")
     assert records("run")[0]["job_id"] == job
 
 
@@ -76,7 +76,7 @@ def test_a_preempted_write_is_requeued_and_stays_within_its_room(cluster):
     cluster.sh("hpcckpt submit run").expect(0, "Nothing is missing")
     # Slurm keeps a requeued job waiting for two minutes.
     cluster.sh(f"scontrol update JobId={jobs[0]['job_id']} StartTime=now").expect(0)
-    cluster.sh("hpcckpt submit run --wait").expect(0, "VALID")
+    cluster.sh("hpcckpt submit run --wait").expect(0, "PASS")
     series = cluster.on_server(checkpoint_folder("run")).glob("*-write")
     assert [path.name for path in series] == ["002-write"]
 

@@ -44,7 +44,7 @@ def test_a_quantized_mixture_of_experts_stacks_scales_and_runs():
     ]
     assert {leaf.shape[:2] for leaf in experts} == {(32, 8)}
     line = "run --model . --size 4MiB --checkpoints 1 --engine orbax-direct"
-    hpcckpt(line).expect(0, "VALID", "unquantized training state")
+    hpcckpt(line).expect(0, "PASS", "unquantized training state")
 
 
 @needs_torch

@@ -13,9 +13,9 @@ from hpcckpt.records.standing import Progress
 from hpcckpt.results.judged.cures import larger_size, without_nodes
 from hpcckpt.results.judged.run import JudgedRun, JudgedVariant
 from hpcckpt.results.judged.statements import Cure, Statement
-from hpcckpt.results.judged.verdict import Finding, Severity, errors_first
+from hpcckpt.results.judged.targets import targets_of
+from hpcckpt.results.judged.verdict import Answer, Finding, Severity, errors_first
 from hpcckpt.storage.filesystems.striping import UNKNOWN, departures, describe
-from hpcckpt.text import GIB
 
 MEMORY_MULTIPLE = 3
 MOST_PADDING = 0.05
@@ -325,30 +325,28 @@ def striping(run: JudgedRun) -> Found:
 
 @check
 def below_target(run: JudgedRun) -> Found:
-    settings = run.asked.settings
-    for phase, least in zip(PHASES, (settings.min_write, settings.min_read), strict=True):
-        rates = {each.name: each.phase(phase).timings.headline for each in run.variants}
-        below = [
-            Statement("{name} at {rate:figure} GiB/s", name=name, rate=rate)
-            for name, rate in rates.items()
-            if rate and rate * GIB < least
-        ]
-        if below:
+    missed = [each for each in targets_of(run) if each.answer is Answer.FAIL]
+    for phase in PHASES:
+        if own := [each for each in missed if each.setting == f"min_{phase}"]:
+            words = "{name} at {rate:figure} GiB/s"
+            below = [Statement(words, name=each.variant, rate=each.measured) for each in own]
             words = "the {phase} must reach {target:figure} GiB/s (--min-{phase}): {below:some}."
-            yield "error", Statement(words, phase=phase, target=least / GIB, below=below)
+            yield "error", Statement(words, phase=phase, target=own[0].limit, below=below)
 
 
 @check
 def unproven_target(run: JudgedRun) -> Found:
-    """A cache may have served an unproven read. So it can miss a target, and never meets one."""
-    target = run.asked.settings.min_read / GIB
-    names = [v.name for v in run.reads("unproven") if (v.read.timings.headline or 0) >= target]
-    if target and names:
+    open_ones = [each for each in targets_of(run) if each.answer is Answer.CANNOT_TELL]
+    unproven = {each.name for each in run.reads("unproven")}
+    reads = [
+        e for e in open_ones if e.setting == "min_read" and e.measured and e.variant in unproven
+    ]
+    if reads:
         words = (
             "the read of {variants:some} is unproven, so it cannot show that the storage reaches "
             "{target:figure} GiB/s (--min-read). A cold read would."
         )
-        yield "error", Statement(words, variants=names, target=target)
+        yield "error", Statement(words, variants=[e.variant for e in reads], target=reads[0].limit)
 
 
 @check

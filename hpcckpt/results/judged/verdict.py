@@ -21,6 +21,13 @@ class Answer(enum.IntEnum):
         return max(answers, key=[cls.PASS, cls.CANNOT_TELL, cls.FAIL].index, default=cls.PASS)
 
 
+class Outcome(enum.StrEnum):
+    PASS = "pass"
+    BELOW_TARGET = "below-target"  # A sound measurement that has missed a target.
+    INVALID = "invalid"
+    UNFINISHED = "unfinished"
+
+
 class Finding(NamedTuple):
     check: str
     severity: Severity
@@ -66,6 +73,16 @@ class Verdict(NamedTuple):
         """Whether its figures hold. A run that only misses its target is invalid, but sound."""
         on_targets = ("below_target", "unproven_target")
         return self.finished and all(finding.check in on_targets for finding in self.errors)
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.valid:
+            return Outcome.PASS
+        if not self.finished:
+            return Outcome.UNFINISHED
+        return (
+            Outcome.BELOW_TARGET if self.is_sound and self.has("below_target") else Outcome.INVALID
+        )
 
     @property
     def exit_code(self) -> Answer:

@@ -46,7 +46,7 @@ def _rows(trend: HistoryReport) -> Rows:
             entry.label,
             str(number or "-") if trend.workloads[1:] else "",
         ]
-        remarks = [] if entry.valid else [entry.verdict]
+        remarks = [] if entry.valid else [entry.in_a_table]
         remarks += [f"read again {text.date(entry.reread_time)}"] if entry.reread_time else []
         remarks += ["REGRESSION"] if entry.regression else []
         remarks += ["overlapped" for each in entry.findings if each.check == "overlapping_run"]

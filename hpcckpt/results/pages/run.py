@@ -12,7 +12,7 @@ from hpcckpt.results.document.blocks import (
     paragraphs,
 )
 from hpcckpt.results.pages import run_bars, run_facts
-from hpcckpt.results.pages.run_tables import detail_rows, headline_table, ranking_rows
+from hpcckpt.results.pages.run_tables import detail_rows, headline_table, ranking_rows, target_rows
 from hpcckpt.results.pages.sections import figure
 from hpcckpt.results.worded.schema import Report
 from hpcckpt.results.worded.sentences import words
@@ -39,6 +39,7 @@ def summary(report: Report) -> Document:
     lines += _findings(report) + [("note", note) for note in report.caveats]
     sections = [
         Section("", [headline_table(report)]),
+        Section("", _targets(report)),
         Section("", facts(lines)),
         Section("", code(report.next_command and f"Next: {report.next_command}")),
     ]
@@ -56,6 +57,7 @@ def page(report: Report) -> Document:
     rates = [headline_table(report), *facts(run_facts.below_the_table(report))]
     ior = [*paragraphs([_ABOUT_IOR], True), *code(report.ior_command)] if report.ior_command else []
     sections = [
+        Section("", _targets(report)),
         Section("The end of the log", code("\n".join(report.log_tail))),
         Section("Next", code(report.next_command)),
         *_tuning(report),
@@ -81,6 +83,10 @@ def page(report: Report) -> Document:
     first_error = [finding.message for finding in report.errors[:1]]
     lead = [report.workload, *first_error, run_facts.when(report)]
     return Document(report.headline, lead, report.exit_code, sections)
+
+
+def _targets(report: Report) -> list[Table]:
+    return [Table(target_rows(report.targets))] if report.targets else []
 
 
 def _findings(report: Report) -> Labelled:

@@ -22,7 +22,7 @@ def document(report: Report) -> Document:
         if result := run.featured:
             rates = (each.in_words(each.gib_per_s) for each in (result.write, result.read))
             figures = [text.size(result.bytes_per_checkpoint), *rates]
-        rows.append([run.run_id, *figures, run.in_a_table])
+        rows.append([run.run_id, *figures, run.verdict])
     lead = f"{report.workload}, {sum(run.valid for run in report.runs)} valid"
     sections += [
         Section("", [*paragraphs([f"== all: {report.verdict}: {lead}"]), Table(rows)]),

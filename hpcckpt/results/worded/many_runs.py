@@ -10,7 +10,13 @@ from hpcckpt.results.judged.run import JudgedRun
 from hpcckpt.results.judged.study import JudgedStudy
 from hpcckpt.results.judged.verdict import Verdict
 from hpcckpt.results.worded import schema
-from hpcckpt.results.worded.run import finding_of, report_of, results_of, verdict_fields
+from hpcckpt.results.worded.run import (
+    finding_of,
+    report_of,
+    results_of,
+    targets_beside_figures,
+    verdict_fields,
+)
 from hpcckpt.results.worded.sentences import verdict_word, words
 
 _OF_MLPERF = (
@@ -24,6 +30,8 @@ def study_report(study: JudgedStudy, folder: str) -> schema.StudyReport:
         schema.StudyRun(
             run_dir=run.run_dir,
             varied=member.varied,
+            outcome=run.verdict.outcome,
+            targets=targets_beside_figures(run),
             valid=run.verdict.valid,
             finished=run.verdict.finished,
             results=results_of(run),

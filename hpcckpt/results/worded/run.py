@@ -9,9 +9,10 @@ from hpcckpt.config.settings_file import SETTINGS_FILE
 from hpcckpt.results.judged.metadata_cache import MetadataVerdict
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.statements import Statement
-from hpcckpt.results.judged.verdict import Finding, Verdict
+from hpcckpt.results.judged.targets import targets_of
+from hpcckpt.results.judged.verdict import Answer, Finding, Verdict
 from hpcckpt.results.worded import schema
-from hpcckpt.results.worded.sentences import verdict_word, words
+from hpcckpt.results.worded.sentences import outcome_word, verdict_word, words
 from hpcckpt.storage.filesystems.striping import describe
 
 
@@ -24,6 +25,7 @@ def report_of(run: JudgedRun) -> schema.Report:
         gap_seconds=measured.gap_seconds,
         total_seconds=measured.total_seconds,
         results=results_of(run),
+        targets=targets_beside_figures(run),
         featured_name=run.featured.name if run.featured else "",
         tuning=run.tuning,
         notes=[*asked.notes, *caveats, *map(words, run.background)],
@@ -49,6 +51,7 @@ def report_of(run: JudgedRun) -> schema.Report:
 
 def verdict_fields(verdict: Verdict, runs: Sequence[JudgedRun]) -> dict[str, Any]:
     return {
+        "outcome": verdict.outcome,
         "valid": verdict.valid,
         "finished": verdict.finished,
         "findings": list(map(finding_of, verdict.findings)),
@@ -75,8 +78,25 @@ def results_of(run: JudgedRun) -> list[schema.Result]:
     return [_result(variant, run) for variant in run.variants]
 
 
+def targets_beside_figures(run: JudgedRun) -> list[schema.Target]:
+    """A run that is not sound neither meets a target nor misses it."""
+    answers = {Answer.PASS: True, Answer.FAIL: False} if run.verdict.is_sound else {}
+    return [
+        schema.Target(
+            setting=each.setting,
+            variant=each.variant,
+            limit=each.limit,
+            measured=each.measured,
+            unit=each.unit,
+            is_met=answers.get(each.answer),
+        )
+        for each in targets_of(run)
+    ]
+
+
 def _headline(verdict: Verdict, runs: Sequence[JudgedRun]) -> str:
-    headline = verdict_word(verdict)
+    is_mlperfs = any(run.measured.mlperf for run in runs)
+    headline = verdict_word(verdict) if is_mlperfs else outcome_word(verdict.outcome)
     if verdict.valid and verdict.uses_hpc_exemption:
         headline += " under the HPC exemption"
     if verdict.is_sound and any(run.reads("unproven") for run in runs):

@@ -18,7 +18,9 @@ from hpcckpt.results.judged.interval import Interval
 from hpcckpt.results.judged.run import Tuning
 from hpcckpt.results.judged.scaling import Curve
 from hpcckpt.results.judged.slow_nodes import NodeSeconds
+from hpcckpt.results.judged.verdict import Outcome
 from hpcckpt.results.measured.run import LaunchSummary, Machine
+from hpcckpt.results.worded.sentences import outcome_word
 
 Changes = Sequence[Mapping[str, object]]  # Each is one cure: the settings to change together.
 
@@ -113,9 +115,19 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
         return [("write", self.write), ("read", self.read), *loop]
 
 
+class Target(msgspec.Struct, frozen=True, kw_only=True):
+    setting: str
+    variant: str
+    limit: float
+    measured: float | None
+    unit: str
+    is_met: bool | None  # None where the run cannot tell.
+
+
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     valid: bool
     finished: bool
+    outcome: Outcome
     findings: list[Finding]
     verdict: str
     headline: str  # The verdict, with what a reader must know before any figure.
@@ -125,7 +137,9 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def in_a_table(self) -> str:
-        return self.verdict + (" with --hpc" if self.valid and self.uses_hpc_exemption else "")
+        return outcome_word(self.outcome) + (
+            " with --hpc" if self.valid and self.uses_hpc_exemption else ""
+        )
 
     @property
     def errors(self) -> list[Finding]:
@@ -138,6 +152,7 @@ class Report(Verdict, frozen=True, kw_only=True):
     gap_seconds: float | None
     total_seconds: float | None
     results: list[Result]
+    targets: Sequence[Target] = ()
     featured_name: str = ""
     tuning: Tuning | None = None
     notes: list[str]
@@ -173,6 +188,8 @@ class SeveralRuns(Report, frozen=True, kw_only=True):
 class StudyRun(msgspec.Struct, frozen=True, kw_only=True):
     run_dir: str
     varied: dict[str, object]
+    outcome: Outcome
+    targets: Sequence[Target]
     valid: bool
     finished: bool
     results: list[Result]

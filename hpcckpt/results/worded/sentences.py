@@ -8,7 +8,7 @@ from typing import Any
 from hpcckpt import text
 from hpcckpt.config.settings import typed_flag
 from hpcckpt.results.judged.statements import Cure, Statement
-from hpcckpt.results.judged.verdict import Answer, Verdict
+from hpcckpt.results.judged.verdict import Answer, Outcome, Verdict
 
 
 def words(statement: Statement | None) -> str:
@@ -22,9 +22,14 @@ def words(statement: Statement | None) -> str:
 
 
 def verdict_word(verdict: Verdict) -> str:
+    """Whether it is valid, as the JSON and a validator say it."""
     undecided = "CANNOT TELL" if verdict.finished else "NOT FINISHED"
     word = {Answer.PASS: "VALID", Answer.FAIL: "INVALID"}.get(verdict.exit_code, undecided)
     return f"{word} (HPC exemption assumed)" if verdict.has("hpc_assumed") else word
+
+
+def outcome_word(outcome: Outcome) -> str:
+    return "FAIL" if outcome is Outcome.BELOW_TARGET else outcome.upper()
 
 
 def _cure(cure: Cure) -> str:
@@ -40,7 +45,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "percent": text.percent,
     "figure": text.figure,
     "some": lambda items: text.some([_Formatter().format_field(each, "") for each in items]),
-    "verdict": lambda verdict: verdict_word(verdict).lower(),
+    "verdict": lambda verdict: verdict.outcome.replace("below-", "below its "),
 }
 
 
