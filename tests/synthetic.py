@@ -40,12 +40,14 @@ def add_records(
     hosts=None,
     source="",
     warm=(),
+    of_node=lambda *_: {},
     **seen,
 ):
     """`seconds(phase, variant, checkpoint)` times the steps, and `node_share(node, checkpoint)` of
     that is a node's own. `lost(variant, checkpoint)` is what training loses, under a train step.
     `fields(phase, variant)` overrides the steps' other fields. `seen` sets the cache evidence,
     and the variants in `warm` read from the cache. `hosts` replaces the planned number of nodes.
+    `of_node(phase, node, checkpoint)` overrides the fields of a node's sample.
     """
     plan, clock = run.plan, start or START + timedelta(days=next(_days))
     for phase in ("write", "read"):
@@ -84,7 +86,11 @@ def add_records(
                 step = msgspec.structs.replace(step, **fields(phase, variant))
                 times = [took * node_share(node, number) for node in range(layout.nodes)]
                 own = cache._replace(resident_bytes=share) if cache and variant in warm else cache
-                launch.add_step(record, step, [NodeSample(t, share, 0, own) for t in times])
+                samples = [
+                    NodeSample(time, share, 0, own)._replace(**of_node(phase, node, number))
+                    for node, time in enumerate(times)
+                ]
+                launch.add_step(record, step, samples)
                 clock += timedelta(seconds=took)
         record.status, record.invocation_end_time = "ok", clock
         launch.save(record)

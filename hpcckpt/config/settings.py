@@ -15,6 +15,7 @@ from hpcckpt.workload.train_state import Precision
 
 MAX_NODES = 100_000
 MAX_CHECKPOINTS = 10_000
+SHORTEST_STALL = 2.0  # In seconds.
 _NODES = p.whole(1, MAX_NODES)
 _RANKS = p.whole(1, 1024)
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "float8_e4m3fn"}
@@ -197,6 +198,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     require_cold: Annotated[bool, switch("Make an unproven read an error.")] = False
     min_write: Annotated[int, Key(p.rate, "Make a lower write rate an error.", "RATE")] = 0
     min_read: Annotated[int, Key(p.rate, "Make a lower read rate an error.", "RATE")] = 0
+    max_stall: Annotated[float, Key(p.seconds, "Make a longer stall an error.", "TIME")] = 0.0
     hpc: Annotated[bool, switch("Make MLPerf's gap and structure rules warnings.")] = False
     division: Annotated[
         str,

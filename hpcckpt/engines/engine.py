@@ -129,6 +129,13 @@ class Engine(abc.ABC, Generic[Spec, Held]):
         """
         return []
 
+    def bytes_so_far(self) -> int:
+        """What this process has moved, for the timeline. Another thread asks, during a step.
+
+        Where it stays the same, the kernel's counters of the process are used instead.
+        """
+        return 0
+
     def compresses(self, leaf: Leaf) -> bool:
         """Whether a restore may fetch fewer bytes of this leaf than its shards hold."""
         return False

@@ -7,7 +7,8 @@ import msgspec
 from hpcckpt.workload.layout import Layout
 
 Options = dict[str, bool | int]
-Limit = Literal["client-cpu", "metadata", "slow-node", "storage", "unclear"]  # Of a rate.
+# Of a rate.
+Limit = Literal["stall", "slow-target", "slow-node", "metadata", "client-cpu", "storage", "unclear"]
 
 
 class Package(NamedTuple):

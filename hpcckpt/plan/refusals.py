@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from hpcckpt import text
+from hpcckpt.config.settings import SHORTEST_STALL
 from hpcckpt.engines import ENGINES
 from hpcckpt.engines.jax_common import pinned
 from hpcckpt.errors import InputError
@@ -90,6 +91,11 @@ def _options(plan: Plan) -> None:
         raise InputError(
             f"--train-step {text.duration(settings.train_step)} is not from 5 ms to 2 min; a bare "
             "number is seconds. Write 200ms, for instance."
+        )
+    if 0 < settings.max_stall < SHORTEST_STALL:
+        raise InputError(
+            f"--max-stall {text.duration(settings.max_stall)}: no stall under {SHORTEST_STALL:g} s "
+            "can be told from a slow call. Give that, or more."
         )
     if settings.per_step_interval * (settings.checkpoints - 1) >= settings.walltime:
         raise InputError("the pauses between saves alone outlast --walltime. Raise it.")

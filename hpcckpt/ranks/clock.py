@@ -16,6 +16,7 @@ class Timing(NamedTuple):
     blocking_seconds: float  # Until training could have gone on.
     cpu_seconds: float
     stages: dict[Stage, float]  # They sum to `seconds`.
+    start: float = 0  # By `perf_counter`.
     cores: float = 0  # That the rank may use.
     busy_share: float | None = None  # Of their time, used by any program.
 
@@ -58,4 +59,5 @@ class Clock:
             blocking_seconds=(self._unblocked_at or end) - start,
             cpu_seconds=time.process_time() - self._cpu_at_start,
             stages={stage: ends[stage] - began[stage] for stage in began},
+            start=start,
         )

@@ -83,7 +83,7 @@ class Driver:
         held = engine.prepare_save(
             state.make(engine.written, self.world.rank, self._seed(checkpoint))
         )
-        self.observer.before_save()
+        self.observer.before_save(engine)
 
         training = None
         if loop := self._loop_for(engine):
@@ -95,9 +95,8 @@ class Driver:
             start_time = self._start_clock(Stage.COPY)
             timing, moved = self._finish(self._begin(checkpoint, held))
         self.world.wait_for_all()  # No rank's next task takes CPU or disk from a slower one.
-        figures = Figures.of_rank(timing, moved)
         self._doing("counting the files of", checkpoint, leeway=self.observer.patience)
-        figures = self.observer.after_save(engine, self.path(checkpoint), figures)
+        figures = self.observer.after_save(engine, self.path(checkpoint), timing, moved)
         files, name_patterns = list_together(self.world, self.path(checkpoint))
         if self.world.rank == 0:
             self.folder.list_files(self.path(checkpoint), name_patterns)
@@ -163,8 +162,7 @@ class Driver:
         timing = self._stop_clock()
         self.world.wait_for_all()
         self._doing("probing", checkpoint, reads=True, leeway=self.observer.patience)
-        figures = Figures.of_rank(timing, restored.moved)
-        figures = self.observer.after_restore(engine, before, figures)
+        figures = self.observer.after_restore(engine, before, timing, restored.moved)
 
         self._doing("verifying", checkpoint)
         rank, seed = self.world.rank, self._seed(checkpoint)

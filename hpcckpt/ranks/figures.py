@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hpcckpt.engines.engine import Moved
 from hpcckpt.ranks.clock import Timing
+from hpcckpt.ranks.progress import StepProgress
 from hpcckpt.ranks.targets import StepTargets
 from hpcckpt.records.metadata import Checkpoint, Kind, Step
 from hpcckpt.records.samples import CacheEvidence, NodeSample, sum_if_known
@@ -31,6 +32,7 @@ class Figures(NamedTuple):
     moved: Moved
     cache: CacheEvidence | None = None  # It describes the whole node.
     targets: StepTargets = StepTargets()
+    progress: StepProgress = StepProgress()
 
     @classmethod
     def of_rank(cls, timing: Timing, moved: Moved) -> "Figures":
@@ -76,12 +78,18 @@ class Figures(NamedTuple):
             ),
             cache=parts[0].cache,
             targets=parts[0].targets,
+            progress=parts[0].progress,
         )
 
     def as_sample(self) -> NodeSample:
         seconds = self.own_seconds if self.moved.stages_known else self.seconds
         return NodeSample(
-            seconds, self.moved.bytes, self.moved.direct_bytes, self.cache, self.targets.of_node
+            seconds,
+            self.moved.bytes,
+            self.moved.direct_bytes,
+            self.cache,
+            self.targets.of_node,
+            self.progress.waits,
         )
 
     @property
@@ -121,6 +129,7 @@ def step_of(
         busy_share=None if job.busy_cores is None else round(job.busy_cores / job.cores, 3),
         layout=job.targets.layout,
         targets=job.targets.number_used,
+        progress=job.progress.of_job,
         peak_rank_memory=job.peak_memory,
         logical_bytes=logical_bytes,
         moved_bytes=job.moved.bytes,

@@ -1,18 +1,22 @@
-"""All that a node looks at around a timed step: its caches, its traffic and the files' targets."""
+"""What a node looks at around a timed step: its caches, traffic, targets and progress."""
 
 import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcckpt.engines.engine import AnyEngine
+from hpcckpt.engines.engine import AnyEngine, Moved
 from hpcckpt.ranks.cache import NodeCache, Probe, counts_own_read
+from hpcckpt.ranks.clock import Timing
 from hpcckpt.ranks.figures import Figures
 from hpcckpt.ranks.needed import needed_by_node
 from hpcckpt.ranks.placement import Familiarity
+from hpcckpt.ranks.progress import Trace, gather
+from hpcckpt.ranks.sampler import Sampler
 from hpcckpt.ranks.targets import survey
 from hpcckpt.ranks.traffic import TrafficMeter
 from hpcckpt.ranks.world import World
+from hpcckpt.records.metadata import Kind
 from hpcckpt.records.samples import Eviction
 from hpcckpt.storage.filesystems.base import Traffic
 from hpcckpt.storage.filesystems.kinds import kind_of
@@ -41,12 +45,18 @@ class Observer:
         self._cache = NodeCache(world, self._filesystem, eviction, control)
         self._meter = TrafficMeter(world, mount)
         self._meter.lap()
+        self._sampler = Sampler(control.parent, world.leads_node)
         self.patience = 2 * self._filesystem.tool_patience  # What a call may wait for tools.
 
-    def before_save(self) -> None:
-        self._meter.lap()
+    def close(self) -> None:
+        self._sampler.stop()
 
-    def after_save(self, engine: AnyEngine, path: Path, own: Figures) -> Figures:
+    def before_save(self, engine: AnyEngine) -> None:
+        self._meter.lap()
+        self._follow(engine)
+
+    def after_save(self, engine: AnyEngine, path: Path, timing: Timing, moved: Moved) -> Figures:
+        own = self._with_progress("save", engine, timing, moved)
         # In the write job, the files that a rank would read are those that it has written.
         return self._with_targets(own, self._meter.lap(), lambda: engine.files_to_read(path))
 
@@ -60,9 +70,13 @@ class Observer:
         if probe:  # What it has fetched is no part of the restore.
             self._meter.lap()
         self._world.wait_for_all()
+        self._follow(engine)
         return BeforeRestore(list_files, familiarity, probe, self._cache.fetched_so_far())
 
-    def after_restore(self, engine: AnyEngine, before: BeforeRestore, own: Figures) -> Figures:
+    def after_restore(
+        self, engine: AnyEngine, before: BeforeRestore, timing: Timing, moved: Moved
+    ) -> Figures:
+        own = self._with_progress("restore", engine, timing, moved)
         fetched = self._cache.fetched_since(before.fetched_so_far)
         probe = before.probe or self._cache.probe(before.list_files())
         # Only now, so that all that the probe has found in the cache has been counted.
@@ -71,6 +85,20 @@ class Observer:
             probe, before.probe is not None, before.familiarity, needed, fetched, traffic
         )
         return self._with_targets(own._replace(cache=evidence), traffic, before.list_files)
+
+    def _follow(self, engine: AnyEngine) -> None:
+        """The sampler goes on between steps, since storage may stall a deletion as well."""
+        self._sampler.count_of_engine = engine.bytes_so_far
+        self._sampler.start()
+        self._first_counters = self._sampler.sample().counters
+
+    def _with_progress(
+        self, kind: Kind, engine: AnyEngine, timing: Timing, moved: Moved
+    ) -> Figures:
+        trace = Trace(self._sampler.take(), self._first_counters)
+        is_direct = moved.direct_bytes > 0 or (engine.spec.uses_o_direct and not moved.bytes)
+        found = gather(self._world, trace, timing.start, timing.seconds, kind, is_direct)
+        return Figures.of_rank(timing, moved)._replace(progress=found)
 
     def _shows_in_counters(self, engine: AnyEngine) -> bool:
         """Whether the bytes of files of the size that it writes do."""

@@ -81,6 +81,7 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
         guard.take_signals()
         guard.doing(f"trying the cache probes in {folder.path.parent}", check_limit)
         observer = Observer(world, folder.mark, Eviction(plan.settings.evict), opened.striping)
+        held.callback(observer.close)
         of_nodes = world.by_node(start_up, _slowest)
         if recorder:
             recorder.started(device, _slowest(of_nodes))

@@ -79,6 +79,15 @@ class TrainingSteps(msgspec.Struct, frozen=True, kw_only=True):
     trace: list[TracedStep] = []  # For a plot. Only the first checkpoints have one.
 
 
+class Progress(NamedTuple):
+    """How one step's bytes moved over its time."""
+
+    source: Literal["engine", "node"]  # Its own counts, or the kernel's for the node's ranks.
+    # What had moved after each of several equal parts of its time, except the last.
+    shares: tuple[float, ...] = ()
+    has_waits: bool = True  # Every node could see whether storage held its ranks.
+
+
 class Step(msgspec.Struct, frozen=True, kw_only=True):
     """One save or restore of one checkpoint, over all ranks."""
 
@@ -104,6 +113,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     fetched_bytes: int | None = None
     verified: bool | None = None
     training: TrainingSteps | None = None
+    progress: Progress | None = None
     checksum: int = 0
 
     @property

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+SHORTEST_WAIT = 1.0  # That a node records.
+
 
 class Eviction(enum.StrEnum):
     """How a node tried to empty its page cache. Files store the position in this list."""
@@ -57,6 +59,14 @@ class TargetUse(NamedTuple):
     request_seconds: float | None = None  # Summed over the requests, where the client counts them.
 
 
+class Wait(NamedTuple):
+    """A time in which storage held one of a node's ranks, and the node moved almost nothing."""
+
+    start: float  # From the start of the step. Negative for one between it and the step before.
+    seconds: float
+    done: float  # The share of the node's bytes that had moved by then.
+
+
 class NodeSample(NamedTuple):
     """One node's part in one step."""
 
@@ -65,6 +75,7 @@ class NodeSample(NamedTuple):
     direct_bytes: int  # Of those, with O_DIRECT.
     cache: CacheEvidence | None = None  # Of a restore.
     targets: Sequence[TargetUse] = ()  # Slowest first; a sample, if there are many.
+    waits: Sequence[Wait] = ()  # Longest first.
 
 
 _EVICTIONS = list(Eviction)
@@ -93,6 +104,7 @@ class _Columns(msgspec.Struct, omit_defaults=True):
     on_node_disk: list[bool | None] = []
     network: list[Network | None] = []
     targets: list[Sequence[TargetUse]] = []
+    waits: list[Sequence[Wait]] = []
 
 
 # These have a column of their own name, which is left out where all nodes have the default.
@@ -112,8 +124,9 @@ def encode_samples(samples: Sequence[NodeSample]) -> bytes:
         for name in _AS_THEY_ARE
         if any(getattr(cache, name) != CacheEvidence._field_defaults[name] for cache in caches)
     }
-    if any(sample.targets for sample in samples):
-        more["targets"] = [sample.targets for sample in samples]
+    for name in ("targets", "waits"):
+        if any(column := [getattr(sample, name) for sample in samples]):
+            more[name] = column
     columns = _Columns(
         **more,
         seconds=[round(sample.seconds, 6) for sample in samples],
@@ -140,9 +153,9 @@ def decode_samples(content: bytes) -> list[NodeSample]:
 
     columns = msgspec.json.decode(content, type=_Columns)
     figures = (columns.seconds, columns.moved, columns.direct)
-    targets = columns.targets or repeat(())
+    lists = columns.targets or repeat(()), columns.waits or repeat(())
     if not columns.probed:
-        return list(map(NodeSample, *figures, repeat(None), targets))
+        return list(map(NodeSample, *figures, repeat(None), *lists))
     caches = map(
         CacheEvidence,
         columns.probed,
@@ -159,7 +172,7 @@ def decode_samples(content: bytes) -> list[NodeSample]:
             for name in _AS_THEY_ARE
         ),
     )
-    return list(map(NodeSample, *figures, caches, targets))
+    return list(map(NodeSample, *figures, caches, *lists))
 
 
 def sum_if_known(counts: Iterable[int | None]) -> int | None:

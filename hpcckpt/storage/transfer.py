@@ -56,6 +56,9 @@ Part = TypeVar("Part", _Write, Read)
 class Transfer:
     """One save or restore. It counts the bytes of arrays that went each way."""
 
+    bytes_of_all = 0  # In this process.
+    _lock_of_all = threading.Lock()
+
     def __init__(
         self, options: IoOptions | None = None, begin_stage: BeginStage = lambda _: None
     ) -> None:
@@ -253,6 +256,8 @@ class Transfer:
         with self._lock:
             self.bytes += nbytes
             self.direct_bytes += nbytes if self._thread.was_direct else 0
+        with Transfer._lock_of_all:
+            Transfer.bytes_of_all += nbytes
 
     @contextlib.contextmanager
     def _opened(self, path: Path, flags: int) -> Iterator[int]:

@@ -69,7 +69,7 @@ def collect(folder: Folder, mtbf: int = 0, has_no_jobs: bool = False) -> Collect
 
 
 def _files_of(run: JudgedRun, report: Report) -> dict[Path, str]:
-    folder, page = Path(run.run_dir), run_page.page(report)
+    folder, page = Path(run.run_dir), run_page.page(report, run.featured)
     return _files(folder, report, [run], page) | {folder / "report.md": as_markdown(page)}
 
 

@@ -31,6 +31,7 @@ OTHER = {
     "stripe_count": "4",
     "stripe_size": "4MiB",
     "ost_pool": "flash",
+    "max_stall": "5s",
     "model": "maxtext:qwen3-0.6b",
     "size": "3MiB",
     "size_per_node": "3MiB",

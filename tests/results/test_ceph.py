@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.ranks.test_stalls import ENGINES, check_freezes, freezing
 from tests.slurm_cluster import skip_without
 from tests.support import (
     ALL_ENGINES,
@@ -120,3 +121,13 @@ def test_a_lone_node_that_may_read_its_own_cache_is_warned_of_before_it_is_queue
     study = ceph.sh(f"hpcckpt study {options} --vary nodes=1,2 --run-dir study")
     ceph.sh("hpcckpt cancel study").expect(0)
     study.expect(0, "Warning: nodes=1: CephFS", warning)
+
+
+def test_a_stopped_server_is_a_stall(ceph):
+    osd = f"$(<{ceph.folder}/ceph/osd.pid)"
+    python = python_with(freezing("restoring", f"kill -STOP {osd}", f"kill -CONT {osd}"))
+    options = f"--engine {ENGINES} --size 8MiB --checkpoints 2 --nodes 1"
+    ceph.render(f"{options} --checkpoint-folder {ceph.folder}/cephfs --python {python}")
+    ceph.run_on("n1", "write")
+    ceph.run_on("n2", "read")
+    check_freezes(collected("run"), "read")

@@ -73,6 +73,9 @@ class Orbax(JaxTree[OrbaxSpec]):
         moved = internals.file_bytes("read") - before
         return Restored(Moved(moved, stages_known=own_io.is_set()), self.shards_of(tree))
 
+    def bytes_so_far(self) -> int:
+        return internals.file_bytes("read") + internals.file_bytes("written")
+
     @property
     def reads_files(self) -> bool:
         in_first_replica = self.reading.devices(self.ranks.rank)[0] < self.reading.shards

@@ -30,6 +30,9 @@ class OrbaxDirect(JaxTree[OrbaxDirectSpec]):
         tree = jax.block_until_ready(self._checkpointer.restore(path, target, pad=self.pads))
         return Restored(self._moved, self.shards_of(tree))
 
+    def bytes_so_far(self) -> int:
+        return Transfer.bytes_of_all
+
     def files_to_read(self, path: Path) -> list[Path]:
         return self.chunk_files(path)
 

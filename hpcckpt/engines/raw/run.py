@@ -47,6 +47,9 @@ class Raw(FilePerRank[RawSpec]):
         transfer.read(reads)
         return Restored(Moved(transfer.bytes, transfer.direct_bytes), target.items())
 
+    def bytes_so_far(self) -> int:
+        return Transfer.bytes_of_all
+
     @property
     def _io(self) -> IoOptions:
         spec = self.spec

@@ -69,7 +69,48 @@ class Columns:
     charts: Mapping[str, Sequence[Series]]  # By title.
 
 
-Block = Table | Facts | Paragraph | Code | Figure | Bars | Columns
+class Line(NamedTuple):
+    label: str
+    colour: str
+    start: float
+    step: float  # From one value to the next.
+    values: Sequence[float | None]  # None is a gap.
+
+
+class Band(NamedTuple):
+    start: float
+    length: float
+    label: str
+
+
+class TimeChart(NamedTuple):
+    """Times are in seconds."""
+
+    lines: Sequence[Line]
+    bands: Sequence[Band]
+    target: float  # Zero is none.
+    origin: str  # What time 0 is.
+
+
+@dataclass(frozen=True)
+class OverTime:
+    """Charts side by side, which the browser draws."""
+
+    charts: Mapping[str, TimeChart]  # By title.
+
+
+class HeatMap(NamedTuple):
+    ratios: Sequence[float]  # Of each cell's time to the usual one.
+    names: Sequence[str]  # Of each cell; none if there are very many.
+    caption: str
+
+
+@dataclass(frozen=True)
+class HeatMaps:
+    charts: Mapping[str, HeatMap]  # By title.
+
+
+Block = Table | Facts | Paragraph | Code | Figure | Bars | Columns | OverTime | HeatMaps
 
 
 @dataclass(frozen=True)
@@ -77,7 +118,8 @@ class Section:
     heading: str  # A terminal leaves it out.
     blocks: Sequence[Block]
     on_page_only: bool = False
-    is_folded: bool = False
+    is_folded: bool = False  # On a page.
+    is_minor: bool = False  # Markdown, which cannot fold, leaves it out.
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,16 @@ import functools
 import jinja2
 
 from hpcckpt import data_folder
+from hpcckpt.results.document import geometry
 from hpcckpt.results.document.blocks import Document, Figure
 
 
 def as_html(document: Document) -> str:
     return _template().render(
-        document=document, as_svg=as_svg, kind_of=lambda block: type(block).__name__
+        document=document,
+        as_svg=as_svg,
+        kind_of=lambda block: type(block).__name__,
+        geometry=geometry,
     )
 
 

@@ -1,4 +1,4 @@
-"""A document as Markdown. Figures, and the sections that a page folds away, are left out."""
+"""A document as Markdown. Figures, and minor sections, are left out."""
 
 import re
 import textwrap
@@ -10,7 +10,7 @@ def as_markdown(document: Document) -> str:
     parts = [f"# hpcckpt: {document.verdict}", *map(_escaped, document.lead)]
     for section in document.sections:
         blocks = list(filter(None, map(_block, section.blocks)))
-        if blocks and not section.is_folded:
+        if blocks and not section.is_minor:
             parts += [section.heading and f"## {_escaped(section.heading)}", *blocks]
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -16,9 +16,11 @@ from hpcckpt.results.judged.cures import better_striping, larger_size, without_n
 from hpcckpt.results.judged.run import Cause, JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.statements import Cure, Statement
 from hpcckpt.results.measured.timings import Timings
+from hpcckpt.storage.filesystems.striping import target_name
 from hpcckpt.storage.stages import Stage
 
-_SLOW_NODES_SHARE = 0.3  # Of a step.
+_STALLS_SHARE = 0.05  # Of a phase. Less leaves its rate to be explained by something else.
+_SLOW_NODES_SHARE = 0.3  # Of a step. It holds for targets too.
 _MANY_FILES, _TINY_FILE = 1000, 256 * 2**10
 _NEAR = 0.8  # Of two rates, the lower is at least this share of the higher.
 _ABOVE_THE_CEILING = 1.05  # An engine that is faster than this shows that there was no limit.
@@ -108,6 +110,29 @@ def _more_nodes(case: Case, purpose: str) -> list[Cure]:
         return []
     name = "nodes" if case.phase == "write" else "read_nodes"
     return [Cure({name: 2 * case.run.asked.layouts[case.phase].nodes}, purpose)]
+
+
+@_rule
+def _stall(case: Case) -> Cause | None:
+    stalls = [each for each in case.variant.phase(case.phase).stalls if each.timed_seconds]
+    seconds = sum(each.timed_seconds for each in stalls)
+    share = seconds / sum(case.timings.seconds)
+    if share < _STALLS_SHARE:
+        return None
+    words = "{stalls:count stall} took {seconds:duration}, {share:.0%} of the time of all {step}s."
+    return case.cause("stall", words, stalls=len(stalls), seconds=seconds, share=share)
+
+
+@_rule
+def _slow_target(case: Case) -> Cause | None:
+    targets = case.variant.phase(case.phase).targets
+    share = targets.cost_seconds / case.seconds
+    if not targets.slow or share < _SLOW_NODES_SHARE:
+        return None
+    words = "the ranks waited for {targets:some} during about {share:.0%} of each {step}."
+    return case.cause(
+        "slow-target", words, targets=list(map(target_name, targets.slow)), share=share
+    )
 
 
 @_rule

@@ -15,7 +15,7 @@ from hpcckpt.results.judged.run import JudgedRun, JudgedVariant
 from hpcckpt.results.judged.statements import Cure, Statement
 from hpcckpt.results.judged.targets import targets_of
 from hpcckpt.results.judged.verdict import Answer, Finding, Severity, errors_first
-from hpcckpt.storage.filesystems.striping import UNKNOWN, departures, describe
+from hpcckpt.storage.filesystems.striping import UNKNOWN, departures, describe, target_name
 
 MEMORY_MULTIPLE = 3
 MOST_PADDING = 0.05
@@ -332,6 +332,10 @@ def below_target(run: JudgedRun) -> Found:
             below = [Statement(words, name=each.variant, rate=each.measured) for each in own]
             words = "the {phase} must reach {target:figure} GiB/s (--min-{phase}): {below:some}."
             yield "error", Statement(words, phase=phase, target=own[0].limit, below=below)
+    if own := [each for each in missed if each.setting == "max_stall"]:
+        words = "a stall lasted {longest:duration}, and --max-stall allows {target:duration}."
+        longest = max(each.measured or 0 for each in own)
+        yield "error", Statement(words, target=own[0].limit, longest=longest)
 
 
 @check
@@ -347,6 +351,65 @@ def unproven_target(run: JudgedRun) -> Found:
             "{target:figure} GiB/s (--min-read). A cold read would."
         )
         yield "error", Statement(words, variants=[e.variant for e in reads], target=reads[0].limit)
+    if run.measured.read and any(each.setting == "max_stall" for each in open_ones):
+        phases = [phase for variant in run.variants for phase in variant.phases]
+        words = "these nodes did not record their waits for storage, so --max-stall cannot be met."
+        if all(phase.has_timeline for phase in phases):
+            words = (
+                "a node waited {longest:duration} for one call, which is over --max-stall. It may "
+                "be a stall, or a large call on slow storage, or a deletion between checkpoints."
+            )
+        yield "error", Statement(words, longest=max(each.longest_other_wait for each in phases))
+
+
+@check
+def stall(run: JudgedRun) -> Found:
+    """Once for the run, with the longest first."""
+    found = [(each, v, phase) for v in run.variants for phase in v.phases for each in phase.stalls]
+    if not found:
+        return
+    longest, variant, phase = max(found, key=lambda each: each[0].seconds)
+    words = (
+        "storage stalled for {seconds:duration} from {start_time:time}, {when} checkpoint "
+        "{checkpoint} ({variant}), on {hosts:some}."
+    )
+    words += " That is the longest of {stalls:,} stalls." * (len(found) > 1)
+    verb = "saving" if phase is variant.write else "restoring"
+    yield (
+        "warning",
+        Statement(
+            words,
+            advice="Look in the servers' and the network's logs for that time.",
+            seconds=longest.seconds,
+            start_time=longest.start_time,
+            when=f"{'while' if longest.timed_seconds else 'before'} {verb}",
+            checkpoint=longest.checkpoint,
+            variant=variant.name,
+            hosts=longest.nodes,
+            stalls=len(found),
+        ),
+    )
+
+
+@check
+def slow_target(run: JudgedRun) -> Found:
+    """Once for each phase, of the variant that it cost the most."""
+    for phase in PHASES:
+        held_up = [each for each in run.variants if each.phase(phase).targets.slow]
+        for variant in sorted(held_up, key=lambda v: -v.phase(phase).targets.cost_seconds)[:1]:
+            targets = variant.phase(phase).targets
+            words = (
+                "{targets:some} took " + "up to " * (len(targets.slow) > 1) + "{ratio:.1f} times "
+                "as long to {phase} as the other OSTs. That cost {variant} about "
+                "{seconds:duration} a checkpoint."
+            )
+            figures: dict[str, object] = {
+                "targets": list(map(target_name, targets.slow)),
+                "phase": phase,
+            }
+            figures |= {"ratio": targets.ratios[targets.slow[0]], "seconds": targets.cost_seconds}
+            advice = "Check its disks, its server and its load."
+            yield "warning", Statement(words, (), advice, variant=variant.name, **figures)
 
 
 @check

@@ -11,6 +11,8 @@ from hpcckpt.results.judged.final_read import read_is_final
 from hpcckpt.results.judged.notes import background_on, caveats_on
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.slow_nodes import node_times
+from hpcckpt.results.judged.slow_targets import target_times
+from hpcckpt.results.judged.stalls import judge_waits
 from hpcckpt.results.judged.verdict import Verdict
 from hpcckpt.results.measured.asked import Asked
 from hpcckpt.results.measured.run import MeasuredRun, Variant
@@ -43,9 +45,17 @@ def _variant(
     def judged(timings: Timings, phase: Phase | None = None) -> JudgedPhase:
         own, most = timings.headline, ceiling and phase and getattr(ceiling, phase).headline
         timed = timings.timed if timings.is_whole else ()
-        nodes = node_times(timed, tests_of_each_node=len(PHASES) * len(run.variants))
-        share_of_raw = own / most if own and most else None
-        return JudgedPhase(timings.without_samples(), nodes, share_of_raw=share_of_raw)
+        tests = len(PHASES) * len(run.variants)
+        targets, waits = target_times(timed, tests), judge_waits(timings.timed)
+        return JudgedPhase(
+            timings.without_samples(),
+            node_times(timed, tests, {*targets.slow, *targets.confounded}),
+            share_of_raw=own / most if own and most else None,
+            stalls=waits.stalls,
+            has_timeline=waits.are_known,
+            longest_other_wait=waits.longest_other,
+            targets=targets,
+        )
 
     in_loop = None
     if variant.in_loop:

@@ -4,11 +4,13 @@ import math
 import statistics
 from collections.abc import Iterator
 
+from hpcckpt.config.settings import SHORTEST_STALL
 from hpcckpt.plan.plan import MAX_GAP, PHASES
 from hpcckpt.results.judged import interval, significance
 from hpcckpt.results.judged.cures import larger_size
 from hpcckpt.results.judged.run import JudgedRun
 from hpcckpt.results.judged.statements import Cure, Statement, too_noisy
+from hpcckpt.storage.filesystems.striping import target_name
 
 _OVERHEAD_SECONDS = 1.0  # Below this, a save is mostly fixed costs.
 _USUAL_STEP = 0.1
@@ -20,13 +22,14 @@ def caveats_on(run: JudgedRun) -> list[Statement]:
     rules = [_on_mlperf, _on_a_second_read, _on_two_releases, _on_buffering_asked_for]
     if run.verdict.is_sound and not run.measured.mlperf:
         rules += [_on_a_narrow_ceiling, _on_the_ceiling]
+        rules += [_on_a_node_or_its_target, _on_a_lone_wait]
         rules += [_on_a_doubtful_node, _on_rehearsals, _on_training, _on_intervals]
     return [note.allowed_by(run.asked) for rule in rules for note in rule(run)]
 
 
 def background_on(run: JudgedRun) -> list[Statement]:
     """Those that only a page has room for."""
-    rules = [_on_what_cold_means, _on_usual_buffering, _on_short_saves]
+    rules = [_on_what_cold_means, _on_no_timeline, _on_usual_buffering, _on_short_saves]
     return [note.allowed_by(run.asked) for rule in rules for note in rule(run)]
 
 
@@ -149,6 +152,36 @@ def _on_a_doubtful_node(run: JudgedRun) -> Notes:
         doubt = too_noisy("tell that from chance", nodes.checkpoints_needed, run.asked)
         words = "{host} took {ratio:.1f} times as long as the other nodes. {doubt}"
         yield Statement(words, host=nodes.slowest, ratio=nodes.ratio, doubt=doubt)
+
+
+def _on_a_node_or_its_target(run: JudgedRun) -> Notes:
+    found = {index for v in run.variants for each in v.phases for index in each.targets.confounded}
+    if found:
+        words = (
+            "{targets:some} and the node that used it were slow together in every checkpoint, so "
+            "either may be the cause."
+        )
+        cure = Cure({"stripe_count": -1}, "so that every node uses every OST")
+        yield Statement(words, [cure], targets=list(map(target_name, sorted(found))))
+
+
+def _on_a_lone_wait(run: JudgedRun) -> Notes:
+    lone = [each for v in run.variants for each in v.phases if len(each.timings.seconds) == 1]
+    longest = max((each.longest_other_wait for each in lone), default=0)
+    if longest >= SHORTEST_STALL and not run.verdict.has("unproven_target"):
+        words = (
+            "A node waited {seconds:duration} for one call. One checkpoint cannot tell whether "
+            "that was a stall."
+        )
+        yield Statement(words, [Cure({"checkpoints": 3})], seconds=longest)
+
+
+def _on_no_timeline(run: JudgedRun) -> Notes:
+    phases = [each for v in run.variants for each in v.phases if each.timings.timed]
+    if not all(step.progress for each in phases for step in each.timings.steps):
+        yield Statement("This run has no timeline, since an earlier release recorded it.")
+    elif not all(each.has_timeline for each in phases):
+        yield Statement("Stalls are unknown: these nodes do not show what their ranks wait for.")
 
 
 def _on_short_saves(run: JudgedRun) -> Notes:

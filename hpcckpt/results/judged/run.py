@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -11,6 +11,8 @@ from hpcckpt.plan.plan import Phase
 from hpcckpt.results.judged.cold import ColdVerdict
 from hpcckpt.results.judged.interval import Interval
 from hpcckpt.results.judged.slow_nodes import NodeTimes
+from hpcckpt.results.judged.slow_targets import TargetTimes
+from hpcckpt.results.judged.stalls import Stall
 from hpcckpt.results.judged.statements import Statement
 from hpcckpt.results.judged.verdict import Verdict
 from hpcckpt.results.measured.asked import Asked
@@ -36,6 +38,10 @@ class JudgedPhase:
     cold_cure: Statement | None = None
     cause: Cause | None = None
     share_of_raw: float | None = None
+    stalls: Sequence[Stall] = ()
+    has_timeline: bool = False  # So its stalls are known.
+    longest_other_wait: float = 0  # For storage, which is not known to be a stall.
+    targets: TargetTimes = field(default_factory=TargetTimes)
 
     @property
     def cache(self) -> str:
@@ -61,6 +67,10 @@ class JudgedVariant:
 
     def phase(self, name: Phase) -> JudgedPhase:
         return self.write if name == "write" else self.read
+
+    @property
+    def phases(self) -> list[JudgedPhase]:
+        return [each for each in (self.write, self.read, self.in_loop) if each]
 
 
 class Placing(msgspec.Struct, frozen=True):

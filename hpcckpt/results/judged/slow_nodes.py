@@ -1,20 +1,22 @@
 """Each node's part in a phase, and which nodes held it up."""
 
+import array
 import statistics
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple, TypeVar
 
 from hpcckpt.results.judged import significance
 from hpcckpt.results.measured.timings import TimedStep
 
-_SLOW = 1.25  # Times the other nodes' seconds.
-_LEAST_COST = 0.1  # Seconds of each step. Less is within the jitter of a barrier.
+SLOW = 1.25  # Times the other nodes' seconds.
+LEAST_COST = 0.1  # Seconds of each step. Less is within the jitter of a barrier.
 _WORTH_A_DOUBT = 2.0  # A node that seems this slow is named even if the test cannot tell.
 _LIKE_SHARE = 0.85  # A node that moved less than this of the most had an easier task.
 # A node with less than this of the slowest one's delay was done long before, and held nothing up.
 _SHARE_OF_THE_DELAY = 0.5
 _SLOW_IN_ANY_CASE = 3.0  # It would hold up the next run, without the slowest one.
 _NODES_LISTED = 100
+Name = TypeVar("Name")  # Of a node, or of a target.
 
 
 class NodeSeconds(NamedTuple):
@@ -29,53 +31,63 @@ class NodeTimes(NamedTuple):
     ratio: float = 1  # Of its time to the other nodes'.
     cost_seconds: float = 0  # What these nodes added to a step.
     checkpoints_needed: int = 0  # To tell that from chance.
+    of_all: Sequence[float] = ()  # Every node's mean seconds, in the order of their names.
 
 
-def node_times(timed: Sequence[TimedStep], tests_of_each_node: int) -> NodeTimes:
+def node_times(
+    timed: Sequence[TimedStep], tests_of_each_node: int, slow_targets: Set[int] = frozenset()
+) -> NodeTimes:
+    """A node is not tested in a step in which it used one of the slow targets."""
     seconds: dict[str, list[float]] = {}
     for each in timed:
         for node, sample in zip(each.hosts, each.samples, strict=True):
             if sample.moved_bytes:
                 seconds.setdefault(node.host, []).append(sample.seconds)
     means = [NodeSeconds(host, sum(own) / len(own)) for host, own in seconds.items()]
+    of_all = array.array("f", [mean.seconds for mean in sorted(means)])
     means.sort(key=lambda node: node.seconds, reverse=True)
 
-    steps = [peers for peers in map(_peers, timed) if len(peers) > 1]
-    found = _test_slow_ones(steps, len(means) * tests_of_each_node)
+    steps = [peers for each in timed if len(peers := _peers(each, slow_targets)) > 1]
+    found = slow_ones(steps, len(means) * tests_of_each_node)
     delays = {host: each.ratio - 1 for host, each in found.items() if each.is_longer}
     least = min(_SHARE_OF_THE_DELAY * max(delays.values(), default=0), _SLOW_IN_ANY_CASE - 1)
     slow = [host for host, delay in delays.items() if delay >= least]
     doubtful = [host for host, difference in found.items() if difference.ratio >= _WORTH_A_DOUBT]
     hosts = slow or doubtful[:1]
-    if not hosts or (cost := _cost(steps, set(hosts))) < _LEAST_COST:
-        return NodeTimes(_sample(means))
+    if not hosts or (cost := _cost(steps, set(hosts))) < LEAST_COST:
+        return NodeTimes(_sample(means), of_all=of_all)
     slowest = found[hosts[0]]
     needed = 0 if slow else slowest.needed()
-    return NodeTimes(_sample(means), slow, hosts[0], slowest.ratio, cost, needed)
+    return NodeTimes(_sample(means), slow, hosts[0], slowest.ratio, cost, needed, of_all)
 
 
-def _peers(timed: TimedStep) -> dict[str, float]:
+def _peers(timed: TimedStep, slow_targets: Set[int]) -> dict[str, float]:
     """The seconds of the nodes that had a like task."""
     least = _LIKE_SHARE * max(sample.moved_bytes for sample in timed.samples)
     pairs = zip(timed.hosts, timed.samples, strict=True)
-    return {node.host: sample.seconds for node, sample in pairs if sample.moved_bytes >= least}
+    return {
+        node.host: sample.seconds
+        for node, sample in pairs
+        if sample.moved_bytes >= least
+        and not (slow_targets and any(use.target in slow_targets for use in sample.targets))
+    }
 
 
-def _test_slow_ones(
-    steps: list[dict[str, float]], comparisons: int
-) -> dict[str, significance.Difference]:
+def slow_ones(
+    steps: Sequence[Mapping[Name, float]], comparisons: int
+) -> dict[Name, significance.Difference]:
     """Slowest first. Each time is held against its own step, since drift hits all nodes alike."""
-    relative: dict[str, list[float]] = {}
+    relative: dict[Name, list[float]] = {}
     for peers in steps:
         # For a node in the slower half, this is the median of the others.
         others = statistics.median(sorted(peers.values())[:-1])
         for host, seconds in peers.items():
             relative.setdefault(host, []).append(max(seconds, 1e-6) / max(others, 1e-6))
-    by_count: dict[int, list[str]] = {}  # A relaunch may have run on other nodes.
+    by_count: dict[int, list[Name]] = {}  # A relaunch may have run on other nodes.
     for host, own in relative.items():
-        if max(own) >= _SLOW and significance.typical(own) >= _SLOW:
+        if max(own) >= SLOW and significance.typical(own) >= SLOW:
             by_count.setdefault(len(own), []).append(host)
-    found: dict[str, significance.Difference] = {}
+    found: dict[Name, significance.Difference] = {}
     for count, hosts in by_count.items():
         rows = [relative[host] for host in hosts]
         found.update(

@@ -19,7 +19,7 @@ class Target(NamedTuple):
 
 
 def targets_of(run: JudgedRun) -> list[Target]:
-    return list(_rates(run))
+    return [*_rates(run), *_stalls(run)]
 
 
 def _rates(run: JudgedRun) -> Iterator[Target]:
@@ -32,3 +32,14 @@ def _rates(run: JudgedRun) -> Iterator[Target]:
             answer = Answer.PASS if rate and not phase.is_upper_bound else Answer.CANNOT_TELL
             answer = Answer.FAIL if rate and rate < least else answer
             yield Target(f"min_{name}", variant.name, least, rate, "GiB/s", answer)
+
+
+def _stalls(run: JudgedRun) -> Iterator[Target]:
+    """A longer wait that may not have been a stall neither meets the target nor misses it."""
+    most = run.asked.settings.max_stall
+    for variant in run.variants if most else ():
+        longest = max((s.seconds for phase in variant.phases for s in phase.stalls), default=0)
+        is_known = all(p.has_timeline and p.longest_other_wait <= most for p in variant.phases)
+        answer = Answer.FAIL if longest > most else Answer.PASS if is_known else Answer.CANNOT_TELL
+        measured = None if answer is Answer.CANNOT_TELL else longest
+        yield Target("max_stall", variant.name, most, measured, "s", answer)

@@ -61,7 +61,8 @@ class Verdict(NamedTuple):
     @property
     def bearing_on_rates(self) -> list[Finding]:
         """The errors, and the warnings that may explain why a rate differs from another run's."""
-        checks = ("overlapping_run", "slow_node", "cold_read", "node_count", "striping")
+        checks = {"overlapping_run", "stall", "slow_node", "slow_target", "cold_read"}
+        checks |= {"node_count", "striping"}
         return [each for each in self.findings if each.severity == "error" or each.check in checks]
 
     @property

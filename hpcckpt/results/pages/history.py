@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hpcckpt import text
 from hpcckpt.results.document.blocks import (
@@ -13,26 +14,34 @@ from hpcckpt.results.document.blocks import (
     without_empty_columns,
 )
 from hpcckpt.results.judged.differences import shown
-from hpcckpt.results.pages.sections import figure
+from hpcckpt.results.pages.sections import figure, targets
 from hpcckpt.results.worded.schema import HistoryReport, HistoryRun
 
-_MOST_TRENDS, _MOST_CHANGES = 12, 10
+_MOST_TRENDS, _MOST_CHANGES, _MOST_UNFOLDED = 12, 10, 30
+_GATES_ANSWER = {0: "PASS", 1: "FAIL", 3: "CANNOT TELL"}
 
 
 def document(trend: HistoryReport) -> Document:
     names = [f"Workload {number}: {name}" for number, name in enumerate(trend.workloads, 1)]
     numbers = range(1, min(len(names), _MOST_TRENDS) + 1)
     entries = [[run for run in trend.runs if run.workload_number == n] for n in numbers]
+    trends = list(map(_trend, names, entries))
+    started = [run for run in trend.runs if run.start_time]
+    newest = targets([(each.variant, each) for run in started[-1:] for each in run.targets])
     parts = [
+        replace(newest, on_page_only=True),
+        *trends[:1],
         Section("The newest run", paragraphs(trend.judgement), on_page_only=True),
-        *map(_trend, names, entries),
-        Section("Runs", [Table(_rows(trend))]),
+        *trends[1:],
+        Section("Runs", [Table(_rows(trend))], is_folded=len(trend.runs) > _MOST_UNFOLDED),
         Section("", paragraphs(names)),
         Section("Runs that cannot be read", paragraphs(trend.unreadable)),
         Section("", paragraphs(trend.judgement)),
     ]
-    lead = f"{text.count(len(trend.runs), 'run')} below {trend.folder}"
-    return Document("History", [lead], trend.exit_code, parts)
+    lead = [f"{text.count(len(trend.runs), 'run')} below {trend.folder}"]
+    lead += [f"The newest run by itself: {run.in_a_table}" for run in started[-1:]]
+    heading = _GATES_ANSWER[trend.exit_code] if trend.judgement else "History"
+    return Document(heading, lead, trend.exit_code, parts)
 
 
 def _rows(trend: HistoryReport) -> Rows:

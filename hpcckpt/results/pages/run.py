@@ -1,8 +1,11 @@
 """One run: a summary for the terminal, and the whole page."""
 
+from dataclasses import replace
+
 from hpcckpt import text
 from hpcckpt.config.settings import KEYS, flag, typed_form
 from hpcckpt.results.document.blocks import (
+    Block,
     Document,
     Labelled,
     Section,
@@ -11,9 +14,10 @@ from hpcckpt.results.document.blocks import (
     facts,
     paragraphs,
 )
-from hpcckpt.results.pages import run_bars, run_facts
-from hpcckpt.results.pages.run_tables import detail_rows, headline_table, ranking_rows, target_rows
-from hpcckpt.results.pages.sections import figure
+from hpcckpt.results.judged.run import JudgedVariant
+from hpcckpt.results.pages import run_bars, run_facts, run_pictures
+from hpcckpt.results.pages.run_tables import detail_rows, headline_table, ranking_rows
+from hpcckpt.results.pages.sections import figure, targets
 from hpcckpt.results.worded.schema import Report
 from hpcckpt.results.worded.sentences import words
 
@@ -39,7 +43,7 @@ def summary(report: Report) -> Document:
     lines += _findings(report) + [("note", note) for note in report.caveats]
     sections = [
         Section("", [headline_table(report)]),
-        Section("", _targets(report)),
+        _targets(report),
         Section("", facts(lines)),
         Section("", code(report.next_command and f"Next: {report.next_command}")),
     ]
@@ -53,40 +57,45 @@ def summary(report: Report) -> Document:
     return Document(report.headline, [report.workload], report.exit_code, sections)
 
 
-def page(report: Report) -> Document:
+def page(report: Report, featured: JudgedVariant | None) -> Document:
+    """`featured` has every node's time, of which the report has only a sample."""
+    results = report.results
     rates = [headline_table(report), *facts(run_facts.below_the_table(report))]
     ior = [*paragraphs([_ABOUT_IOR], True), *code(report.ior_command)] if report.ior_command else []
+    evidence = run_facts.cache_evidence(results) + run_facts.metadata_cache(results)
     sections = [
-        Section("", _targets(report)),
+        _targets(report),
+        Section("", run_pictures.timeline(report) or _checkpoints(report)),
         Section("The end of the log", code("\n".join(report.log_tail))),
         Section("Next", code(report.next_command)),
         *_tuning(report),
         Section("Rates" if report.tuning else "", [*rates, *paragraphs(report.notes, True)]),
         Section("Findings", facts(_findings(report)) or paragraphs(["None."])),
-        Section(
-            "What limited the rates",
-            facts(run_facts.limits(report.results, True, only_known=False)),
-        ),
-        *_figures(report),
-        Section(
-            "Were the reads cold?",
-            facts(
-                run_facts.cache_evidence(report.results) + run_facts.metadata_cache(report.results)
-            ),
-        ),
+        Section("What limited the rates", facts(run_facts.limits(results, True, only_known=False))),
+        *_figures(report, featured),
+    ]
+    folded = [
+        Section("Were the reads cold?", facts(evidence)),
         Section("The machine", facts(run_facts.of_machine(report))),
         _details(report),
         *_settings(report),
         Section(f"To repeat run {report.run_id}", code(report.repeat_command, report.command)),
         Section("The same I/O with IOR", ior),
     ]
-    first_error = [finding.message for finding in report.errors[:1]]
+    sections += [replace(each, is_folded=True) for each in folded]
+    first_error = [] if report.is_sound else [finding.message for finding in report.errors[:1]]
     lead = [report.workload, *first_error, run_facts.when(report)]
     return Document(report.headline, lead, report.exit_code, sections)
 
 
-def _targets(report: Report) -> list[Table]:
-    return [Table(target_rows(report.targets))] if report.targets else []
+def _targets(report: Report) -> Section:
+    return targets([(each.variant, each) for each in report.targets])
+
+
+def _checkpoints(report: Report) -> list[Block]:
+    """It stands in for the timeline in a run that has none."""
+    has_rates = any(result.write.gib_per_s for result in report.results)
+    return [run_bars.checkpoints(report.results)] if has_rates else []
 
 
 def _findings(report: Report) -> Labelled:
@@ -103,11 +112,13 @@ def _tuning(report: Report) -> list[Section]:
     ]
 
 
-def _figures(report: Report) -> list[Section]:
+def _figures(report: Report, judged: JudgedVariant | None) -> list[Section]:
     """One with nothing to show is left out."""
     results, featured, sections = report.results, report.featured, []
-    if featured and any(result.write.gib_per_s for result in results):
-        sections.append(Section("Each checkpoint", [run_bars.checkpoints(results)]))
+    if featured and judged and any(result.write.gib_per_s for result in results):
+        whose = f" ({featured.name})" if len(results) > 1 else ""
+        sections.append(Section(f"Each node{whose}", run_pictures.nodes(judged)))
+        sections.append(Section(f"Each OST{whose}", run_pictures.targets(judged)))
         if len(results) > 1:
             sections.append(Section("Engines side by side", [run_bars.engines(results)]))
         if any(result.write.stages for result in results):
@@ -115,10 +126,8 @@ def _figures(report: Report) -> list[Section]:
         if any(result.write.step_trace for result in results):
             steps = figure(lambda plots: plots.training_steps(results, featured))
             sections.append(Section("Training steps through a save", [steps]))
-        if max(len(featured.write.node_seconds), len(featured.read.node_seconds)) > 1:
-            sections.append(Section(f"Each node ({featured.name})", [run_bars.nodes(featured)]))
     if any(launch.start_time and launch.end_time for launch in report.launches):
-        sections.append(Section("Launches", [run_bars.launches(report.launches)]))
+        sections.append(Section("Launches", [run_bars.launches(report.launches)], is_folded=True))
     return sections
 
 
@@ -140,8 +149,8 @@ def _settings(report: Report) -> list[Section]:
     others = [each for each in settings if each not in chosen]
     return [
         Section("Settings", facts(chosen)),
-        Section("The defaults of hpcckpt and of the site", facts(others), is_folded=True),
-        Section("Versions", facts(_versions(report)), is_folded=True),
+        Section("The defaults of hpcckpt and of the site", facts(others), is_minor=True),
+        Section("Versions", facts(_versions(report)), is_minor=True),
     ]
 
 

@@ -7,13 +7,13 @@ from typing import TypeVar
 
 from hpcckpt import text
 from hpcckpt.results.document.blocks import Bar, Bars, Columns, Series
-from hpcckpt.results.document.colours import DARK, GREY, PALE, RED, colour_of
+from hpcckpt.results.document.colours import DARK, GREY, PALE, colour_of
 from hpcckpt.results.measured.run import LaunchSummary
 from hpcckpt.results.worded.schema import Rates, Result
 from hpcckpt.storage.stages import Stage
 
 T = TypeVar("T")
-_MOST_NODES, _MOST_LAUNCHES, _MOST_COLUMNS = 24, 12, 100
+_MOST_LAUNCHES, _MOST_COLUMNS = 12, 100
 # Shades and stripes, since colours stand for engines.
 _STRIPES = "repeating-linear-gradient(45deg, {0} 0 3px, #fff 3px 5px)"
 _STAGE_LOOKS = {
@@ -57,20 +57,6 @@ def stages(results: Sequence[Result]) -> Bars:
 
     looks = {stage.value: look for stage, look in _STAGE_LOOKS.items()}
     return Bars(_by_phase(results, "mean time", bars), looks, has_legend=True)
-
-
-def nodes(result: Result) -> Bars:
-    """Slowest first. Of many nodes, an even sample."""
-
-    def bars(_: Result, rates: Rates) -> list[Bar]:
-        sample = rates.node_seconds[:: -(-len(rates.node_seconds) // _MOST_NODES) or 1]
-        return [
-            Bar(host, {"slow" if host in rates.slow_nodes else "usual": time}, text.duration(time))
-            for host, time in sample
-        ]
-
-    charts = _by_phase([result], "mean time until its own data had moved", bars)
-    return Bars(charts, {"slow": RED, "usual": colour_of(result.engine)})
 
 
 def launches(summaries: Sequence[LaunchSummary]) -> Bars:

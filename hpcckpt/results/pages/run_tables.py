@@ -1,29 +1,16 @@
 """The tables of a run's report, as rows of text."""
 
 import statistics
-from collections.abc import Sequence
 
 from hpcckpt import text
 from hpcckpt.results.document.blocks import Rows, Table, without_empty_columns
 from hpcckpt.results.judged.run import Tuning
-from hpcckpt.results.worded.schema import Rates, ReadRates, Report, Target, WriteRates
+from hpcckpt.results.worded.schema import Rates, ReadRates, Report, WriteRates
 from hpcckpt.results.worded.sentences import words
 
 
 def headline_table(report: Report) -> Table:
     return Table(_headline_rows(report, True), _headline_rows(report, False))
-
-
-def target_rows(targets: Sequence[Target]) -> Rows:
-    rows = [["target", "engine", "measured", ""]]
-    for each in targets:
-        kind = each.setting.removeprefix("min_")
-        limit = f"{kind} at least" if kind != each.setting else "no stall over"
-        measured = "-" if each.measured is None else f"{text.figure(each.measured)} {each.unit}"
-        answer = {True: "met", False: "MISSED", None: "cannot tell"}[each.is_met]
-        target = f"{limit} {text.figure(each.limit)} {each.unit}"
-        rows.append([target, each.variant, "none" if each.measured == 0 else measured, answer])
-    return rows
 
 
 def _headline_rows(report: Report, with_range: bool) -> Rows:

@@ -1,4 +1,4 @@
-"""The sections that the pages of a study and of a comparison share."""
+"""The sections that several pages share."""
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 from hpcckpt import text
 from hpcckpt.results.document.blocks import Figure, Section, Table, facts, paragraphs
 from hpcckpt.results.judged.scaling import Curve
-from hpcckpt.results.worded.schema import Finding, Report
+from hpcckpt.results.worded.schema import Finding, Report, Target
 
 if TYPE_CHECKING:
     import matplotlib.figure
+
+_ANSWERS = {False: (0, "MISSED"), None: (1, "cannot tell"), True: (2, "met")}  # The worst first.
 
 
 def figure(draw: "Callable[[ModuleType], matplotlib.figure.Figure]") -> Figure:
@@ -50,6 +52,29 @@ def side_by_side(names: Sequence[str], reports: Sequence[Report]) -> list[Sectio
     ]
     drawn = figure(lambda plots: plots.side_by_side(named))
     return [Section("Side by side", [drawn])] if named else []
+
+
+def targets(named: Sequence[tuple[str, Target]]) -> Section:
+    """A line for each target, with the worst figures first, each under its name."""
+    lines = []
+    for setting in dict.fromkeys(each.setting for _, each in named):
+        own = [(name, each) for name, each in named if each.setting == setting]
+        sign = -1 if setting == "max_stall" else 1
+        own.sort(key=lambda pair: (_ANSWERS[pair[1].is_met][0], sign * (pair[1].measured or 0)))
+        figures = list(dict.fromkeys(_figure_of(each) for _, each in own))
+        if len(figures) > 1:
+            figures = [f"{_figure_of(each)} ({name})" for name, each in own]
+        worst = own[0][1]
+        kind = "no stall over" if sign < 0 else f"{setting.removeprefix('min_')} at least"
+        limit = f"{kind} {text.figure(worst.limit)} {worst.unit}"
+        lines.append((_ANSWERS[worst.is_met][1], f"{limit}: {text.some(figures, 2)}"))
+    return Section("", facts(lines))
+
+
+def _figure_of(target: Target) -> str:
+    if target.measured is None:
+        return "unknown"
+    return f"{text.figure(target.measured)} {target.unit}" if target.measured else "none"
 
 
 def findings(found: Sequence[Finding], if_none: str = "") -> Section:

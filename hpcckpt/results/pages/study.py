@@ -22,11 +22,14 @@ from hpcckpt.results.worded.sentences import words
 def document(study: StudyReport, reports: Sequence[Report]) -> Document:
     names = [describe(run.varied) for run in study.runs]
     conclusions = [f"{c.name}, {c.phase}: {words(c.conclusion)}" for c in study.scaling]
+    pictures = sections.scaling(study.scaling) or sections.side_by_side(names, reports)
     parts = [
+        sections.targets([(describe(run.varied), t) for run in study.runs for t in run.targets]),
+        *pictures[:1],
         Section("Runs", [Table(_rows(names, reports, True), _rows(names, reports, False))]),
         Section("Saturation", paragraphs(conclusions)),
-        *(sections.scaling(study.scaling) or sections.side_by_side(names, reports)),
         sections.findings(study.findings, "No findings."),
+        *pictures[1:],
         *_machine([report for report in reports if report.machine]),
     ]
     varied = " and ".join(study.runs[0].varied) if study.runs else "nothing"
@@ -59,4 +62,4 @@ def _machine(started: Sequence[Report]) -> list[Section]:
     largest = max(reversed(started), key=lambda report: report.settings["nodes"])
     about = [("date", run_facts.when(started[0])), ("storage", largest.filesystem)]
     about += [*run_facts.of_machine(largest), ("largest run", largest.command)]
-    return [Section("The machine", facts(about), on_page_only=True)]
+    return [Section("The machine", facts(about), on_page_only=True, is_folded=True)]

@@ -72,6 +72,7 @@ def history_report(trend: Trend, folder: str) -> schema.HistoryReport:
             workload=run.asked.description,
             workload_number=numbers.get(run.run_dir),
             results=results_of(run),
+            targets=targets_beside_figures(run),
             changes=trend.changes.get(run.run_dir, {}),
             regression=run.run_dir in regressed,
         )

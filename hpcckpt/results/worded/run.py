@@ -5,15 +5,18 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from hpcckpt.config.settings_file import SETTINGS_FILE
 from hpcckpt.results.judged.metadata_cache import MetadataVerdict
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.statements import Statement
 from hpcckpt.results.judged.targets import targets_of
+from hpcckpt.results.judged.timeline import timeline_of
 from hpcckpt.results.judged.verdict import Answer, Finding, Verdict
 from hpcckpt.results.worded import schema
 from hpcckpt.results.worded.sentences import outcome_word, verdict_word, words
-from hpcckpt.storage.filesystems.striping import describe
+from hpcckpt.storage.filesystems.striping import describe, target_name
 
 
 def report_of(run: JudgedRun) -> schema.Report:
@@ -24,7 +27,7 @@ def report_of(run: JudgedRun) -> schema.Report:
         hpc=measured.hpc,
         gap_seconds=measured.gap_seconds,
         total_seconds=measured.total_seconds,
-        results=results_of(run),
+        results=results_of(run, with_timelines=True),
         targets=targets_beside_figures(run),
         featured_name=run.featured.name if run.featured else "",
         tuning=run.tuning,
@@ -74,8 +77,8 @@ def finding_of(finding: Finding) -> schema.Finding:
     )
 
 
-def results_of(run: JudgedRun) -> list[schema.Result]:
-    return [_result(variant, run) for variant in run.variants]
+def results_of(run: JudgedRun, with_timelines: bool = False) -> list[schema.Result]:
+    return [_result(variant, run, with_timelines) for variant in run.variants]
 
 
 def targets_beside_figures(run: JudgedRun) -> list[schema.Target]:
@@ -115,14 +118,14 @@ def _changes(statement: Statement | None) -> schema.Changes:
     return [cure.changes for cure in statement.cures] if statement else []
 
 
-def _result(variant: JudgedVariant, run: JudgedRun) -> schema.Result:
+def _result(variant: JudgedVariant, run: JudgedRun, with_timelines: bool) -> schema.Result:
     measured, loss = variant.measured, variant.measured.training
 
     def read_rates(phase: JudgedPhase) -> schema.ReadRates:
         cold = phase.cold
         metadata = cold.metadata if cold else MetadataVerdict()
         return schema.ReadRates(
-            **_rates(phase, run),
+            **_rates(phase, run, with_timelines),
             cache=phase.cache,
             cache_reasons=[rule.reason for rule in cold.rules] if cold else [],
             evidence=words(cold.evidence if cold else None),
@@ -144,7 +147,7 @@ def _result(variant: JudgedVariant, run: JudgedRun) -> schema.Result:
         padding_bytes=measured.padding_bytes,
         stored_bytes=measured.stored_bytes,
         write=schema.WriteRates(
-            **_rates(variant.write, run),
+            **_rates(variant.write, run, with_timelines),
             files=measured.files,
             layout=describe(measured.layout),
             targets=measured.targets,
@@ -159,7 +162,7 @@ def _result(variant: JudgedVariant, run: JudgedRun) -> schema.Result:
     )
 
 
-def _rates(phase: JudgedPhase, run: JudgedRun) -> dict[str, Any]:
+def _rates(phase: JudgedPhase, run: JudgedRun, with_timeline: bool) -> dict[str, Any]:
     timings, nodes, cause = phase.timings, phase.nodes, phase.cause
     doubt = "" if nodes.slow else f"too noisy; needs {nodes.checkpoints_needed:,} checkpoints"
     slowness = schema.Slowness(nodes.slowest, nodes.ratio, nodes.cost_seconds, doubt)
@@ -188,4 +191,7 @@ def _rates(phase: JudgedPhase, run: JudgedRun) -> dict[str, Any]:
         "node_seconds": nodes.means,
         "slow_nodes": nodes.slow,
         "slowness": slowness if nodes.slowest else None,
+        "slow_targets": list(map(target_name, phase.targets.slow)),
+        "stalls": [schema.Stall(*each) for each in phase.stalls] if phase.has_timeline else None,
+        "timeline": timeline_of(timings.steps, phase.stalls) if with_timeline else msgspec.UNSET,
     }

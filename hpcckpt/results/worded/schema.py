@@ -18,6 +18,7 @@ from hpcckpt.results.judged.interval import Interval
 from hpcckpt.results.judged.run import Tuning
 from hpcckpt.results.judged.scaling import Curve
 from hpcckpt.results.judged.slow_nodes import NodeSeconds
+from hpcckpt.results.judged.timeline import Timeline
 from hpcckpt.results.judged.verdict import Outcome
 from hpcckpt.results.measured.run import LaunchSummary, Machine
 from hpcckpt.results.worded.sentences import outcome_word
@@ -38,6 +39,14 @@ class Slowness(NamedTuple):
     ratio: float
     cost_seconds: float
     doubt: str
+
+
+class Stall(msgspec.Struct, frozen=True):
+    start_time: datetime
+    seconds: float
+    checkpoint: int
+    nodes: Sequence[str]
+    timed_seconds: float
 
 
 class Rates(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,6 +76,9 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True):
     node_seconds: Sequence[NodeSeconds]
     slow_nodes: Sequence[str]
     slowness: Slowness | None
+    slow_targets: Sequence[str]
+    stalls: Sequence[Stall] | None  # None where they are unknown.
+    timeline: Timeline | msgspec.UnsetType | None  # Only the report on one run has it.
 
     def in_words(self, rate: float | None) -> str:
         """One of its rates, as it is shown."""
@@ -226,6 +238,7 @@ class HistoryRun(Verdict, frozen=True, kw_only=True):
     workload: str
     workload_number: int | None  # From 1, in the history's `workloads`.
     results: list[Result]
+    targets: Sequence[Target]
     changes: dict[str, list[object]]
     regression: bool
 

@@ -42,6 +42,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "size": text.size,
     "duration": text.duration,
     "date": text.date,
+    "time": text.time_of_day,
     "percent": text.percent,
     "figure": text.figure,
     "some": lambda items: text.some([_Formatter().format_field(each, "") for each in items]),

@@ -75,3 +75,7 @@ def departures(layout: FileLayout, asked: Striping) -> list[str]:
     }
     is_met["ost_pool"] |= asked.ost_pool.endswith(f".{got.ost_pool}")  # As FILESYSTEM.POOL.
     return [name for name in is_met if not is_met[name]]
+
+
+def target_name(index: int) -> str:
+    return f"OST{index:04x}"

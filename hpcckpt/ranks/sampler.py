@@ -1,0 +1,104 @@
+"""A thread that notes a rank's I/O counters at each tick, and whether storage holds the rank."""
+
+import contextlib
+import re
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcckpt.storage.blocked_calls import BlockedCalls, Call
+from hpcckpt.storage.memory import PAGE
+
+TICK = 0.2
+_QUIET_BYTES = 2**18  # In one tick. Less is logs, barriers and the sampler's own reading.
+# A library that waits while it holds the GIL stops this thread too. That shows as a long gap
+# between two samples, in which the process did not compute.
+_LONG_GAP, _IDLE_SHARE = 1.0, 0.2
+
+
+class Counters(NamedTuple):
+    """Bytes so far."""
+
+    by_engine: int
+    read: int  # This and the next are counted when a system call returns.
+    written: int
+    fetched: int  # This and the next are counted as the page cache fills, during a call.
+    dirtied: int
+    written_back: int  # By the whole node, from its page cache.
+
+    @property
+    def of_process(self) -> tuple[int, ...]:
+        return self.read, self.written, self.fetched, self.dirtied
+
+
+class Sample(NamedTuple):
+    time: float
+    counters: Counters
+    held_since: float | None = None  # Storage has held the rank in one call from then until now.
+
+
+class Sampler:
+    def __init__(self, folder: Path, leads_node: bool) -> None:
+        self.count_of_engine: Callable[[], int] = lambda: 0
+        self._calls, self._leads_node = BlockedCalls(folder), leads_node
+        self._samples: list[Sample] = []
+        self._lock, self._stopping = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="hpcckpt-sampler", daemon=True)
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._last_time, self._last_cpu = time.perf_counter(), time.process_time()
+            self._thread.start()
+
+    def stop(self) -> None:
+        """A thread that is inside a library when Python exits would abort the process."""
+        self._stopping.set()
+        if self._thread.ident is not None:
+            self._thread.join()
+
+    def take(self) -> list[Sample]:
+        """Those since the last call, and one more: the step may have ended just after a gap."""
+        self._add(self.sample())
+        with self._lock:
+            samples, self._samples = self._samples, []
+        return samples
+
+    def sample(self) -> Sample:
+        own = _numbers("/proc/self/io")
+        node = _numbers("/proc/vmstat") if self._leads_node else {}
+        of_process = (own.get(name, 0) for name in ("rchar", "wchar", "read_bytes", "write_bytes"))
+        written_back = node.get("nr_written", 0) * PAGE
+        counters = Counters._make([self.count_of_engine(), *of_process, written_back])
+        return Sample(time.perf_counter(), counters)
+
+    def _run(self) -> None:
+        last, quiet_since, last_calls = self.sample(), 0.0, set[Call]()
+        # The ranks of a node share their clock, so they all wake at the same moments.
+        while not self._stopping.wait(TICK - time.perf_counter() % TICK):
+            now = self.sample()
+            pairs = zip(now.counters.of_process, last.counters.of_process, strict=True)
+            is_quiet = all(new - old < _QUIET_BYTES for new, old in pairs)
+            calls = self._calls.now() if is_quiet else set()
+            self._add(now._replace(held_since=quiet_since) if calls & last_calls else now)
+            last, last_calls, quiet_since = now, calls, last.time
+
+    def _add(self, sample: Sample) -> None:
+        cpu = time.process_time()
+        with self._lock:
+            gap = sample.time - self._last_time
+            if gap > _LONG_GAP and cpu - self._last_cpu < _IDLE_SHARE * gap:
+                sample = sample._replace(held_since=self._last_time)
+            self._samples.append(sample)
+            if gap > 0:
+                self._last_time, self._last_cpu = sample.time, cpu
+
+
+def _numbers(path: str) -> dict[str, int]:
+    with contextlib.suppress(OSError):  # Not every kernel counts.
+        pairs = re.findall(
+            r"^(\w+_bytes|[rw]char|nr_written):? (\d+)", Path(path).read_text(), re.M
+        )
+        return {name: int(number) for name, number in pairs}
+    return {}
