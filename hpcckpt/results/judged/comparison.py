@@ -19,6 +19,7 @@ from hpcckpt.results.judged.differences import (
 )
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.scaling import Curve, curves
+from hpcckpt.results.judged.stall_gate import halving_stalls
 from hpcckpt.results.judged.statements import Statement
 from hpcckpt.results.judged.verdict import Answer, Finding
 
@@ -168,7 +169,16 @@ def _rows(
                 row = _judged(row, own, base.phase(phase), threshold, comparisons)
                 gains = run.gain_if_alone(own), baseline.gain_if_alone(base.phase(phase))
                 row = _unless_shared(row, *gains, threshold)
+                if threshold is not None and not base.phase(phase).is_upper_bound:
+                    row = _unless_stalled(row, own)
             yield row
+
+
+def _unless_stalled(row: Row, own: JudgedPhase) -> Row:
+    if row.ratio is None or not (stalls := halving_stalls(own, row.ratio)):
+        return row
+    remark = Statement("REGRESSION", stalls=stalls)
+    return replace(row, regression=True, is_in_doubt=False, remark=remark)
 
 
 def _unless_shared(row: Row, gain: float, baselines_gain: float, threshold: float | None) -> Row:
@@ -192,8 +202,9 @@ def _problems(
         yield Statement("run {run} is {verdict:verdict}", run=number, verdict=verdict)
     for row in rows:
         if row.regression:
-            words = "run {run} regressed: {name}, {phase}"
-            yield Statement(words, run=number, name=row.name, phase=row.phase)
+            words, stalls = "run {run} regressed: {name}, {phase}", row.remark.figures.get("stalls")
+            words += ", to under half of the baseline's rate, with {stalls}" if stalls else ""
+            yield Statement(words, run=number, name=row.name, phase=row.phase, stalls=stalls)
     if gated_by:
         matched = {base.name for v in run.variants if (base := _counterpart(gated_by, run, v))}
         if lacking := [base.name for base in gated_by.variants if base.name not in matched]:

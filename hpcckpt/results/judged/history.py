@@ -103,7 +103,7 @@ def _answer(
         run.run_dir,
         Answer.worst([verdict.exit_code, *(each.answer for each in judgements)]),
         [*reasons, *(each.statement for each in judgements)],
-        any(each.kind is nightly.Kind.REGRESSION for each in judgements),
+        any(each.answer is Answer.FAIL for each in judgements),
     )
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from hpcckpt.plan.plan import PHASES, Phase
 from hpcckpt.results.judged import significance
-from hpcckpt.results.judged.run import JudgedRun
+from hpcckpt.results.judged.run import JudgedPhase, JudgedRun
+from hpcckpt.results.judged.stall_gate import LEAST_WITH_STALLS, halving_stalls
 from hpcckpt.results.judged.statements import Statement
 from hpcckpt.results.judged.verdict import Answer
 
@@ -18,7 +19,7 @@ _ENOUGH_FOR_A_SPREAD = 5  # With fewer earlier runs, only what they have shown i
 # The ordinary range is the test's own, with this many times its chance of a false alarm.
 _ORDINARY_ALARMS = 2
 # However much the runs vary, less than this share of the usual rate is never ordinary.
-_LEAST_TYPICAL, _LEAST_WITH_STALLS = 0.6, 0.5
+_LEAST_TYPICAL = 0.6
 
 
 class Kind(enum.Enum):
@@ -27,6 +28,7 @@ class Kind(enum.Enum):
     WITHIN_THRESHOLD = "No regression."
     ORDINARY = "No regression: the earlier runs vary as much."
     REGRESSION = "REGRESSION."
+    HALVED = "REGRESSION, with {stalls}."
     MAY_BE_CHANCE = "It may be a bad day. Another run or two would settle it."
     STALLED = "Stalled checkpoints lower it. Another run would tell if they recur."
     TOO_FEW = "Needs {fewest} good earlier runs of this workload, and has {earlier}."
@@ -41,6 +43,7 @@ class _Measured(NamedTuple):
     is_upper_bound: bool
     run_dir: str
     gain_if_alone: float
+    phase: JudgedPhase
 
 
 _Key = tuple[str, Phase]  # A variant's name, and a phase.
@@ -56,12 +59,13 @@ class Judgement(NamedTuple):
     rate: float
     earlier_rates: list[float]
     outdone_by: str  # An earlier run so much faster that this one will not count as good.
+    stalls: Statement | None = None
 
     @property
     def answer(self) -> Answer:
         if self.kind in (Kind.WITHIN_THRESHOLD, Kind.ORDINARY):
             return Answer.PASS
-        return Answer.FAIL if self.kind is Kind.REGRESSION else Answer.CANNOT_TELL
+        return Answer.FAIL if self.kind in (Kind.REGRESSION, Kind.HALVED) else Answer.CANNOT_TELL
 
     @property
     def share_of_usual(self) -> float:
@@ -133,7 +137,9 @@ class Gate:
         own, earlier = run[key], self._earlier(key)
         is_outdone = earlier and not _is_moderate(own, earlier)
         fastest = max(earlier, key=lambda each: each.rate).run_dir if is_outdone else ""
-        return Judgement(*key, self._kind(key, run), own.rate, [e.rate for e in earlier], fastest)
+        found = Judgement(*key, self._kind(key, run), own.rate, [e.rate for e in earlier], fastest)
+        stalls = halving_stalls(own.phase, found.share_of_usual)
+        return found._replace(kind=Kind.HALVED, stalls=stalls) if stalls else found
 
     def _earlier(self, key: _Key) -> list[_Measured]:
         return self._good[key][-_MOST_EARLIER:]
@@ -194,7 +200,7 @@ def _typical_share(own: _Measured, earlier: list[_Measured]) -> float:
 
 def _is_moderate(own: _Measured, earlier: list[_Measured]) -> bool:
     share = own.rate / statistics.median(each.rate for each in earlier)
-    return share >= _LEAST_WITH_STALLS and _typical_share(own, earlier) >= _LEAST_TYPICAL
+    return share >= LEAST_WITH_STALLS and _typical_share(own, earlier) >= _LEAST_TYPICAL
 
 
 def _could_be_usual(own: _Measured, earlier: list[_Measured], comparisons: int) -> bool:
@@ -219,5 +225,6 @@ def _rates_of(run: JudgedRun) -> Iterator[tuple[_Key, _Measured]]:
                 phase.is_upper_bound,
                 run.run_dir,
                 run.gain_if_alone(phase),
+                phase,
             )
             yield (variant.name, name), measured
