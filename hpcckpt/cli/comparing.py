@@ -11,6 +11,7 @@ import click
 from hpcckpt import text
 from hpcckpt.cli.options import json_option, open_folder
 from hpcckpt.cli.printing import say, show
+from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _USUAL_PAGE = Path("hpcckpt-compare.html")
 _USUAL_PLOT = Path("hpcckpt-scaling.svg")
+_USUAL_THRESHOLD = "10%"
 _csv_option = click.option("--csv", type=_FILE, help="Write a row there for each timed checkpoint.")
 
 
@@ -73,18 +75,38 @@ def compare(
     metavar="10%",
     help="Exit 1 if the newest run really fell by more than this, and 3 if that cannot be told.",
 )
+@click.option(
+    "--baseline",
+    "baselines",
+    metavar="RUN",
+    multiple=True,
+    help="Judge the newest run against this one too, and take its level as the usual one. "
+    f"Repeat it for each workload. The threshold is {_USUAL_THRESHOLD} unless given.",
+)
 @click.option("--page", type=_FILE, help="The page; else history.html in FOLDER.")
 @_csv_option
 @json_option
 def history(
-    folder: str, threshold: str | None, page: Path | None, csv: Path | None, as_json: bool
+    folder: str,
+    threshold: str | None,
+    baselines: Sequence[str],
+    page: Path | None,
+    csv: Path | None,
+    as_json: bool,
 ) -> None:
     """List every run below a folder, and draw the trend of each workload."""
     from hpcckpt.results.document.html import as_html
     from hpcckpt.workflows import comparing
 
     top = Path(os.path.abspath(folder))
-    view = comparing.history(top, _share(threshold))
+    if baselines and threshold is None:
+        threshold = _USUAL_THRESHOLD
+        say(f"Note: the threshold is {threshold}; --threshold sets another.")
+    with located("--baseline"):
+        if not all(baselines):  # A variable that is not set would name the present folder.
+            raise InputError("it is empty. Name a run directory or a study.")
+        named = list(map(open_folder, baselines))
+    view = comparing.history(top, _share(threshold), named)
     code = show(view.output, as_json)
     if csv:
         _write_csv(view, csv)

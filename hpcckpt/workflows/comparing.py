@@ -57,9 +57,14 @@ def compare(given: Sequence[Folder | Path], threshold: float | None) -> View:
     return View(output_of(report, page), page, runs, bool(report.scaling))
 
 
-def history(top: Path, threshold: float | None) -> View:
+def history(top: Path, threshold: float | None, baselines: Sequence[Folder] = ()) -> View:
+    """Among the baselines, a study stands for all of its runs."""
+    if lost := [problem for folder in baselines for problem in folder.lost]:
+        raise Failure("\n".join([*lost, "Name each of its other runs with a --baseline."]))
     found, unreadable = runs_below(top)
-    trend = trend_of(judge_surveyed(survey_all(found)), unreadable, threshold)
+    named = {run.plan.run_id: run for folder in baselines for run in folder.runs}
+    runs = judge_surveyed(survey_all([*found, *named.values()]))
+    trend = trend_of(runs[: len(found)], unreadable, threshold, runs[len(found) :])
     report = history_report(trend, str(top))
     page = history_page.document(report)
     return View(output_of(report, page), page, trend.runs)

@@ -60,10 +60,10 @@ def test_a_fall_that_lasts_never_becomes_the_usual(earlier, bad, codes):
 
 def test_a_fast_first_night_that_keeps_all_others_from_counting_is_named():
     fluke = nightly([1.0])
-    nightly([2.0] * 4)
-    gate().expect(3, f"far below {fluke}", "move it out of this folder")
-    shutil.rmtree(fluke)
-    gate().expect(0)
+    usual = nightly([2.0])
+    nightly([2.0] * 3)
+    gate().expect(3, f"far below {fluke}", "name a usual run with --baseline")
+    hpcckpt("history runs --baseline", usual).expect(0)
 
 
 def test_stalls_are_a_doubt_once_and_a_regression_when_they_recur():

@@ -35,10 +35,13 @@ class Round(NamedTuple):
 
     def forerunners(self, run: JudgedRun, workload: Sequence[JudgedRun]) -> list[JudgedRun]:
         """The workload's earlier runs, without those that another run of the round repeats."""
-        rivals = {key for each in self.runs for key in _keys(each)[:2]} - {*_keys(run)}
         distinct = {each.measured.run_id: each for each in workload}  # Copies go.
         earlier = list(distinct.values())[: list(distinct).index(run.measured.run_id)]
-        return [each for each in earlier if rivals.isdisjoint(_keys(each))]
+        return self.without_rivals(run, earlier)
+
+    def without_rivals(self, run: JudgedRun, others: Sequence[JudgedRun]) -> list[JudgedRun]:
+        rivals = {key for each in self.runs for key in _keys(each)[:2]} - {*_keys(run)}
+        return [each for each in others if rivals.isdisjoint(_keys(each))]
 
 
 def latest_round(runs: Sequence[JudgedRun]) -> Round:

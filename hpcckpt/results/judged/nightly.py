@@ -14,8 +14,8 @@ from hpcckpt.results.judged.statements import Statement
 from hpcckpt.results.judged.verdict import Answer
 
 FEWEST_EARLIER = 3
-_MOST_EARLIER = 30
-_ENOUGH_FOR_A_SPREAD = 5  # With fewer earlier runs, only what they have shown is ordinary.
+MOST_EARLIER = 30
+ENOUGH_FOR_A_SPREAD = 5  # With fewer earlier runs, only what they have shown is ordinary.
 # The ordinary range is the test's own, with this many times its chance of a false alarm.
 _ORDINARY_ALARMS = 2
 # However much the runs vary, less than this share of the usual rate is never ordinary.
@@ -35,9 +35,12 @@ class Kind(enum.Enum):
     TOO_FEW_ALONE = f"{TOO_FEW} Those that shared the file system with another run do not count."
     SHARED = "It shared the file system with another run. Repeat it alone."
     UNPROVEN = "The read is unproven. A cold read would settle it."
+    SPREAD_UNKNOWN = "It may be a bad day. It takes {for_spread} earlier runs to tell."
+    BASELINE_UNPROVEN = "The baseline's read is unproven. Name one whose read was cold."
+    BASELINE_SHARED = "The baseline shared the file system with another run. Name another."
 
 
-class _Measured(NamedTuple):
+class Measured(NamedTuple):
     rate: float
     typical_time: float  # For a GiB, without stalled checkpoints.
     is_upper_bound: bool
@@ -47,7 +50,7 @@ class _Measured(NamedTuple):
 
 
 _Key = tuple[str, Phase]  # A variant's name, and a phase.
-_Run = dict[_Key, _Measured]
+_Run = dict[_Key, Measured]
 
 
 class Judgement(NamedTuple):
@@ -58,7 +61,8 @@ class Judgement(NamedTuple):
     kind: Kind
     rate: float
     earlier_rates: list[float]
-    outdone_by: str  # An earlier run so much faster that this one will not count as good.
+    outdone_by: str = ""  # An earlier run so much faster that this one will not count as good.
+    baseline: str = ""  # If it is held against this run alone.
     stalls: Statement | None = None
 
     @property
@@ -80,13 +84,14 @@ class Judgement(NamedTuple):
         if self.earlier_rates:
             side = ", {change:.0%} " + ("below" if change < 0 else "above")
             words += side if abs(change) >= 0.005 else ", about"
-            words += " the usual {usual:figure} ({earlier:count earlier run}: "
-            words += "{least:figure} to {most:figure})"
+            usual = " the usual {usual:figure} ({earlier:count earlier run}: "
+            usual += "{least:figure} to {most:figure})"
+            words += " the baseline's {usual:figure}" if self.baseline else usual
         words += f". {self.kind.value}"
         if self.kind is Kind.TOO_FEW and self.outdone_by:
             words += (
                 " A run that is this far below {outdone_by} does not count as good. If that one "
-                "was unusually fast, move it out of this folder."
+                "was unusually fast, name a usual run with --baseline."
             )
         return Statement(
             words,
@@ -97,6 +102,7 @@ class Judgement(NamedTuple):
             most=max(earlier),
             earlier=len(self.earlier_rates),
             fewest=FEWEST_EARLIER,
+            for_spread=ENOUGH_FOR_A_SPREAD + 1,
         )
 
 
@@ -109,13 +115,13 @@ class Gate:
 
     def __init__(self, threshold: float) -> None:
         self._threshold = threshold
-        self._good: dict[_Key, list[_Measured]] = defaultdict(list)
+        self._good: dict[_Key, list[Measured]] = defaultdict(list)
         self._bad_in_a_row: list[_Run] = []
         self._doubted: list[_Run] = []
         self._runs_seen, self._has_seen_sharing = 0, False
 
     def judge(self, judged: JudgedRun) -> list[Judgement]:
-        run = dict(_rates_of(judged))
+        run = dict(rates_of(judged))
         judgements = [self._judgement(key, run) for key in run]
         judgements = [self._unless_shared(each, run[each.name, each.phase]) for each in judgements]
         self._has_seen_sharing |= not judged.was_alone
@@ -125,7 +131,7 @@ class Gate:
         self._runs_seen += 1
         return judgements
 
-    def _unless_shared(self, found: Judgement, own: _Measured) -> Judgement:
+    def _unless_shared(self, found: Judgement, own: Measured) -> Judgement:
         has_fallen = found.kind in (Kind.REGRESSION, Kind.MAY_BE_CHANCE, Kind.STALLED)
         alone = found.share_of_usual * own.gain_if_alone
         if has_fallen and own.gain_if_alone > 1 and alone >= 1 - self._threshold:
@@ -135,21 +141,21 @@ class Gate:
 
     def _judgement(self, key: _Key, run: _Run) -> Judgement:
         own, earlier = run[key], self._earlier(key)
-        is_outdone = earlier and not _is_moderate(own, earlier)
+        is_outdone = earlier and not is_moderate(own, earlier)
         fastest = max(earlier, key=lambda each: each.rate).run_dir if is_outdone else ""
         found = Judgement(*key, self._kind(key, run), own.rate, [e.rate for e in earlier], fastest)
         stalls = halving_stalls(own.phase, found.share_of_usual)
         return found._replace(kind=Kind.HALVED, stalls=stalls) if stalls else found
 
-    def _earlier(self, key: _Key) -> list[_Measured]:
-        return self._good[key][-_MOST_EARLIER:]
+    def _earlier(self, key: _Key) -> list[Measured]:
+        return self._good[key][-MOST_EARLIER:]
 
     def _learn(self, run: _Run, judgements: list[Judgement], has_failed: bool) -> None:
         fallen = [j for j in judgements if j.share_of_usual < 1 - self._threshold]
         keys = [(each.name, each.phase) for each in fallen if each.kind is not Kind.ORDINARY]
         if has_failed or not all(_could_be_usual(run[k], self._earlier(k), len(run)) for k in keys):
-            self._bad_in_a_row = [*self._bad_in_a_row[-_MOST_EARLIER:], run]
-            if not has_failed and all(_is_moderate(run[k], self._earlier(k)) for k in keys):
+            self._bad_in_a_row = [*self._bad_in_a_row[-MOST_EARLIER:], run]
+            if not has_failed and all(is_moderate(run[k], self._earlier(k)) for k in keys):
                 self._doubted.append(run)
             return
         for good in [run] if fallen else [*self._doubted, run]:
@@ -170,10 +176,10 @@ class Gate:
             return Kind.TOO_FEW
         if not is_lower:
             return Kind.WITHIN_THRESHOLD
-        is_known = own.rate >= min(rates) or self._runs_seen >= _ENOUGH_FOR_A_SPREAD
+        is_known = own.rate >= min(rates) or self._runs_seen >= ENOUGH_FOR_A_SPREAD
         if is_known and _could_be_usual(own, earlier, len(run)):
             return Kind.ORDINARY
-        is_typical = _typical_share(own, earlier) < 1 - self._threshold
+        is_typical = typical_share(own, earlier) < 1 - self._threshold
         return Kind.MAY_BE_CHANCE if is_typical else Kind.STALLED
 
     def _is_real_fall(self, key: _Key, run: _Run) -> bool:
@@ -193,19 +199,19 @@ class Gate:
         return fall.is_a_fall_by(self._threshold) and not _could_be_usual(own, earlier, len(run))
 
 
-def _typical_share(own: _Measured, earlier: list[_Measured]) -> float:
+def typical_share(own: Measured, earlier: list[Measured]) -> float:
     """Of the usual rate, with stalled checkpoints left out on both sides."""
     return significance.typical([each.typical_time for each in earlier]) / own.typical_time
 
 
-def _is_moderate(own: _Measured, earlier: list[_Measured]) -> bool:
+def is_moderate(own: Measured, earlier: list[Measured]) -> bool:
     share = own.rate / statistics.median(each.rate for each in earlier)
-    return share >= LEAST_WITH_STALLS and _typical_share(own, earlier) >= _LEAST_TYPICAL
+    return share >= LEAST_WITH_STALLS and typical_share(own, earlier) >= _LEAST_TYPICAL
 
 
-def _could_be_usual(own: _Measured, earlier: list[_Measured], comparisons: int) -> bool:
+def _could_be_usual(own: Measured, earlier: list[Measured], comparisons: int) -> bool:
     """Whether a rate that has fallen lies within the earlier ones' spread, if they show one."""
-    if not _is_moderate(own, earlier):
+    if not is_moderate(own, earlier):
         return False
     if len(earlier) < FEWEST_EARLIER or own.rate >= min(each.rate for each in earlier):
         return True
@@ -214,12 +220,12 @@ def _could_be_usual(own: _Measured, earlier: list[_Measured], comparisons: int) 
     return fall.low <= 1
 
 
-def _rates_of(run: JudgedRun) -> Iterator[tuple[_Key, _Measured]]:
+def rates_of(run: JudgedRun) -> Iterator[tuple[_Key, Measured]]:
     for variant in run.variants:
         for name in PHASES:
             phase = variant.phase(name)
             typical = significance.typical(phase.timings.seconds_per_gib)
-            measured = _Measured(
+            measured = Measured(
                 phase.timings.headline or 0,
                 typical,
                 phase.is_upper_bound,
