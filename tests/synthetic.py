@@ -61,7 +61,8 @@ def add_records(
             cache = CacheEvidence(share, 0, share, 0, Eviction.FADVISE, False, False)
             cache = cache._replace(**seen)
         clock += START_UP
-        for number in plan.kept_checkpoints:
+        first = 1 if phase == "write" else plan.kept_checkpoints.start
+        for number in range(first, plan.kept_checkpoints.stop):
             for variant, spec in enumerate(plan.specs):
                 took, training = float(seconds(phase, variant, number)), None
                 blocking = took / 2

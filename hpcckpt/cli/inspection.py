@@ -53,7 +53,7 @@ def configview(as_json: bool, **options: Any) -> None:
 @json_option
 def datasize(as_json: bool, **options: Any) -> None:
     """Show the bytes, files, memory and disk that a run needs."""
-    from hpcckpt.plan import estimates
+    from hpcckpt.plan import estimates, server_cache
     from hpcckpt.plan.build import draft_plan
 
     request = request_from(options)
@@ -72,6 +72,9 @@ def datasize(as_json: bool, **options: Any) -> None:
     files = max(spec.files_per_checkpoint(plan.write) for spec in plan.specs)
     for note in plan.notes:
         say(f"Note: {note}")
+    for caution in server_cache.cautions_on_server_cache(plan):
+        say(f"Warning: {caution}")
+    needs = server_cache.needs(plan) if plan.settings.server_cache else None
     if as_json:
         counts = {
             "parameters": plan.parameters,
@@ -79,11 +82,17 @@ def datasize(as_json: bool, **options: Any) -> None:
             "files_per_checkpoint": files,
             "files": estimates.files(plan),
         }
-        echo_json({"format": FORMAT, **counts, **sizes, "memory_bytes_by_engine": memory})
+        more = {"memory_bytes_by_engine": memory, "server_cache": needs}
+        echo_json({"format": FORMAT, **counts, **sizes, **more})
         return
     labels = ("checkpoint", "padding", "share of a rank", "memory of a rank", "of a node", "disk")
     rows = [[label, text.size(size)] for label, size in zip(labels, sizes.values(), strict=True)]
     rows.append(["files", f"up to {files:,} a checkpoint, {estimates.files(plan):,} in all"])
+    if needs:
+        outrun = f"{text.size(needs.bytes)}, {'outrun' if needs.is_outrun else 'not outrun'}"
+        kept, size = text.count(needs.checkpoints, "checkpoint"), text.size(needs.checkpoint_bytes)
+        ways = f"read {kept} of this size, or {len(plan.kept_checkpoints):,} of {size}"
+        rows += [["server cache", outrun], ["to outrun it", ways]]
     click.echo(
         plan.description + "\n" + text.table([["parameters", f"{plan.parameters:,}"], *rows])
     )

@@ -196,6 +196,10 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     drop_page_cache_before_restore: Annotated[bool, switch("Means --evict drop-caches.")] = False
     o_direct: Annotated[bool, switch("Fail where the file system refuses O_DIRECT.")] = False
     require_cold: Annotated[bool, switch("Make an unproven read an error.")] = False
+    server_cache: Annotated[
+        int,
+        Key(p.size, "What the storage servers can cache; warn unless the run outruns it.", "SIZE"),
+    ] = 0
     min_write: Annotated[int, Key(p.rate, "Make a lower write rate an error.", "RATE")] = 0
     min_read: Annotated[int, Key(p.rate, "Make a lower read rate an error.", "RATE")] = 0
     max_stall: Annotated[float, Key(p.seconds, "Make a longer stall an error.", "TIME")] = 0.0

@@ -94,6 +94,11 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         return False
 
     @property
+    def compresses(self) -> bool:
+        """Whether it may store far fewer bytes than the state has."""
+        return False
+
+    @property
     def restores_by_broadcast(self) -> bool:
         """Whether a restore needs its runtime's collectives, which connect every pair of ranks."""
         return False

@@ -6,10 +6,12 @@ from pathlib import Path
 from hpcckpt.config.sites import Caution
 from hpcckpt.plan.division import doubt_about_processes
 from hpcckpt.plan.plan import Plan
+from hpcckpt.plan.server_cache import cautions_on_server_cache
 
 
 def cautions_for(plan: Plan) -> list[str]:
     found = [each.text for each in plan.site.cautions if _concerns(each, plan)]
+    found += cautions_on_server_cache(plan)
     return list(filter(None, [*found, doubt_about_processes(plan.division_entry())]))
 
 

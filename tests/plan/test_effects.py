@@ -62,6 +62,7 @@ OTHER = {
     "per_step_interval": "1s",
     "train_step": "7ms",
     "evict": "none",
+    "server_cache": "1TiB",
     "min_write": "1GiB/s",
     "min_read": "1GiB/s",
     "division": "open",

@@ -139,6 +139,10 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
             settings[limit] = _BROADCAST_LIMIT
         return settings
 
+    @property
+    def compresses(self) -> bool:
+        return self.compression
+
     def rank_memory(self, written: Layout, held: Layout) -> int:
         # OCDBT holds the compressed copy of everything in flight until it commits.
         copies = 1.8 if self.ocdbt and self.compression else 0.8

@@ -12,6 +12,7 @@ from hpcckpt.records.samples import Eviction
 from hpcckpt.records.standing import Progress
 from hpcckpt.results.judged.cures import larger_size, without_nodes
 from hpcckpt.results.judged.run import JudgedRun, JudgedVariant
+from hpcckpt.results.judged.server_cache import server_cache_findings
 from hpcckpt.results.judged.statements import Cure, Statement
 from hpcckpt.results.judged.targets import targets_of
 from hpcckpt.results.judged.verdict import Answer, Finding, Severity, errors_first
@@ -465,6 +466,12 @@ def restore_in_loop_cache(run: JudgedRun) -> Found:
     for loop in [loop for loop in loops if loop and loop.cache != "cold"][:1]:
         words = "the restores inside the write job were {cache}: {evidence}."
         yield "warning", Statement(words, cache=loop.cache, evidence=loop.evidence)
+
+
+@check
+def server_cache(run: JudgedRun) -> Found:
+    for found in server_cache_findings(run):
+        yield "warning", found
 
 
 @check

@@ -62,7 +62,7 @@ class Verdict(NamedTuple):
     def bearing_on_rates(self) -> list[Finding]:
         """The errors, and the warnings that may explain why a rate differs from another run's."""
         checks = {"overlapping_run", "stall", "slow_node", "slow_target", "cold_read"}
-        checks |= {"node_count", "striping"}
+        checks |= {"node_count", "striping", "server_cache"}
         return [each for each in self.findings if each.severity == "error" or each.check in checks]
 
     @property
