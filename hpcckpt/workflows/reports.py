@@ -1,8 +1,9 @@
 """collect and validate."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from hpcckpt.jobs.survey import Survey, survey_all
 from hpcckpt.results import collect as collector
@@ -11,9 +12,11 @@ from hpcckpt.results.document.html import as_html
 from hpcckpt.results.document.markdown import as_markdown
 from hpcckpt.results.document.terminal import as_text
 from hpcckpt.results.exports.csv import as_csv
+from hpcckpt.results.exports.exported import Exported
 from hpcckpt.results.exports.json import as_json
 from hpcckpt.results.judged.run import JudgedRun
 from hpcckpt.results.judged.study import Members, judge_study
+from hpcckpt.results.measured.records import measure
 from hpcckpt.results.pages import run as run_page
 from hpcckpt.results.pages import study as study_page
 from hpcckpt.results.pages import validation
@@ -23,10 +26,13 @@ from hpcckpt.results.worded.schema import Report
 from hpcckpt.workflows.folders import Folder
 from hpcckpt.workflows.output import Output
 
+Format = Literal["junit", "prometheus", "nodes_csv"]
+
 
 class Collected(NamedTuple):
     output: Output
     files: Callable[[], dict[Path, str]]  # Drawing takes time, so the output is printed first.
+    export: Callable[[Format], str]
 
 
 def output_of(report: object, document: Document) -> Output:
@@ -47,11 +53,14 @@ def members_of(folder: Folder, runs: Sequence[JudgedRun]) -> Members:
 
 def collect(folder: Folder, mtbf: int = 0, has_no_jobs: bool = False) -> Collected:
     """With `has_no_jobs`, a run that is not finished has failed."""
-    runs = judge_surveyed(survey_all(folder.runs), True, mtbf, has_no_jobs)
+    surveys = survey_all(folder.runs)
+    runs = judge_surveyed(surveys, True, mtbf, has_no_jobs)
     if not folder.study:
         report = report_of(runs[0])
         return Collected(
-            output_of(report, run_page.summary(report)), lambda: _files_of(runs[0], report)
+            output_of(report, run_page.summary(report)),
+            lambda: _files_of(runs[0], report),
+            partial(_export, Exported([("", runs[0])]), surveys),
         )
     study = judge_study(members_of(folder, runs), folder.lost)
     runs = [run for _, run in study.runs]  # With the causes that only the curves show.
@@ -65,7 +74,17 @@ def collect(folder: Folder, mtbf: int = 0, has_no_jobs: bool = False) -> Collect
             own |= _files_of(run, own_report) if run.verdict.finished else {}
         return own
 
-    return Collected(output_of(whole, document), files)
+    exported = Exported(list(zip(folder.names, runs, strict=True)), study.verdict, folder.lost)
+    return Collected(output_of(whole, document), files, partial(_export, exported, surveys))
+
+
+def _export(exported: Exported, surveys: Sequence[Survey], form: Format) -> str:
+    from hpcckpt.results.exports import junit, nodes_csv, prometheus  # `status` needs none.
+
+    if form == "nodes_csv":  # The samples are loaded again, one run at a time.
+        sampled = (measure(each.history, each.standings) for each in surveys)
+        return nodes_csv.as_nodes_csv(zip((run for _, run in exported.runs), sampled, strict=True))
+    return junit.as_junit(exported) if form == "junit" else prometheus.as_prometheus(exported)
 
 
 def _files_of(run: JudgedRun, report: Report) -> dict[Path, str]:

@@ -8,6 +8,7 @@ import io
 from collections.abc import Iterator, Sequence
 
 from hpcckpt.config.settings import ENGINE_KEYS, KEYS
+from hpcckpt.results.exports.exported import phases_of
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.measured.run import LaunchSummary
 from hpcckpt.results.worded.sentences import verdict_word
@@ -57,10 +58,8 @@ def as_csv(runs: Sequence[JudgedRun]) -> str:
     writer.writeheader()
     for run in runs:
         for variant in run.variants:
-            writer.writerows(_rows(run, variant, "write", variant.write))
-            writer.writerows(_rows(run, variant, "read", variant.read))
-            if variant.in_loop:
-                writer.writerows(_rows(run, variant, "restore in loop", variant.in_loop))
+            for name, phase in phases_of(variant):
+                writer.writerows(_rows(run, variant, name, phase))
     return out.getvalue()
 
 
@@ -77,7 +76,7 @@ def _rows(run: JudgedRun, variant: JudgedVariant, name: str, phase: JudgedPhase)
         "cache": phase.cache,
         "limited_by": phase.cause.limit if phase.cause else "",
     }
-    about = {column: _cell(value) for column, value in about.items()}
+    about = {column: cell(value) for column, value in about.items()}
     for index, seconds in enumerate(timings.seconds):
         own: Cells = {
             "index": index + 1,
@@ -91,10 +90,10 @@ def _rows(run: JudgedRun, variant: JudgedVariant, name: str, phase: JudgedPhase)
                 "checkpoint": step.checkpoint,
                 "start_time": step.start_time.isoformat(),
                 "blocking_seconds": step.blocking_seconds,
-                "verified": _cell(step.verified),
+                "verified": cell(step.verified),
                 "nodes": len(hosts),
                 "ranks": sum(node.ranks for node in hosts),
-                "first_host": _cell(hosts[0].host) if hosts else None,
+                "first_host": cell(hosts[0].host) if hosts else None,
             }
         yield about | own
 
@@ -127,11 +126,13 @@ def _of_run(run: JudgedRun, variant: JudgedVariant, launch: LaunchSummary | None
     }
 
 
-def _cell(value: object) -> object:
+def cell(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, list | tuple):
         value = ",".join(value)
-    # A spreadsheet would run a text that begins like a formula.
-    is_formula = isinstance(value, str) and value.lstrip().startswith(tuple("=+-@"))
-    return f"'{value}" if is_formula else value
+    if not isinstance(value, str):
+        return value
+    is_formula = value.lstrip().startswith(tuple("=+-@"))  # A spreadsheet would run it.
+    # Python 3.11 leaves a carriage return unquoted, and it would end the row.
+    return "'" * is_formula + value.replace("\r", "\\r")

@@ -32,12 +32,12 @@ def write_report(path: Path, content: str | bytes, is_named: bool = False) -> No
     write_atomically(path, content)
 
 
-def write_reports(files: dict[Path, str]) -> list[str]:
+def write_reports(files: dict[Path, str], are_named: bool = False) -> list[str]:
     """Writes all that it can, and returns a sentence for each that it cannot."""
     problems = []
     for path, content in files.items():
         try:
-            write_report(path, content)
+            write_report(path, content, are_named)
         except OSError as error:
             problems.append(f"{path} was not written: {error.strerror}.")
     return problems
