@@ -16,7 +16,7 @@ from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.standing import Standings
 from hpcckpt.results.collect import collect
 from tests.support import collected, edit_json, hpcckpt, severities
-from tests.synthetic import make_run
+from tests.synthetic import START, make_run
 
 CLOSED = "division=closed checkpoint_folder=/ckpt nodes=1 ranks_per_node=8"
 
@@ -74,7 +74,7 @@ def test_hpc_is_read_from_the_metadata():
     ],
 )
 def test_hpc_relaxes_nothing_else(phase, fields, check):
-    run = with_fields(make_run("run", "hpc=true"), phase, **fields)
+    run = with_fields(make_run("run", "hpc=true", start=START), phase, **fields)
     assert severities(hpcckpt("collect --json", run).expect(1).json)[check] == "error"
 
 
