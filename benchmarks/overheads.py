@@ -1,18 +1,23 @@
 """What is outside the clock: making and verifying the state, commands, planning, collecting."""
 
 import sys
+import threading
 import time
 from pathlib import Path
 
 from benchmarks.figures import HPCCKPT, output_of, row
 from hpcckpt.config.sources import gather
 from hpcckpt.plan.build import draft_plan
+from hpcckpt.ranks.sampler import Sampler
+from hpcckpt.records.metadata import Progress
+from hpcckpt.records.samples import TargetUse, Wait
 from hpcckpt.records.study import Study
 from hpcckpt.text import GIB
 from hpcckpt.workload import state
 from tests.synthetic import add_records, make_run
 
 _AURORA = "model=llama3-1t nodes=10624 ranks_per_node=12"
+_SAMPLED_SECONDS = 3
 # Run in a small process of its own, since a child's peak memory starts at its parent's.
 _MEASURE = """
 import resource, subprocess, sys, time
@@ -36,10 +41,41 @@ def measure(scratch: Path, rounds: int) -> list[list[str]]:
     render = [*HPCCKPT, "render", "site=alcf-aurora", "account=X", *_AURORA.split()]
     planning = (_cost(*render, cwd=scratch)[0] for _ in range(rounds))
     rows.append(row("planning 1t on 10,624 nodes, s", planning, most=2))
-    huge = make_run(scratch / "huge", _AURORA)
+    huge = make_run(
+        scratch / "huge", _AURORA, seconds=lambda *_: 60, fields=_followed, of_node=_on_slow_storage
+    )
     seconds, memory = zip(*(_cost(*HPCCKPT, "collect", huge) for _ in range(rounds)), strict=True)
-    rows += [row("collecting it, s", seconds, most=5), row("in GiB", memory, most=1)]
+    rows += [row("collecting it, s", seconds, most=10), row("in GiB", memory, most=1)]
+    page = (huge / "report.html").stat().st_size / 10**6
+    rows.append(row("its page, MB", [page], most=2))
+    costs = [[_sampler_cost(scratch, threads) for _ in range(rounds)] for threads in (0, 100)]
+    rows.append(row("the timeline's sampler, % of one core", costs[0], most=1))
+    rows.append(row("the same, while 100 threads move nothing", costs[1]))
     return rows + _many_runs(scratch, rounds)
+
+
+def _followed(*_: object) -> dict[str, object]:
+    return {"progress": Progress("engine", tuple(n / 100 for n in range(1, 100)))}
+
+
+def _on_slow_storage(_: str, node: int, number: int) -> dict[str, object]:
+    """As many waits and targets as a node records at this scale. One checkpoint stalls."""
+    targets = [TargetUse((node + number + 40 * n) % 160, 2**30, 1.9, 9.0 + n) for n in range(4)]
+    return {"waits": [Wait(0, 40 if number == 3 else 9, 0), Wait(45, 8, 0.5)], "targets": targets}
+
+
+def _sampler_cost(scratch: Path, threads: int) -> float:
+    """While bytes move it reads two files a tick. While none do, it looks at every thread too."""
+    done = threading.Event()
+    for _ in range(threads):
+        threading.Thread(target=done.wait).start()
+    sampler, start = Sampler(scratch, leads_node=True), time.process_time()
+    sampler.start()
+    time.sleep(_SAMPLED_SECONDS)
+    sampler.stop()
+    used = time.process_time() - start
+    done.set()
+    return 100 * used / _SAMPLED_SECONDS
 
 
 def _many_runs(scratch: Path, rounds: int) -> list[list[str]]:

@@ -74,15 +74,24 @@ class Sampler:
         return Sample(time.perf_counter(), counters)
 
     def _run(self) -> None:
-        last, quiet_since, last_calls = self.sample(), 0.0, set[Call]()
+        last, last_calls, has_looked = self.sample(), set[Call](), False
+        free_until = last.time
         # The ranks of a node share their clock, so they all wake at the same moments.
         while not self._stopping.wait(TICK - time.perf_counter() % TICK):
             now = self.sample()
             pairs = zip(now.counters.of_process, last.counters.of_process, strict=True)
             is_quiet = all(new - old < _QUIET_BYTES for new, old in pairs)
-            calls = self._calls.now() if is_quiet else set()
-            self._add(now._replace(held_since=quiet_since) if calls & last_calls else now)
-            last, last_calls, quiet_since = now, calls, last.time
+            # Looking at every thread is the costly part, so a rank that computes is spared half.
+            has_looked = is_quiet and bool(last_calls or not has_looked)
+            calls = self._calls.now() if has_looked else set()
+            if calls & last_calls:
+                now = now._replace(held_since=free_until)
+            elif last_calls:
+                free_until = last.time
+            if not is_quiet or (has_looked and not calls):
+                free_until = now.time
+            self._add(now)
+            last, last_calls = now, calls
 
     def _add(self, sample: Sample) -> None:
         cpu = time.process_time()

@@ -10,19 +10,22 @@ from pathlib import Path
 
 import pytest
 
+from hpcckpt.records.metadata import Progress
 from tests.jobs.test_study import synthetic
 from tests.support import collected, edit_json, hpcckpt, shell
 from tests.synthetic import make_run
 
 pytestmark = pytest.mark.reads_report_html
 
+FIRST_SCREEN = 680  # What a browser's window of 1280 by 800 leaves for the page.
 MARKUP = "<script>document.title='pwned'</script><b>|&"
 # Runs after the page has loaded, and leaves what a reader would see in an attribute.
 PROBE = """<script>onload = () => document.body.dataset.seen = JSON.stringify({
   text: document.body.innerText, title: document.title,
   fetched: performance.getEntriesByType("resource").length,
   overflow: document.documentElement.scrollWidth - document.documentElement.clientWidth,
-  heights: [...document.querySelectorAll("svg, figure")].map(each => each.clientHeight),
+  heights: [...document.querySelectorAll("body > svg, figure")].map(each => each.clientHeight),
+  leads: document.querySelector("body > svg, .charts")?.getBoundingClientRect().bottom,
 })</script>"""
 
 
@@ -38,7 +41,7 @@ def page_in_browser(path):
     page = Path("probed.html").absolute()
     page.write_text(Path(path).read_text() + PROBE)
     quiet = "--disable-background-networking --disable-component-update --disable-sync"
-    flags = f"--headless --disable-gpu --no-first-run --window-size=1000,800 {quiet}".split()
+    flags = f"--headless --disable-gpu --no-first-run --window-size=1280,800 {quiet}".split()
     flags += ["--no-sandbox"] * (os.geteuid() == 0)
     dom = shell(
         browser, *flags, f"--user-data-dir={page.parent}/profile", "--dump-dom", page.as_uri()
@@ -53,25 +56,22 @@ def page_in_browser(path):
 @pytest.mark.slow
 def test_the_page_is_readable_at_any_scale(nodes):
     settings = f"nodes={nodes} engine=orbax,raw checkpoints=2 model=llama3-70b bytes_in_flight=0"
-    run = make_run("run", settings, node_share=lambda n, _: 1 if n == 7 else 0.5 + n % 10 / 100)
+    run = make_run(
+        "run",
+        f"{settings} min_write=1GiB/s min_read=1GiB/s max_stall=5s",
+        node_share=lambda n, _: 1 if n == 7 else 0.5 + n % 10 / 100,
+        fields=lambda *_: {"progress": Progress("engine", (0.2, 0.7))},
+    )
     seen = in_browser(run)
-    order = [
-        "PASS",
-        "UTC",
-        "write GiB/s",
-        "Findings",
-        "Each checkpoint",
-        "side by side",
-        "Launches",
-    ]
-    order += ["Were the reads cold?", "The machine", "Settings", "hpcckpt submit", "ior -a POSIX"]
+    order = ["PASS", "UTC", "write at least", "no stall over", "Write, GiB/s", "write GiB/s"]
+    order += ["Findings", "side by side", "Were the reads cold?", "The machine", "Settings"]
     places = [seen["text"].index(words) for words in order]
-    assert places == sorted(places)
+    assert places == sorted(places) and seen["leads"] < FIRST_SCREEN
     assert len(seen["heights"]) == 5 + 2 * (nodes > 1)
     assert all(30 < height < 600 for height in seen["heights"])
     assert bool(re.search(r"slow_node: x7 took 1.\d times", seen["text"])) == (nodes > 7)
-    assert "bytes_in_flight" in seen["text"] and "relaunches" not in seen["text"]
-    assert seen["text"].count("of the bytes were in the page cache") == 1
+    for folded in ("bytes_in_flight", "of the bytes were in the page cache", "ior -a POSIX"):
+        assert folded not in seen["text"] and folded in (run / "report.html").read_text()
     assert (run / "report.html").stat().st_size < 500_000
 
 
@@ -99,10 +99,12 @@ def test_the_pages_of_a_study_a_comparison_and_a_history():
     )
     seen = page_in_browser("study/report.html")
     assert "saturated by 1,000 nodes" in seen["text"] and len(seen["heights"]) == 2
+    assert seen["leads"] < FIRST_SCREEN
     hpcckpt("compare study").expect(0)
     assert "Rate against nodes" in page_in_browser("hpcckpt-compare.html")["text"]
     hpcckpt("history study").expect(0)
-    assert len(page_in_browser("study/history.html")["heights"]) == 3
+    seen = page_in_browser("study/history.html")
+    assert len(seen["heights"]) == 3 and seen["leads"] < FIRST_SCREEN
 
 
 def test_the_interval_is_not_that_of_the_raw_ceiling():

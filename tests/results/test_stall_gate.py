@@ -7,7 +7,7 @@ import pytest
 from hpcckpt.results.judged.cold import ColdVerdict
 from hpcckpt.results.judged.comparison import Entrant, compare
 from hpcckpt.results.judged.nightly import Gate, Kind
-from hpcckpt.results.judged.run import Stall
+from hpcckpt.results.judged.stalls import Stall
 from hpcckpt.results.judged.verdict import Answer
 from hpcckpt.results.worded.sentences import words
 from tests.results.test_significance import report_of, result
@@ -31,7 +31,7 @@ def steady(slowdown=1.0):
 def frozen(seconds, is_recorded=True, phase="write"):
     times = [each + seconds * (number == 3) for number, each in enumerate(STEADY, 1)]
     run = report_of(result("orbax", *([times, STEADY] if phase == "write" else [STEADY, times])))
-    stalls = [Stall(START, seconds, 3, ["x0"])] if is_recorded else []
+    stalls = [Stall(START, seconds, 3, ["x0"], seconds)] if is_recorded else []
     return with_phase(run, phase, stalls=stalls, has_timeline=True)
 
 

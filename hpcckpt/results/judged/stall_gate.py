@@ -12,10 +12,11 @@ LEAST_WITH_STALLS = 0.5  # Of the rate that a run is held against.
 
 def halving_stalls(phase: JudgedPhase, share: float) -> Statement | None:
     """Its stalls, longest first, if they fail a gate. `share` is its rate over the reference's."""
-    if not phase.stalls or share >= LEAST_WITH_STALLS:
+    timed = [stall for stall in phase.stalls if stall.timed_seconds]
+    if not timed or share >= LEAST_WITH_STALLS:
         return None
     words = "{seconds:duration} in checkpoint {checkpoint} at {start_time:date}"
-    longest = sorted(phase.stalls, key=lambda stall: -stall.seconds)
+    longest = sorted(timed, key=lambda stall: -stall.seconds)
     return Statement(
         "{count:count stall} ({stalls:some})",
         count=len(longest),

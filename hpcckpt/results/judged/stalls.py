@@ -23,7 +23,7 @@ class Stall(NamedTuple):
     seconds: float
     checkpoint: int
     nodes: Sequence[str]
-    timed_seconds: float = 0  # Of those, inside the clock. The others have lowered no rate.
+    timed_seconds: float  # Of those, inside the clock. The others have lowered no rate.
 
 
 class Waits(NamedTuple):

@@ -65,11 +65,11 @@ def page(report: Report, featured: JudgedVariant | None) -> Document:
     evidence = run_facts.cache_evidence(results) + run_facts.metadata_cache(results)
     sections = [
         _targets(report),
+        *_tuning(report),  # A sweep's answer is what its reader came for.
         Section("", run_pictures.timeline(report) or _checkpoints(report)),
         Section("The end of the log", code("\n".join(report.log_tail))),
         Section("Next", code(report.next_command)),
-        *_tuning(report),
-        Section("Rates" if report.tuning else "", [*rates, *paragraphs(report.notes, True)]),
+        Section("", [*rates, *paragraphs(report.notes, True)]),
         Section("Findings", facts(_findings(report)) or paragraphs(["None."])),
         Section("What limited the rates", facts(run_facts.limits(results, True, only_known=False))),
         *_figures(report, featured),
