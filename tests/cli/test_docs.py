@@ -23,7 +23,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh")], ids=lambda page: page.name)
+# The commands of acceptance.md are really run, on the test cluster.
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "sh") and page.name != "acceptance.md"],
+    ids=lambda page: page.name,
+)
 def test_commands(page):
     make_run("RUN")
     make_run("OTHER_RUN")

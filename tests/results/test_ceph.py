@@ -1,9 +1,12 @@
 """Every engine's verdict on a real CephFS, held against the bytes that its server sent."""
 
+import json
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from tests.cli.test_docs import blocks
 from tests.ranks.test_stalls import ENGINES, check_freezes, freezing
 from tests.slurm_cluster import skip_without
 from tests.support import (
@@ -131,3 +134,21 @@ def test_a_stopped_server_is_a_stall(ceph):
     ceph.run_on("n1", "write")
     ceph.run_on("n2", "read")
     check_freezes(collected("run"), "read")
+
+
+def test_the_manuals_acceptance_test(ceph):
+    page = ROOT / "docs/acceptance.md"
+    [written] = map(tomllib.loads, blocks(page, "toml"))
+    to_scale = {"site": f"{ceph.folder}/site.toml", "checkpoint_folder": f"{ceph.folder}/cephfs"}
+    to_scale |= {"nodes": 2, "size_per_node": "4MiB", "time_budget": "2s", "server_cache": "1MiB"}
+    to_scale |= {"min_write": "1KiB/s", "min_read": "1KiB/s"}
+    assert to_scale.keys() < written.keys()
+    settings = written | to_scale | {"ranks_per_node": 1}
+    Path("accept.toml").write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items()))
+    *steps, gate = "".join(blocks(page, "sh")).splitlines()
+    printed = [ceph.sh(line).expect(0).text for line in steps]
+    assert sum("PASS" in each and "no stall over 60" in each for each in printed) == 3
+    assert all(Path(name).stat().st_size for name in ("accepted.xml", "accepted.prom", "nodes.csv"))
+    # Two such short runs may differ by any amount, so all three answers are right.
+    answer = ceph.sh(gate)
+    assert answer.code in (0, 1, 3) and "baseline" in answer.text and "raw, read" in answer.text
