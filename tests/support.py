@@ -164,6 +164,7 @@ def stand_ins(monkeypatch, **commands):
 def python_seeing(folder):
     """An interpreter for --python with this folder first on its path."""
     path = shlex.quote(str(Path(folder).absolute()))
+    path += "${PYTHONPATH:+:$PYTHONPATH}"
     return executable(f"{folder}/python", f'PYTHONPATH={path} exec {sys.executable} "$@"')
 
 
