@@ -18,6 +18,7 @@ from hpcckpt.cli import cli
 from hpcckpt.config.sources import gather
 from hpcckpt.engines import ENGINES
 from hpcckpt.plan.build import build_plan
+from hpcckpt.records import journal
 
 ROOT = Path(__file__).parents[1]
 SMALL = "--size 4MiB --checkpoints 2"
@@ -242,5 +243,5 @@ def until(condition, seconds=120):
 
 
 def steps_done(run, launch_index):
-    found = records(run)
-    return len(found[launch_index].get("steps", ())) if len(found) > launch_index else 0
+    found = sorted(Path(run).glob("invocations/*"))[launch_index : launch_index + 1]
+    return sum(len(journal.read(launch / "steps.jsonl")) for launch in found)

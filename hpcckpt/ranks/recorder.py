@@ -1,10 +1,10 @@
-"""Writes the launch's metadata.json, and prints progress. Only rank 0 has one."""
+"""Writes the launch's record, and prints progress. Only rank 0 has one."""
 
 import contextlib
 import importlib.metadata
 import platform
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import psutil
 from mpi4py import MPI
@@ -27,6 +27,7 @@ _ABORT_WAIT = 10.0
 class Recorder:
     def __init__(self, plan: Plan, launch: Launch) -> None:
         self._plan, self._launch, self._record = plan, launch, launch.load()
+        self._all_fsynced = True
 
     def begin(self, opened: Opened, clients: list[Client], mount: Mount) -> None:
         """Comes before the first byte moves, so that even a killed read counts as one."""
@@ -54,10 +55,12 @@ class Recorder:
 
     def add(self, step: Step, samples: Sequence[NodeSample]) -> None:
         record = self._record
-        self._launch.add_step(record, step, samples)
         if step.kind == "save":
-            record.args["fsync"] = all(s.fsynced for s in record.steps if s.kind == "save")
-        self._save()
+            self._all_fsynced &= bool(step.fsynced)
+            if record.args["fsync"] != self._all_fsynced:
+                record.args["fsync"] = self._all_fsynced
+                self._save()
+        self._unless_ending(lambda: self._launch.add_step(record, step, samples))
         outcome = {None: "", True: ", verified", False: ", WRONG BYTES"}[step.verified]
         print(
             f"{step.kind} {step.checkpoint}/{self._plan.settings.checkpoints} "
@@ -80,15 +83,18 @@ class Recorder:
         self._launch.success_mark.touch()
 
     def _save(self) -> None:
+        self._unless_ending(lambda: self._launch.save(self._record))
+
+    def _unless_ending(self, write: Callable[[], None]) -> None:
         """Never returns once the launch is ending.
 
         The loop would otherwise go on until the abort, and delete a checkpoint whose successor
         is on no record.
         """
         if not self._launch.is_ending():
-            self._launch.save(self._record)
+            write()
         if self._launch.is_ending():
-            if ending := self._launch.ending():  # That save may have replaced it.
+            if ending := self._launch.ending():  # That write may have replaced it, or added a step.
                 self._launch.close(ending)
             time.sleep(_ABORT_WAIT)
             raise Failure("this launch was closed from outside.")

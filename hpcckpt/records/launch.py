@@ -11,6 +11,7 @@ import msgspec
 from hpcckpt.errors import Failure
 from hpcckpt.masking import OutputMask
 from hpcckpt.plan.plan import Plan
+from hpcckpt.records import journal
 from hpcckpt.records.metadata import Cause, Checkpoint, Metadata, Status, Step, now
 from hpcckpt.records.samples import NodeSample, decode_samples, encode_samples
 from hpcckpt.records.stored import DamagedRecord, decode, encode
@@ -75,6 +76,10 @@ class Launch(NamedTuple):
         return self.path / "cleaned"
 
     @property
+    def _journal(self) -> Path:
+        return self.path / "steps.jsonl"
+
+    @property
     def is_opened(self) -> bool:
         """False from the making of its folder until its first record is whole.
 
@@ -116,10 +121,12 @@ class Launch(NamedTuple):
 
     @property
     def changed_at(self) -> float:
-        return (self.path / "metadata.json").stat().st_mtime
+        files = [self.path / "metadata.json", *filter(Path.exists, [self._journal])]
+        return max(file.stat().st_mtime for file in files)
 
     def save(self, record: Metadata) -> None:
-        write_atomically(self.path / "metadata.json", encode(record))
+        """With all the steps that have been added."""
+        write_atomically(self.path / "metadata.json", encode(self._with_all_steps(record)))
 
     def is_ending(self) -> bool:
         return "ending" in os.listdir(self.path)  # Listing makes NFS forget what it has cached.
@@ -149,11 +156,12 @@ class Launch(NamedTuple):
             self.save(record)
 
     def add_step(self, record: Metadata, step: Step, samples: Sequence[NodeSample]) -> None:
+        """Its cost does not grow with the steps before it. `record` stays as it is."""
         content = encode_samples(samples)
         (self.path / "nodes").mkdir(exist_ok=True)
         write_atomically(self.path / step.samples_file, content)
         checksum = step.checksum_with(content, record.filesystem)
-        record.steps.append(msgspec.structs.replace(step, checksum=checksum))
+        journal.append(self._journal, msgspec.structs.replace(step, checksum=checksum))
 
     def load_samples(self, record: Metadata, step: Step) -> list[NodeSample]:
         path = self.path / step.samples_file
@@ -174,4 +182,10 @@ class Launch(NamedTuple):
     def _read_record(self) -> Metadata:
         with contextlib.suppress(OSError):
             os.listdir(self.path)  # Makes NFS forget a file that another node has replaced.
-        return decode(self.path / "metadata.json", Metadata)
+        record = decode(self.path / "metadata.json", Metadata)
+        # Rank 0 may add a step while another rank closes the record, so only `ok` has them all.
+        return record if record.status == "ok" else self._with_all_steps(record)
+
+    def _with_all_steps(self, record: Metadata) -> Metadata:
+        steps = max(record.steps, journal.read(self._journal), key=len)
+        return msgspec.structs.replace(record, steps=steps)

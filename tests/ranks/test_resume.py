@@ -13,15 +13,16 @@ def after_commit(number, action):
     """An interpreter whose rank 0 does `action` once, when that checkpoint's save is on record."""
     return python_with(f"""
 import pathlib, shutil, signal, time
-real_replace = os.replace
-def replace(old, new):
-    real_replace(old, new)
+from hpcckpt.records import journal
+real_append = journal.append
+def append(path, step):
+    real_append(path, step)
     found = list(pathlib.Path("checkpoints").glob("*/*/*/step-{number}"))
-    if str(new).endswith("metadata.json") and found and not os.path.exists("mended"):
+    if found and not os.path.exists("mended"):
         pathlib.Path("mended").touch()
         [checkpoint] = found
         {action}
-os.replace = replace
+journal.append = append
 """)
 
 

@@ -1,6 +1,8 @@
 """Finds runs whose I/O overlapped on one file system, so that each slowed the other."""
 
 import contextlib
+import heapq
+import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -68,10 +70,11 @@ def _beside(run_dirs: set[Path], since: float) -> Iterable[_Activity]:
     found = []
     for parent in homes | studies | {path.parent for path in run_dirs}:
         for file in parent.glob("*/invocations/*/metadata.json"):
+            launch = Launch(file.parent)
             with contextlib.suppress(OSError, Failure):  # Another's damage is no concern here.
-                is_recent = file.stat().st_mtime >= since - _CLOCK_SKEW
+                is_recent = launch.changed_at >= since - _CLOCK_SKEW
                 if is_recent and file.parents[2] not in run_dirs:
-                    record = Launch(file.parent).load()
+                    record = launch.load()
                     found += [_activity(file.parents[2], record)] if record.steps else []
     return found
 
@@ -79,12 +82,12 @@ def _beside(run_dirs: set[Path], since: float) -> Iterable[_Activity]:
 def _seconds_in_common(first: _Activity, second: _Activity) -> float:
     if first.record.run_id == second.record.run_id or not _share_storage(first, second):
         return 0
-    return sum(
-        min(end, other_end) - max(start, other_start)
-        for start, end in first.spans
-        for other_start, other_end in second.spans
-        if start < other_end and other_start < end
-    )
+    common, reached = 0.0, -math.inf
+    # A launch's steps follow each other, so time that two spans share is shared by both launches.
+    for start, end in heapq.merge(first.spans, second.spans):
+        common += max(0, min(end, reached) - start)
+        reached = max(reached, end)
+    return common
 
 
 def _share_storage(first: _Activity, second: _Activity) -> bool:
