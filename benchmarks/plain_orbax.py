@@ -37,7 +37,7 @@ seconds = 0.0
 with context:
     if phase == "write":
         ocp.save(run.path / "warm-up", {"small": np.zeros(8)})
-    for number in plan.kept_checkpoints:
+    for number in plan.kept_of(plan.settings.checkpoints):
         path, tree = run.path / f"step-{number}", None
         gc.collect()
         if phase == "write":

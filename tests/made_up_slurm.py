@@ -147,7 +147,7 @@ class MadeUpSlurm:
         if job.phase == "write":
             run.checkpoints.claim()
             run.checkpoints.checkpoint(record.series, Checkpoint(0, 1)).mkdir(parents=True)
-        elif series and not run.checkpoints.read_problem(series.record.series):
+        elif series and not run.checkpoints.read_problem(series.record.series, range(1, 2)):
             record.series = series.record.series
         else:
             record.series = ""

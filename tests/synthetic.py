@@ -41,6 +41,7 @@ def add_records(
     source="",
     warm=(),
     of_node=lambda *_: {},
+    written=0,
     **seen,
 ):
     """`seconds(phase, variant, checkpoint)` times the steps, and `node_share(node, checkpoint)` of
@@ -48,6 +49,7 @@ def add_records(
     `fields(phase, variant)` overrides the steps' other fields. `seen` sets the cache evidence,
     and the variants in `warm` read from the cache. `hosts` replaces the planned number of nodes.
     `of_node(phase, node, checkpoint)` overrides the fields of a node's sample.
+    `written` is the number of checkpoints that a time budget has come to.
     """
     plan, clock = run.plan, start or START + timedelta(days=next(_days))
     for phase in ("write", "read"):
@@ -61,8 +63,10 @@ def add_records(
             cache = CacheEvidence(share, 0, share, 0, Eviction.FADVISE, False, False)
             cache = cache._replace(**seen)
         clock += START_UP
-        first = 1 if phase == "write" else plan.kept_checkpoints.start
-        for number in range(first, plan.kept_checkpoints.stop):
+        last = written or plan.settings.checkpoints
+        numbers = range(1, last + 1) if phase == "write" else plan.kept_of(last)
+        record.args[f"num_checkpoints_{phase}"] = len(numbers)
+        for number in numbers:
             for variant, spec in enumerate(plan.specs):
                 took, training = float(seconds(phase, variant, number)), None
                 blocking = took / 2

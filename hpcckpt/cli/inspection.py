@@ -94,7 +94,7 @@ def datasize(as_json: bool, **options: Any) -> None:
         ways = f"read {kept} of this size, or {len(plan.kept_checkpoints):,} of {size}"
         rows += [["server cache", outrun], ["to outrun it", ways]]
     click.echo(
-        plan.description + "\n" + text.table([["parameters", f"{plan.parameters:,}"], *rows])
+        plan.description() + "\n" + text.table([["parameters", f"{plan.parameters:,}"], *rows])
     )
 
 

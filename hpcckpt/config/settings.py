@@ -80,6 +80,10 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     checkpoints: Annotated[
         int, Key(p.whole(1, MAX_CHECKPOINTS), "Checkpoints to write.", "N", ("steps",))
     ] = 10
+    time_budget: Annotated[
+        int,
+        Key(p.long_duration, "Write for this long; --checkpoints, if given, is the most.", "TIME"),
+    ] = 0
     engine: Annotated[
         tuple[str, ...],
         Key(

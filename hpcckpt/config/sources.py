@@ -121,6 +121,10 @@ def gather(
     # The closed division needs the default number of checkpoints, which a site may have lowered.
     if values.get("division") == "closed" and origins.get("checkpoints") == FROM_SITE:
         del values["checkpoints"], origins["checkpoints"]
+    if values.get("time_budget") and origins.get("checkpoints") in (FROM_SITE, maxtext.ORIGIN):
+        del values["checkpoints"]
+        if origins.pop("checkpoints") == maxtext.ORIGIN:
+            notes.append("--time-budget sets the number of saves, and not MaxText's steps.")
     request = Request(Settings(**values), site, origins, Settings(**site_settings), tuple(notes))
     request = request._replace(profile=profile, sweep=saved.sweep if saved else None)
     return _with_mesh_and_notes(request, of_maxtext) if of_maxtext else request

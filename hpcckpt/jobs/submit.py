@@ -235,7 +235,7 @@ def _check_checkpoints(run: RunDir) -> None:
     series = History.of(run).series
     if run.plan.site.mount or not series:
         return
-    if problem := run.checkpoints.read_problem(series.name):
+    if problem := run.checkpoints.read_problem(series.name, run.plan.kept_of(series.last)):
         lines = "".join(f"\n  {line}" for line in lines_to_type(run))
         raise InputError(
             f"nothing was submitted, since {problem}. If only compute nodes see that folder, "

@@ -13,6 +13,7 @@ from hpcckpt.config.sources import Request
 from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
+from hpcckpt.plan.budget import with_budget
 from hpcckpt.plan.division import MIN_PROCESSES_PER_HOST, PROCESSES, breaches
 from hpcckpt.plan.effects import notes_on_idle_options, without_precision
 from hpcckpt.plan.paths import with_paths
@@ -91,7 +92,7 @@ def _advice_for_closed(request: Request, draft: Plan) -> str:
 
 def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: bool = False) -> Plan:
     """The workload, with no regard yet to whether the site can take it."""
-    run_id = secrets.token_hex(4)
+    run_id, request = secrets.token_hex(4), with_budget(request)
     if not sweep and request.sweep is not None:
         sweep = request.sweep
     settings, site = with_paths(request, run_id, strict)

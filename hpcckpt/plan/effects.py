@@ -91,7 +91,7 @@ def _of_jobs(request: Request) -> Idle:
 
 
 def _of_loop(settings: Settings, variants: Sequence[Variant]) -> Idle:
-    if settings.keep_last >= settings.checkpoints:
+    if settings.keep_last >= settings.checkpoints > 0:
         yield "keep_last", f"the run writes only {text.count(settings.checkpoints, 'checkpoint')}"
     if settings.checkpoints == len(variants) == 1:
         yield "per_step_interval", "the run saves only once"

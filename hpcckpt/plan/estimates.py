@@ -114,23 +114,25 @@ def files(plan: Plan) -> int:
 
 def _most_on_disk(plan: Plan, variant: Variant) -> int:
     """An old checkpoint goes only after its successor is safe."""
-    held = min(plan.settings.checkpoints, len(plan.kept_checkpoints) + 1)
+    held = plan.most_kept + (plan.most_kept != plan.settings.checkpoints)
     return held + 1 if plan.rehearses(variant) else held
 
 
-def job_seconds(plan: Plan) -> int:
-    """The longer job, or both under --one-job."""
+def job_seconds(plan: Plan, margin: float = 1) -> int:
+    """The longer job, or both under --one-job. A time budget is exact, so it gets no `margin`."""
     settings, variants = plan.settings, len(plan.variants)
     passes = 2 if settings.restore_in_loop else 1
     rehearsals = any(map(plan.rehearses, plan.variants))
     write = _step(plan.write) * passes + settings.per_step_interval
     if settings.train_step:
         write += baseline_seconds(plan) + min(_step(plan.write), LONGEST_BASELINE_SECONDS)
-    write *= settings.checkpoints + rehearsals
+    # The last round may begin just before a budget ends.
+    write *= (1 if settings.time_budget else settings.checkpoints) + rehearsals
     write += CALIBRATION_STEPS * settings.train_step / variants
-    read = _step(plan.read) * (len(plan.kept_checkpoints) + rehearsals)
-    phases = [_START_UP + seconds * variants for seconds in (write, read)]
-    return math.ceil(sum(phases) if settings.one_job else max(phases))
+    read = _step(plan.read) * (plan.most_kept + rehearsals)
+    write, read = (margin * (_START_UP + seconds * variants) for seconds in (write, read))
+    write += settings.time_budget
+    return math.ceil(write + read if settings.one_job else max(write, read))
 
 
 def baseline_seconds(plan: Plan) -> float:

@@ -25,7 +25,6 @@ Script = Literal["write", "read", "job"]  # `job` runs both phases in one alloca
 SCRIPTS: tuple[Script, ...] = ("write", "read", "job")
 MAX_GAP = 30.0  # MLPerf's limit, in seconds from the write's end to the read's start.
 _COUNTS = (
-    "checkpoints",
     "nodes",
     "ranks_per_node",
     "read_nodes",
@@ -102,6 +101,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             self.site.scheduler in SCHEDULERS
             and min(len(self.variants), len(self.settings.engine), self.bytes_per_checkpoint) > 0
             and min(settings[name] for name in _COUNTS) > 0 <= min(numbers)
+            and self.most_kept > 0
+            and (self.settings.checkpoints or self.settings.time_budget) > 0
             and set(self.settings.engine) <= ENGINES.keys()
             and self.write.is_coherent()
             and self.read.is_coherent()
@@ -117,9 +118,12 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return self.write if phase == "write" else self.read
 
     @property
-    def kept_checkpoints(self) -> range:
-        """The numbers of those that are still on disk for the read job."""
-        last = self.settings.checkpoints
+    def most_kept(self) -> int:
+        """The most checkpoints of one variant that the read job can find."""
+        return len(self.kept_of(self.settings.checkpoints or self.settings.keep_last))
+
+    def kept_of(self, last: int) -> range:
+        """The numbers of the checkpoints that are still on disk once `last` has been written."""
         return range(max(1, last - (self.settings.keep_last or last) + 1), last + 1)
 
     @property
@@ -176,9 +180,12 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             site=self.site.name,
         )
 
-    @property
-    def description(self) -> str:
-        return f"{self.settings.checkpoints} x {self.workload}"
+    def description(self, written: int = 0) -> str:
+        """Under a time budget, only the records tell how many checkpoints were `written`."""
+        if not (budget := self.settings.time_budget):
+            return f"{self.settings.checkpoints} x {self.workload}"
+        count = f"{written:,} x" if written else "checkpoints of"
+        return f"{count} {self.workload}, time budget {text.duration(budget)}"
 
     @property
     def mask(self) -> OutputMask:
@@ -197,12 +204,14 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             "python": mask_command(self.settings.python)
         }
 
-    def stamped_args(self, phase: Phase) -> dict[str, bool | int]:
-        """MLPerf's names for what a launch was asked to do."""
+    def stamped_args(self, phase: Phase) -> dict[str, bool | int | None]:
+        """MLPerf's names for what a launch was asked to do. A time budget leaves its count open."""
+        count = self.settings.checkpoints if phase == "write" else self.most_kept
         return {
             "hpc": self.settings.hpc,
-            "num_checkpoints_write": self.settings.checkpoints if phase == "write" else 0,
-            "num_checkpoints_read": len(self.kept_checkpoints) if phase == "read" else 0,
+            "num_checkpoints_write": 0,
+            "num_checkpoints_read": 0,
+            f"num_checkpoints_{phase}": None if self.settings.time_budget else count,
             "num_processes": self.layout(phase).ranks,
         }
 
@@ -214,7 +223,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             model=f"a reduced {settings.model}" if reduced else settings.model,
             jobs=tuple(JobSize(layout.ranks, layout.nodes) for layout in (self.write, self.read)),
             writes=settings.checkpoints,
-            reads=len(self.kept_checkpoints),
+            reads=self.most_kept,
             results_dir=settings.run_dir,
             checkpoint_folder=settings.checkpoint_folder,
         )

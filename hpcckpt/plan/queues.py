@@ -24,21 +24,25 @@ def choose_queue(plan: Plan, attended: bool = False) -> tuple[Queue | None, int]
     settings, site = plan.settings, plan.site
     if 0 < settings.walltime < site.min_walltime and not site.is_local:
         raise InputError(f"--walltime: {site.name} takes no less than {site.min_walltime // 60}m.")
-    needed = settings.walltime or max(estimates.job_seconds(plan), site.min_walltime)
+
+    def with_margin(margin: float) -> int:
+        least = math.ceil(margin * site.min_walltime)
+        return settings.walltime or max(estimates.job_seconds(plan, margin), least)
+
     margin = 20 if site.is_local else 2  # Here a long limit costs nothing.
-    wanted = settings.walltime or math.ceil(needed * margin / 300) * 300
+    wanted = settings.walltime or math.ceil(with_margin(margin) / 300) * 300
     if settings.reservation and site.traits.reservation_is_a_queue:
         # The site's queues and their limits play no part. The queue of R12.server is R12.
         return Queue(name=settings.reservation.partition(".")[0]), wanted
     if not site.queues:
         return (Queue(name=settings.queue) if settings.queue else None), wanted
 
-    usable = _usable(plan, needed)
+    usable = _usable(plan, with_margin(1))
     if "," in settings.queue:
         best = _any_of(settings.queue, usable)
     else:
         one_is_enough = attended or settings.one_job
-        comfortable = settings.walltime or needed * _LEAST_MARGIN
+        comfortable = with_margin(_LEAST_MARGIN)
         best = min(
             usable,
             key=lambda q: (not (q.takes_two or one_is_enough), 0 < q.max_walltime < comfortable),

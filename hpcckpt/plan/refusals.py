@@ -97,7 +97,14 @@ def _options(plan: Plan) -> None:
             f"--max-stall {text.duration(settings.max_stall)}: no stall under {SHORTEST_STALL:g} s "
             "can be told from a slow call. Give that, or more."
         )
-    if settings.per_step_interval * (settings.checkpoints - 1) >= settings.walltime:
+    if settings.time_budget:
+        least = settings.time_budget + settings.per_step_interval * len(plan.variants)
+        if least >= settings.walltime:
+            raise InputError(
+                f"the write takes over {text.duration(least)} under its --time-budget, and "
+                f"--walltime is {text.duration(settings.walltime)}. Raise that, or leave it out."
+            )
+    elif settings.per_step_interval * (settings.checkpoints - 1) >= settings.walltime:
         raise InputError("the pauses between saves alone outlast --walltime. Raise it.")
 
 

@@ -39,7 +39,7 @@ def _other_cures(plan: Plan, last: str) -> str:
     if plan.settings.division:  # It fixes the model and the number of checkpoints.
         return ""
     # The checkpoint being written is held beside those that are kept.
-    helps = plan.settings.keep_last != 1 and plan.settings.checkpoints > 2
+    helps = plan.settings.keep_last != 1 and plan.settings.checkpoints not in (1, 2)
     return f", --keep-last 1 or {last}" if helps else f" or {last}"
 
 

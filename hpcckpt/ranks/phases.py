@@ -1,8 +1,9 @@
 """The write loop and the read loop."""
 
 import contextlib
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from hpcckpt.ranks.driver import Driver, release_memory
 from hpcckpt.ranks.placement import Familiarity
@@ -21,7 +22,7 @@ def write(driver: Driver, series: Series) -> None:
     plan, settings = driver.plan, driver.plan.settings
     _warm_up(driver)
     has_saved = False
-    for checkpoint in _interleaved(driver, range(1, settings.checkpoints + 1)):
+    for checkpoint in _interleaved(driver, _rounds(driver, series)):
         must_save = checkpoint not in series.saved
         if must_save:
             if has_saved:
@@ -33,15 +34,26 @@ def write(driver: Driver, series: Series) -> None:
         if settings.restore_in_loop and checkpoint not in series.restored_in_loop:
             driver.restore(checkpoint, Familiarity(wrote=True, read_before=not must_save))
             release_memory()
-        outdated = checkpoint.number - len(plan.kept_checkpoints)
+        outdated = checkpoint.number - plan.most_kept
         if must_save and outdated > 0:
             _delete(driver, Checkpoint(checkpoint.variant, outdated))
     _note_device_memory(driver)
 
 
-def read(driver: Driver, familiarity: Familiarity) -> None:
+def _rounds(driver: Driver, series: Series) -> Iterator[int]:
+    """The checkpoints' numbers. Rank 0's clock ends a time budget, and only between two rounds."""
+    settings, begun = driver.plan.settings, max(1, series.last)
+    deadline = time.monotonic() + settings.time_budget - series.seconds
+    for number in itertools.islice(itertools.count(1), settings.checkpoints or None):
+        may_stop = settings.time_budget and number > begun
+        if may_stop and driver.world.from_first(lambda: time.monotonic() >= deadline):
+            return
+        yield number
+
+
+def read(driver: Driver, series: Series, familiarity: Familiarity) -> None:
     _rehearse_restores(driver)
-    for checkpoint in _interleaved(driver, driver.plan.kept_checkpoints):
+    for checkpoint in _interleaved(driver, driver.plan.kept_of(series.last)):
         driver.restore(checkpoint, familiarity)
         release_memory()
     _note_device_memory(driver)
@@ -54,7 +66,7 @@ def _note_device_memory(driver: Driver) -> None:
         driver.recorder.note_device_memory(max(of_nodes) or None)
 
 
-def _interleaved(driver: Driver, numbers: range) -> Iterator[Checkpoint]:
+def _interleaved(driver: Driver, numbers: Iterable[int]) -> Iterator[Checkpoint]:
     """The variants take turns at going first, so that drift in the storage favours none."""
     count = len(driver.engines)
     for number in numbers:

@@ -28,12 +28,15 @@ class Recorder:
     def __init__(self, plan: Plan, launch: Launch) -> None:
         self._plan, self._launch, self._record = plan, launch, launch.load()
         self._all_fsynced = True
+        self._last = 0  # The number of the series' newest checkpoint.
 
     def begin(self, opened: Opened, clients: list[Client], mount: Mount) -> None:
         """Comes before the first byte moves, so that even a killed read counts as one."""
         plan, record = self._plan, self._record
         record.args = plan.shared_settings | plan.stamped_args(record.phase)
-        record.args["fsync"] = opened.fsynced
+        record.args["fsync"], self._last = opened.fsynced, opened.series.last
+        if record.phase == "read":
+            record.args["num_checkpoints_read"] = len(plan.kept_of(self._last))
         record.series, record.striping = opened.series.name, opened.striping
         record.hosts, record.filesystem = [client.node for client in clients], mount
         record.direct_above = kind_of(mount).direct_above(mount)
@@ -56,14 +59,16 @@ class Recorder:
     def add(self, step: Step, samples: Sequence[NodeSample]) -> None:
         record = self._record
         if step.kind == "save":
+            self._last = max(self._last, step.checkpoint)
             self._all_fsynced &= bool(step.fsynced)
             if record.args["fsync"] != self._all_fsynced:
                 record.args["fsync"] = self._all_fsynced
                 self._save()
         self._unless_ending(lambda: self._launch.add_step(record, step, samples))
         outcome = {None: "", True: ", verified", False: ", WRONG BYTES"}[step.verified]
+        total = self._plan.settings.checkpoints if record.phase == "write" else self._last
         print(
-            f"{step.kind} {step.checkpoint}/{self._plan.settings.checkpoints} "
+            f"{step.kind} {step.checkpoint}{f'/{total}' if total else ''} "
             f"{self._plan.variants[step.variant].name}: {step.seconds:.2f} s, "
             f"{text.figure(step.logical_bytes / step.seconds / text.GIB)} GiB/s{outcome}",
             flush=True,
@@ -77,6 +82,8 @@ class Recorder:
         self._record.peak_device_memory = peak
 
     def finish(self) -> None:
+        if self._record.phase == "write":
+            self._record.args["num_checkpoints_write"] = self._last
         self._record.status, self._record.invocation_end_time = "ok", now()
         self._save()
         self._launch.claim_ending(Ending("ok"))

@@ -89,13 +89,14 @@ def open_for_reading(history: History, folder: CheckpointFolder) -> Opened:
         raise Failure(f"the write job did not finish (it {state}), so there is nothing to read.")
     check_filesystem(history.run.plan, folder)
     deadline = time.monotonic() + _USUAL_LAG
-    while folder.is_ours() and folder.read_problem(series.name) and time.monotonic() < deadline:
+    numbers = history.run.plan.kept_of(series.last)
+    while problem := folder.read_problem(series.name, numbers):
+        if not folder.is_ours() or time.monotonic() > deadline:
+            raise Failure(
+                f"{problem}. A good read removes them unless the run has --keep; otherwise, is the "
+                "folder shared between nodes? Run write.sh again."
+            )
         time.sleep(0.5)
-    if problem := folder.read_problem(series.name):
-        raise Failure(
-            f"{problem}. A good read removes them unless the run has --keep; otherwise, is the "
-            "folder shared between nodes? Run write.sh again."
-        )
     return Opened(series, history.was_fsynced, write.record.striping if write else "")
 
 

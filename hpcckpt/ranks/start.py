@@ -93,7 +93,7 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
         if phase == "write":
             phases.write(driver, opened.series)
         else:
-            phases.read(driver, familiarity)
+            phases.read(driver, opened.series, familiarity)
         guard.doing("finishing", plan.settings.timeout)
         held.close()  # The read may start as soon as the record says ok.
         if recorder:

@@ -25,6 +25,7 @@ MARK = "hpcckpt-run-id"
 _SERIES = re.compile(r"\d+-write")
 # The endings are those that the engines give to a checkpoint until they commit it.
 _CHECKPOINT = re.compile(r"step-(\d+)(\.incomplete|\.orbax-checkpoint-tmp[-\d]*)?")
+_FILE_LIST = re.compile(r"\.step-(\d+)\.files")
 _NUMBER = re.compile(r"[0-9a-f]{32}|\d+")
 
 
@@ -50,12 +51,12 @@ class CheckpointFolder:
     def checkpoint(self, series: str, checkpoint: Checkpoint) -> Path:
         return self.variant(series, checkpoint.variant) / f"step-{checkpoint.number}"
 
-    def read_problem(self, series: str) -> str | None:
-        """Why the series cannot be read, if it cannot."""
+    def read_problem(self, series: str, numbers: range) -> str | None:
+        """Why these checkpoints of the series cannot be read, if they cannot."""
         if not self.is_ours():
             return f"the checkpoints are not in {self.path}"
         for variant in range(len(self._plan.variants)):
-            wanted = [Checkpoint(variant, number) for number in self._plan.kept_checkpoints]
+            wanted = [Checkpoint(variant, number) for number in numbers]
             if missing := self.missing(series, wanted):
                 names = [self.checkpoint(series, checkpoint).name for checkpoint in missing]
                 return (
@@ -73,13 +74,21 @@ class CheckpointFolder:
 
     def on_disk(self, series: str | None = None) -> list[Path]:
         """The run's checkpoints, whole or not: those of one series, or else all."""
+        highest = {folder: self._highest_number(folder) for folder in self._variant_folders(series)}
         return [
             checkpoint
-            for variant in self._variant_folders(series)
+            for variant in highest
             for checkpoint in _real_folders(variant)
             if (named := _CHECKPOINT.fullmatch(checkpoint.name))
-            and int(named[1]) <= self._plan.settings.checkpoints
+            and int(named[1]) <= highest[variant]
         ]
+
+    def _highest_number(self, variant: Path) -> int:
+        """That the run may have written. Under a time budget, one more than has a list."""
+        if not self._plan.settings.time_budget:
+            return self._plan.settings.checkpoints
+        lists = filter(None, map(_FILE_LIST.fullmatch, os.listdir(variant)))
+        return 1 + max((int(named[1]) for named in lists), default=0)
 
     def _series_folders(self, series: str | None) -> list[Path]:
         found = [path for path in _real_folders(self.path) if _SERIES.fullmatch(path.name)]

@@ -38,13 +38,19 @@ class Series(NamedTuple):
     name: str
     saved: frozenset[Checkpoint] = frozenset()
     restored_in_loop: frozenset[Checkpoint] = frozenset()
+    seconds: float = 0  # That its launches have used of a time budget.
+
+    @property
+    def last(self) -> int:
+        """The highest number that any variant has saved."""
+        return max((each.number for each in self.saved), default=0)
 
     def kept(self, plan: Plan) -> list[Checkpoint]:
         """Those that should be on disk: each variant's newest."""
         kept: list[Checkpoint] = []
         for variant in range(len(plan.variants)):
             own = sorted(each for each in self.saved if each.variant == variant)
-            kept += own[-len(plan.kept_checkpoints) :]
+            kept += own[-plan.most_kept :]
         return kept
 
 
@@ -127,7 +133,10 @@ class History:
         def done(kind: Kind) -> frozenset[Checkpoint]:
             return frozenset(step.subject for step in steps if step.kind == kind)
 
-        return Series(writes[0].record.series, done("save"), done("restore")) if writes else None
+        if not writes:
+            return None
+        seconds = sum(each.record.loop_seconds for each in writes)
+        return Series(writes[0].record.series, done("save"), done("restore"), seconds)
 
     @property
     def series_names(self) -> set[str]:

@@ -190,6 +190,14 @@ class Metadata(msgspec.Struct, kw_only=True):
         return list(map(Client, self.hosts, self.mount_devices))
 
     @property
+    def loop_seconds(self) -> float:
+        """From the start of its first step to the end of its last."""
+        if not self.steps:
+            return 0
+        first, last = self.steps[0], self.steps[-1]
+        return max(0, (last.start_time - first.start_time).total_seconds()) + last.seconds
+
+    @property
     def is_overdue(self) -> bool:
         """Whether it has been silent for longer than a whole job may last.
 

@@ -30,8 +30,12 @@ def collect(
     judged = []
     for (history, standings), shared, python in zip(runs, overlaps, pythons, strict=True):
         measured = measure(history, standings, shared)
-        asked = asked_by(history.run.plan, measured.node_memory_bytes, mtbf, python)
-        asked = replace(asked, ior_command=ior_command(history.run.plan, measured))
+        plan, written = history.run.plan, measured.write.writes if measured.write else 0
+        asked = replace(
+            asked_by(plan, measured.node_memory_bytes, mtbf, python),
+            description=plan.description(written),
+            ior_command=ior_command(plan, measured),
+        )
         judged.append(judge(measured, asked, has_no_jobs))
     return judged
 

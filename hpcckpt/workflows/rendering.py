@@ -27,7 +27,7 @@ def render_run(
     if check:
         _check_run(RunDir(Path(settings.run_dir), plan), say)
     rendered = render(plan)
-    say(f"Run {plan.run_id}: {plan.description}")
+    say(f"Run {plan.run_id}: {plan.description()}")
     if len(plan.variants) > 1:
         say(f"{len(plan.variants)} variants: {'; '.join(v.name for v in plan.variants)}")
     needs = f"Needs up to {text.size(estimates.disk(plan))} in {settings.checkpoint_folder}"
@@ -53,7 +53,11 @@ def render_study(
         _check_study(plan.runs, plans, say)
     rendered = jobs.render_study(plan, plans)
     say(f"A study of {text.count(len(plans), 'run')}, in {rendered.path}:")
-    say(text.table([[f"  {m.name}", p.description] for m, p in zip(plan.runs, plans, strict=True)]))
+    say(
+        text.table(
+            [[f"  {m.name}", p.description()] for m, p in zip(plan.runs, plans, strict=True)]
+        )
+    )
     say(jobs.needs(plans))
     _say_notes(plans, say)
     return Folder.of(rendered)

@@ -36,6 +36,7 @@ OTHER = {
     "size": "3MiB",
     "size_per_node": "3MiB",
     "checkpoints": "4",
+    "time_budget": "7m",
     "engine": "raw,hdf5",
     "weight_dtype": "fp8",
     "optimizer": "sgd",
@@ -89,7 +90,7 @@ def acted_on(plan):
         "account": plan.site.is_local,
         "queue": plan.site.is_local,
         "relaunches": not settings.elastic,
-        "keep_last": settings.keep_last >= settings.checkpoints,
+        "keep_last": settings.keep_last >= settings.checkpoints > 0,
         "per_step_interval": settings.checkpoints == len(plan.variants) == 1,
     }
     read = {k: v for k, v in asdict(settings).items() if k not in FOLDED and not unread.get(k)}

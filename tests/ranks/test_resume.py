@@ -6,7 +6,8 @@ from tests.support import collected, hpcckpt, launch, python_with, records, seve
 
 pytestmark = pytest.mark.starts_jobs
 
-LOOP = "run --engine raw --size 4MiB --checkpoints 4 --elastic --keep-last 1 --hpc --run-dir run"
+ELASTIC = "--elastic --keep-last 1 --hpc --run-dir run"
+LOOP = f"run --engine raw --size 4MiB --checkpoints 4 {ELASTIC}"
 
 
 def after_commit(number, action):
@@ -54,3 +55,13 @@ def test_a_write_that_keeps_one_checkpoint_resumes_after_sigterm():
     hpcckpt(f"{LOOP} --size 64KiB --checkpoints 30 --python", python).expect(0)
     first, second, _ = ([step["checkpoint"] for step in r["steps"]] for r in records("run"))
     assert first + second == list(range(1, 31)) and len(first) >= 15
+
+
+def test_a_relaunch_finishes_the_round_and_gets_only_what_is_left_of_the_budget():
+    # The first launch is killed in round 2, after pauses that have used the whole budget.
+    python = after_commit(2, "os.kill(os.getpid(), signal.SIGKILL)")
+    line = "run --engine raw,hdf5 --size 64KiB --time-budget 3s --per-step-interval 1.5s"
+    report = hpcckpt(f"{line} {ELASTIC} --ranks-per-node 1 --json --python", python).expect(0).json
+    steps = [[(s["checkpoint"], s["variant"]) for s in r["steps"]] for r in records("run")]
+    assert steps == [[(1, 0), (1, 1), (2, 1)], [(2, 0)], [(2, 1), (2, 0)]]
+    assert [(each["writes"], each["reads"]) for each in report["launches"][1:]] == [(2, 0), (0, 1)]

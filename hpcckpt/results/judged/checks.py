@@ -79,8 +79,9 @@ def failed_phase(run: JudgedRun) -> Found:
     for index, launch in enumerate(measured.launches):
         if launch.status not in ("failed", "stopped"):
             continue
-        standing, later = write if launch.writes else read, measured.launches[index + 1 :]
-        mended = measured.read in later or (bool(launch.writes) and measured.write in later)
+        is_write, _ = launch.does
+        standing, later = write if is_write else read, measured.launches[index + 1 :]
+        mended = measured.read in later or (is_write and measured.write in later)
         how = launch.status
         if standing:
             mended = not standing.failed
@@ -218,7 +219,7 @@ def cache_flush_validation(run: JudgedRun) -> Found:
 @check
 def checkpoint_invocation_structure(run: JudgedRun) -> Found:
     launches = [e for e in run.measured.launches if e.name not in run.measured.no_invocations]
-    shape = [(bool(launch.writes), bool(launch.reads)) for launch in launches]
+    shape = [launch.does for launch in launches]
     allowed = ([(True, True)], [(True, False)], [(True, False), (False, True)])
     if shape and shape not in allowed:  # A write with no read is missing_phase's to report.
         words = (

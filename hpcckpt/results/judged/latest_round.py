@@ -8,8 +8,8 @@ from hpcckpt.results.judged.run import JudgedRun
 from hpcckpt.results.measured.folders import Unreadable
 
 # These may differ from night to night in what is meant as the same run.
-_INCIDENTAL = {"label", "run_dir", "checkpoint_folder", "checkpoints", "walltime", "timeout"}
-_INCIDENTAL |= {"server_cache"}
+_INCIDENTAL = {"label", "run_dir", "checkpoint_folder", "checkpoints", "time_budget"}
+_INCIDENTAL |= {"walltime", "timeout", "server_cache"}
 
 
 class _Keys(NamedTuple):

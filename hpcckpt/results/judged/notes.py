@@ -20,6 +20,7 @@ Notes = Iterator[Statement]
 def caveats_on(run: JudgedRun) -> list[Statement]:
     """Those that may change what a reader does. A terminal shows them too."""
     rules = [_on_mlperf, _on_a_second_read, _on_two_releases, _on_buffering_asked_for]
+    rules += [_on_an_unused_budget]
     if run.verdict.is_sound and not run.measured.mlperf:
         rules += [_on_a_narrow_ceiling, _on_the_ceiling]
         rules += [_on_a_node_or_its_target, _on_a_lone_wait]
@@ -41,6 +42,16 @@ def _on_a_second_read(run: JudgedRun) -> Notes:
             "replace those of {earlier:date}."
         )
         yield Statement(words, date=read.start_time, earlier=earlier[-1].start_time)
+
+
+def _on_an_unused_budget(run: JudgedRun) -> Notes:
+    write, used, settings = run.measured.write, run.measured.write_loop_seconds, run.asked.settings
+    if write and write.writes == settings.checkpoints and used < settings.time_budget:
+        words = (
+            "The write used {used:duration} of its {budget:duration} time budget, since it reached "
+            "--checkpoints {most}. Leave that out to use it all."
+        )
+        yield Statement(words, used=used, budget=settings.time_budget, most=write.writes)
 
 
 def _on_two_releases(run: JudgedRun) -> Notes:

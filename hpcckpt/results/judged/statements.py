@@ -37,7 +37,7 @@ def too_noisy(question: str, needed: int, asked: Asked, **figures: object) -> St
     """`question` completes "Too noisy to ...", and about `needed` checkpoints would settle it."""
     return Statement(
         f"Too noisy to {question}.",
-        [Cure({"checkpoints": needed})],
+        [] if asked.settings.time_budget else [Cure({"checkpoints": needed})],
         "That takes about {needed:,} checkpoints.",
         needed=needed,
         **figures,

@@ -43,7 +43,7 @@ def asked_by(plan: Plan, node_memory: int = 0, mtbf: int = 0, shown_python: str 
         site = replace(site, node_memory=node_memory)
     return Asked(
         entry=plan.division_entry(),
-        description=plan.description,
+        description=plan.description(),
         settings=replace(plan.settings, mtbf=mtbf or plan.settings.mtbf),
         allows=functools.partial(changes.allows, replace(plan, site=site)),
         workload=plan.workload,

@@ -20,7 +20,8 @@ def ior_command(plan: Plan, run: MeasuredRun) -> str:
         folder += f"/ior-{plan.run_id}"
         before = [["mkdir", "-p", folder]]
         before += filter(None, [run.filesystem.command_to_stripe(folder, run.machine.striping)])
-    words = ["ior", *ior.options, "-i", str(plan.settings.checkpoints), "-o", f"{folder}/ior"]
+    count = run.write.writes if run.write else plan.most_kept
+    words = ["ior", *ior.options, "-i", str(count), "-o", f"{folder}/ior"]
     launch = f"{_launcher(plan, ior, run.versions.get('mpi', ''))} {shlex.join(words)}"
     return " && ".join([*map(shlex.join, before), launch])
 

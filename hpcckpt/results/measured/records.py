@@ -1,10 +1,10 @@
 """Reads a run's records into one measured value."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-from hpcckpt.config.settings import MAX_CHECKPOINTS
 from hpcckpt.config.settings_file import SETTINGS_FILE
 from hpcckpt.masking import mask_passwords
 from hpcckpt.records.history import History, Mishap, Recorded
@@ -46,6 +46,7 @@ def measure(
         variants=variants,
         standings=standings,
         is_finished=standings.finished or is_spoiled,
+        write_loop_seconds=sum(each.record.loop_seconds for each in history.series_writes),
         hpc=any(each.record.args.get("hpc") is True for each in history.launches),
         fsync=history.was_fsynced,
         storage=_storage(on_storage[-1]) if on_storage else None,
@@ -111,7 +112,8 @@ class _StepLoader:
     ) -> Timings:
         """A phase that is `complete` must have one step for each of these checkpoints."""
         timed = [each for recorded in launches for each in self._steps(recorded, kind, variant)]
-        has_all = bool(numbers) and sorted(e.step.checkpoint for e in timed) == list(numbers)
+        found = sorted(each.step.checkpoint for each in timed)
+        has_all = 0 < len(found) == len(numbers) and found == list(numbers)
         if complete and not (has_all or self.damaged or self.history.damaged):
             name = complete.launch.name
             self.damaged.append(f"{name} holds {len(timed)} of {len(numbers)} timings.")
@@ -149,8 +151,10 @@ class _StepLoader:
 
 
 def _stamped_count(record: Metadata, phase: str) -> int:
-    stamped = record.args.get(f"num_checkpoints_{phase}")
-    return stamped if isinstance(stamped, int) and 0 <= stamped <= MAX_CHECKPOINTS else 0
+    stamped = record.args.get(f"num_checkpoints_{phase}", 0)
+    if stamped is None:  # A time budget has left it open, and the launch has not finished.
+        return max((step.checkpoint for step in record.steps), default=0)
+    return stamped if isinstance(stamped, int) and 0 <= stamped < sys.maxsize else 0
 
 
 def _describe(mishap: Mishap) -> str:

@@ -38,6 +38,12 @@ class LaunchSummary(msgspec.Struct, frozen=True, kw_only=True):
     versions: dict[str, str] = {}
 
     @property
+    def does(self) -> tuple[bool, bool]:
+        """Whether it writes, and whether it reads. Under a time budget its counts may not tell."""
+        phase = self.name.partition("-")[2]
+        return bool(self.writes) or phase == "write", bool(self.reads) or phase == "read"
+
+    @property
     def seconds(self) -> float:
         start, end = self.start_time, self.end_time
         return (end - start).total_seconds() if start and end else 0
@@ -162,6 +168,7 @@ class MeasuredRun:
     standings: Standings | None = None
     is_finished: bool = True  # Nothing that is queued or running can change its verdict.
 
+    write_loop_seconds: float = 0  # What a time budget counts.
     hpc: bool = False  # It is stamped with the HPC exemption.
     fsync: bool = True
     storage: Storage | None = None
