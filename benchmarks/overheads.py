@@ -1,15 +1,18 @@
 """What is outside the clock: making and verifying the state, commands, planning, collecting."""
 
+import statistics
 import sys
 import threading
 import time
+import timeit
 from pathlib import Path
 
-from benchmarks.figures import HPCCKPT, output_of, row
+from benchmarks.figures import HPCCKPT, output_of, ratio_row, row
 from hpcckpt.config.sources import gather
 from hpcckpt.plan.build import draft_plan
 from hpcckpt.ranks.sampler import Sampler
 from hpcckpt.records.metadata import Progress
+from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.samples import TargetUse, Wait
 from hpcckpt.records.study import Study
 from hpcckpt.text import GIB
@@ -51,7 +54,32 @@ def measure(scratch: Path, rounds: int) -> list[list[str]]:
     costs = [[_sampler_cost(scratch, threads) for _ in range(rounds)] for threads in (0, 100)]
     rows.append(row("the timeline's sampler, % of one core", costs[0], most=1))
     rows.append(row("the same, while 100 threads move nothing", costs[1]))
-    return rows + _many_runs(scratch, rounds)
+    return rows + _long_run(scratch, rounds) + _many_runs(scratch, rounds)
+
+
+def _long_run(scratch: Path, rounds: int) -> list[list[str]]:
+    runs = [
+        RunDir.open(make_run(scratch / f"steps-{count}", "time_budget=1h", written=count))
+        for count in (10, 10_000)
+    ]
+    costs = [_cost(*HPCCKPT, "collect", runs[1].path) for _ in range(rounds)]
+    early, late = zip(*(map(_recording_seconds, runs) for _ in range(rounds)), strict=True)
+    seconds, memory = zip(*costs, strict=True)
+    return [
+        ratio_row("recording the 10,000th step / the 10th", list(late), list(early), None, 1.25),
+        row("collecting 10,000 steps, s", seconds, most=10),
+        row("in GiB", memory, most=1),
+    ]
+
+
+def _recording_seconds(run: RunDir) -> float:
+    """Of one more step in the run's write: the median of a few, since each waits for the disk."""
+    launch = run.launches()[0]
+    record = launch.load()
+    step = record.steps[-1]
+    samples = launch.load_samples(record, step)
+    times = timeit.repeat(lambda: launch.add_step(record, step, samples), number=1, repeat=21)
+    return statistics.median(times)
 
 
 def _followed(*_: object) -> dict[str, object]:

@@ -91,7 +91,7 @@ def datasize(as_json: bool, **options: Any) -> None:
     if needs:
         outrun = f"{text.size(needs.bytes)}, {'outrun' if needs.is_outrun else 'not outrun'}"
         kept, size = text.count(needs.checkpoints, "checkpoint"), text.size(needs.checkpoint_bytes)
-        ways = f"read {kept} of this size, or {len(plan.kept_checkpoints):,} of {size}"
+        ways = f"read {kept} of this size, or {plan.most_kept:,} of {size}"
         rows += [["server cache", outrun], ["to outrun it", ways]]
     click.echo(
         plan.description() + "\n" + text.table([["parameters", f"{plan.parameters:,}"], *rows])

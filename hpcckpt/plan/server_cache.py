@@ -42,7 +42,7 @@ def least_stored(plan: Plan) -> list[int]:
 
 def needs(plan: Plan) -> Needs:
     """Between a save and its read, every kept checkpoint is saved or read, and no deleted one."""
-    cache, kept = plan.settings.server_cache, len(plan.kept_checkpoints)
+    cache, kept = plan.settings.server_cache, plan.most_kept
     passing = sum(least_stored(plan)) * kept
     size = scaled_to_outrun(plan.bytes_per_checkpoint, passing, cache)
     return Needs(cache, passing, passing > cache, scaled_to_outrun(kept, passing, cache), size)

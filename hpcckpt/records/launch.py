@@ -164,9 +164,10 @@ class Launch(NamedTuple):
         journal.append(self._journal, msgspec.structs.replace(step, checksum=checksum))
 
     def load_samples(self, record: Metadata, step: Step) -> list[NodeSample]:
-        path = self.path / step.samples_file
+        path = f"{self.path}/{step.samples_file}"  # pathlib would take longer than the reading.
         try:
-            content = path.read_bytes()
+            with open(path, "rb", buffering=0) as file:
+                content = file.read()
         except OSError as error:
             raise DamagedRecord(f"{path} cannot be read ({error.strerror}).") from None
         if step.checksum_with(content, record.filesystem) != step.checksum:
