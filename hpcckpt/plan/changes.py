@@ -24,6 +24,8 @@ _answers: dict[int, bool] = {}  # A history has the same plan a thousand times.
 def allows(plan: Plan, changes: Mapping[str, object]) -> bool:
     if all(getattr(plan.settings, name) == value for name, value in changes.items()):
         return False  # It would be no change.
+    if "checkpoints" in changes and not plan.settings.checkpoints:
+        return False  # Under a time budget it would only set a limit.
     anonymous = replace(plan.settings, run_dir="", checkpoint_folder="", label="")
     key = hash(msgspec.json.encode((anonymous, plan.site, plan.variants, plan.write, changes)))
     if key not in _answers:

@@ -55,7 +55,7 @@ def scaled_to_outrun(amount: int, passing: int, cache: int) -> int:
 
 def more_checkpoints(settings: Settings, kept: int) -> list[Changes]:
     """The change that leaves so many for the read job, if a run can have them."""
-    more: Changes = {"checkpoints": kept} if kept > settings.checkpoints else {}
+    more: Changes = {"checkpoints": kept} if 0 < settings.checkpoints < kept else {}
     more |= {"keep_last": kept} if 0 < settings.keep_last < kept else {}
     return [more] if more and kept <= MAX_CHECKPOINTS else []
 

@@ -168,3 +168,10 @@ def test_a_node_and_an_ost_that_always_went_together_are_not_told_apart():
     report, write = on_osts(lambda node, _: [node + 4], slow_ost)
     assert (write["slow_targets"], write["slow_nodes"]) == ([], [])
     assert any("either may be the cause" in note for note in report["caveats"])
+
+
+def test_a_time_budget_is_never_advised_to_take_a_limit():
+    settings = "engine=raw size=64MiB time_budget=1m keep_last=2 server_cache=1GiB"
+    report = collected(make_run("run", settings, written=30))
+    [changes] = [each["changes"] for each in report["findings"] if each["check"] == "server_cache"]
+    assert changes[0].keys() == {"keep_last"} and " -i 30 " in report["ior_command"]

@@ -54,12 +54,12 @@ _COLUMNS = list(dict.fromkeys(_MEASURED + [_RENAMED.get(name, name) for name in 
 
 def as_csv(runs: Sequence[JudgedRun]) -> str:
     out = io.StringIO()
-    writer = csv.DictWriter(out, _COLUMNS, lineterminator="\n")
-    writer.writeheader()
+    writer = csv.writer(out, lineterminator="\n")
+    writer.writerow(_COLUMNS)
     for run in runs:
         for variant in run.variants:
             for name, phase in phases_of(variant):
-                writer.writerows(_rows(run, variant, name, phase))
+                writer.writerows(row.values() for row in _rows(run, variant, name, phase))
     return out.getvalue()
 
 
@@ -76,7 +76,7 @@ def _rows(run: JudgedRun, variant: JudgedVariant, name: str, phase: JudgedPhase)
         "cache": phase.cache,
         "limited_by": phase.cause.limit if phase.cause else "",
     }
-    about = {column: cell(value) for column, value in about.items()}
+    about = {column: cell(about.get(column)) for column in _COLUMNS}
     for index, seconds in enumerate(timings.seconds):
         own: Cells = {
             "index": index + 1,

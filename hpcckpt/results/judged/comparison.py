@@ -27,6 +27,7 @@ from hpcckpt.results.judged.verdict import Answer, Finding
 _WITH_THE_NODES = {"nodes", "read_nodes", "size", "size_per_node", "replicas", "checkpoints"}
 _WITH_THE_NODES |= {"queue", "account", "nodelist", "exclude", "reservation", "label", "engine"}
 _WITH_THE_NODES |= {"keep", "keep_last", "min_write", "min_read", "mtbf", "checkpoint_folder"}
+_WITH_THE_NODES |= {"time_budget", "max_stall"}
 _WITH_THE_NODES |= {"server_cache"}
 _NO_REMARK = Statement("")
 
