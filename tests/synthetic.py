@@ -52,11 +52,12 @@ def add_records(
     `written` is the number of checkpoints that a time budget has come to.
     """
     plan, clock = run.plan, start or START + timedelta(days=next(_days))
-    for phase in ("write", "read"):
+    for phase in plan.phases:
         layout, launch = plan.layout(phase), run.new_launch(phase)
         layout = msgspec.structs.replace(layout, nodes=hosts or layout.nodes)
         record = record_of(launch, layout, clock, filesystem)
         record.filesystem = Mount(filesystem, source)
+        record.series = plan.source.series if plan.source else record.series
         share = plan.write.padded_bytes // layout.nodes
         cache = None
         if phase == "read":

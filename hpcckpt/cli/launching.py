@@ -97,6 +97,8 @@ def tune(
     unset = {name: value for name, value in _TUNING_DEFAULTS.items() if not request.chosen(name)}
     if request.settings.time_budget:
         unset.pop("checkpoints", None)
+    if request.settings.restore_from:  # It has no saves to train through.
+        unset = {}
     check = not (skip_checks or render_only)
     folder = render_run(request_from(options | unset), sweep, check, wait, say)
     _submit(folder, as_json, wait, render_only=render_only)

@@ -73,7 +73,12 @@ def given_flags(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def request_from(options: dict[str, Any], here: bool = False) -> Request:
-    return gather(given_flags(options), options["assignments"], options["config"], here)
+    request = gather(given_flags(options), options["assignments"], options["config"], here)
+    if not request.settings.restore_from:
+        return request
+    from hpcckpt.records.kept_run import with_kept_run
+
+    return with_kept_run(request)
 
 
 def open_run(path: str) -> "RunDir":

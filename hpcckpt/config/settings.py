@@ -73,6 +73,9 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
             "NAME|PATH",
         ),
     ] = "llama3-8b"
+    restore_from: Annotated[
+        str, _place("Write nothing; restore this Orbax checkpoint, or a run's.", "CHECKPOINT|RUN")
+    ] = ""
     size: Annotated[int, Key(p.size, "Scale the model to this checkpoint size.", "SIZE")] = 0
     size_per_node: Annotated[
         int, Key(p.size, "Scale the model to this size for each node that writes.", "SIZE")
@@ -263,7 +266,7 @@ HEADINGS = {
     "evict": "Cold reads and rules",
     next(iter(ENGINE_KEYS)): "Engines",
 }
-_NAME_FILES = {"site", "model", "python"}
+_NAME_FILES = {"site", "model", "python", "restore_from"}
 _UNITS: dict[p.Parser[object], tuple[tuple[str, int], ...]] = {
     p.size: (("GiB", 2**30), ("GB", 10**9), ("MiB", 2**20), ("KiB", 2**10)),
     p.rate: (("GiB/s", 2**30), ("GB/s", 10**9), ("MiB/s", 2**20), ("B/s", 1)),

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -54,6 +54,7 @@ class Request(NamedTuple):
     implied: frozenset[str] = frozenset()  # The precision that a MaxText run brings unasked.
     profile: Profile | None = None  # From which `site` was made.
     sweep: tuple[str, ...] | None = None  # Of the `tune` that it repeats.
+    kept_run: Any = None  # Under --restore-from RUN, a plan.source.KeptRun from that run's records.
 
     def chosen(self, name: str) -> bool:
         return self.origins.get(name, FROM_SITE) != FROM_SITE

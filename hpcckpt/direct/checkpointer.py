@@ -81,23 +81,27 @@ class DirectCheckpointer:
     ) -> Any:
         """As v1.load. With `pad`, a leaf of another shape is cut or filled with zeros."""
         self.wait()
-        folder, context = _local_folder(path), self._context()
-        context.array.loading.enable_padding_and_truncation |= pad
-        tree = _tree_folder(folder)
-        if tree:
-            handler = DirectPyTreeHandler(context, self._own_options)
-            target = _standardize_abstract_checkpointables(abstract_state)
-            handler.validate_abstract_leaves_handleable(target)
-            restored = handler.restore(context.file.path_class(tree), target)
+        folder = _local_folder(path)
+        if tree := _tree_folder(folder):
+            restored = self.restore_item(tree, abstract_state, pad=pad)
         else:  # Another layout, which Orbax reads or explains.
-            with context:
+            with self._context(pad):
                 restored = v1.load(folder, abstract_state)
         if any(isinstance(leaf, np.number) for leaf in jax.tree.leaves(abstract_state)):
             return jax.tree.map(_like_a_numpy_scalar, abstract_state, restored)
         return restored
 
-    def _context(self) -> v1.Context:
+    def restore_item(self, folder: Path, abstract_state: object, *, pad: bool) -> Any:
+        """From the folder of one tree, whether or not its checkpoint is known to be committed."""
+        context = self._context(pad)
+        handler = DirectPyTreeHandler(context, self._own_options)
+        target = _standardize_abstract_checkpointables(abstract_state)
+        handler.validate_abstract_leaves_handleable(target)
+        return handler.restore(context.file.path_class(folder), target)
+
+    def _context(self, pad: bool = False) -> v1.Context:
         context = direct_context(**self._options)
+        context.array.loading.enable_padding_and_truncation |= pad
         if context.multiprocessing.active_processes is None:
             context.multiprocessing.active_processes = all_processes().active_processes
         return context

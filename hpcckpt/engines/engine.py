@@ -3,7 +3,7 @@
 import abc
 import importlib
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -139,6 +139,22 @@ class Engine(abc.ABC, Generic[Spec, Held]):
     def compresses(self, leaf: Leaf) -> bool:
         """Whether a restore may fetch fewer bytes of this leaf than its shards hold."""
         return False
+
+    @property
+    def reads_directly(self) -> bool:
+        return self.spec.uses_o_direct
+
+    def for_checkpoint(self, path: Path, trees: Sequence[str], is_bare: bool) -> "AnyEngine":
+        """One that restores these items of an Orbax checkpoint, if its spec says that it can."""
+        raise NotImplementedError
+
+    def stored_sizes(self) -> dict[Place, float]:
+        """Of such a checkpoint: what this rank's shards take in its files."""
+        return {}
+
+    def absent_chunks(self) -> set[str]:
+        """Of such a checkpoint: the chunks that this rank's shards touch, and that it lacks."""
+        return set()
 
     @property
     def training_work(self) -> TrainingWork | None:

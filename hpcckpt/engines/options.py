@@ -1,6 +1,6 @@
 """Options that several engines have. One flag sets each for all of them."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from hpcckpt.engines.spec import EngineSpec, Options
 from hpcckpt.errors import InputError
@@ -57,6 +57,8 @@ class ReplicaAwareSpec(EngineSpec, frozen=True, kw_only=True):
 
 class DirectIoSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
     """An engine that moves its bytes with hpcckpt's own parallel I/O."""
+
+    restore_options: ClassVar[tuple[str, ...]] = ("io_threads", "io_block", "buffered")
 
     io_threads: Annotated[int, Key(parsers.whole(1, 1024), "I/O threads of each rank.", "N")] = 8
     io_block: Annotated[int, Key(parsers.size, "Bytes in one read or write.", "SIZE")] = 16 * MIB

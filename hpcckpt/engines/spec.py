@@ -38,6 +38,9 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
     can_use_gpus: ClassVar[bool] = False
     is_ceiling: ClassVar[bool] = False  # The other engines' rates are given as shares of its own.
     joins_default_sweep: ClassVar[bool] = False  # `tune` tries it unasked.
+    # The options that a restore may set anew. The others are fixed by how the checkpoint was saved.
+    restore_options: ClassVar[tuple[str, ...]] = ()
+    reads_any_orbax: ClassVar[bool] = False  # It can restore a checkpoint of another program's.
 
     def rank_memory(self, written: Layout, held: Layout) -> int:
         """A rank's peak memory in a job that holds the state as `held`."""

@@ -81,6 +81,8 @@ def check_owns_checkpoints(run: RunDir) -> None:
 def remove_checkpoints(run: RunDir) -> str:
     """Says what it did. The caller holds the run's launch lock."""
     folder = run.checkpoints
+    if run.plan.source:
+        return f"This run wrote no checkpoints. It leaves {run.plan.source.path} as it is."
     if not os.path.lexists(folder.path):
         mounted = " It is mounted only in jobs; mount it here first." if run.plan.site.mount else ""
         return f"There is no {folder.path}.{mounted}"

@@ -57,6 +57,8 @@ class Checks:
         }
         if not (self._filesystem.stripes or any(plan.settings.striping)):
             del checks["striping"]
+        if plan.source:  # Trying a layout would write there.
+            checks = {name: checks[name] for name in checks if name not in ("striping", "space")}
         return checks
 
     def before_submitting(self) -> list[str]:
@@ -145,7 +147,7 @@ class Checks:
         run = self._run
         if not self._plan.settings.walltime:
             raise NotChecked("there are none without a plan")
-        names = ["job.sh"] if self._plan.settings.one_job else ["write.sh", "read.sh"]
+        names = list(dict.fromkeys(f"{run.plan.script_of(each)}.sh" for each in run.plan.phases))
         with tempfile.TemporaryDirectory() as scratch:
             folder = run.path if (run.path / names[0]).exists() else Path(scratch)
             for name, script in scripts(run).items() if folder != run.path else ():
@@ -177,7 +179,7 @@ def _read_on_the_writer(plan: Plan) -> str | None:
     """A lone node has no other to swap shards with, so only eviction could make its read cold."""
     site, settings = plan.site, plan.settings
     buffered = " or ".join(sorted({spec.name for spec in plan.specs if not spec.uses_o_direct}))
-    if not buffered or plan.write.nodes > 1 or settings.avoid_writers or site.mount:
+    if not buffered or plan.source or plan.write.nodes > 1 or settings.avoid_writers or site.mount:
         return None
     filesystem = kind_of(mount_of(Path(settings.checkpoint_folder)))
     if not filesystem.own_cache:
@@ -214,9 +216,11 @@ def _folder(plan: Plan) -> str:
             f"{folder} would be on {mount.type}, not on {expected} ({existing} is as much of it as "
             "exists). Check --account, or give --checkpoint-folder."
         )
+    check_cold_is_provable(plan, kind_of(mount))
+    if plan.source:
+        return f"{folder} is on {mount.type}, and will only be read"
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"{existing} is not a folder that you may write in. Give another one.")
-    check_cold_is_provable(plan, kind_of(mount))
     if problem := lock_problem(plan, existing):
         raise InputError(problem)
     locks = ", and takes locks" if any(spec.needs_file_locks for spec in plan.specs) else ""
@@ -235,7 +239,7 @@ def _sharing(plan: Plan) -> str:
     is_own_disk = kind.in_memory or (
         mount.source.startswith("/dev/") and kind_of(of_run_dir).remote
     )
-    has_several = max(plan.write.nodes, plan.read.nodes) > 1
+    has_several = max(each.nodes for each in plan.job_layouts) > 1
     if is_own_disk and has_several and mount != of_run_dir and not plan.site.mount:
         raise InputError(
             f"{folder} is on this machine's own {mount.type}, so the nodes would each see another "
@@ -251,7 +255,7 @@ def _limits(plan: Plan) -> str:
         check_memory(plan, psutil.virtual_memory().available, "this machine has only")
     demand = Demand(
         queue=plan.queue.target if plan.queue else "",
-        nodes=max(plan.write.nodes, plan.read.nodes),
+        nodes=max(each.nodes for each in plan.job_layouts),
         walltime=walltime,
         node_memory=estimates.node_memory(plan),
     )

@@ -95,7 +95,7 @@ def scripts(run: RunDir) -> dict[str, str]:
         if own and not own.is_file():
             raise jinja2.TemplateError("there is no such file")
         body = environment.get_template(own.name if own else "job.sh.j2")
-        jobs: list[Script] = ["write", "read", plan.script_of("write")]
+        jobs: list[Script] = [*plan.phases, plan.script_of("write")]
         rendered = {f"{job}.sh": body.render(_context(run, job, launcher)) for job in jobs}
     except (jinja2.TemplateError, UnicodeDecodeError) as error:
         raise InputError(f"template {own}: {error}.") from None

@@ -60,11 +60,13 @@ def needs(plans: Sequence[Plan]) -> str:
     hours = f"{text.figure(estimated)} node-hours on slow storage"
     if not plans[0].site.is_local:
         hours += f" (the walltimes allow {text.figure(limit)})"
+    if all(plan.source for plan in plans):
+        return f"Needs about {hours}, and writes no checkpoints"
     return f"Needs about {hours}, and up to {text.size(kept + passing)} in {where}"
 
 
 def _nodes_held(plan: Plan) -> int:
-    nodes = (plan.write.nodes, plan.read.nodes)
+    nodes = [each.nodes for each in plan.job_layouts]
     return max(nodes) if plan.settings.one_job else sum(nodes)
 
 

@@ -12,6 +12,7 @@ from hpcckpt.jobs.avoid_writers import avoidable_writers
 from hpcckpt.jobs.ledger import Ledger, Queued
 from hpcckpt.jobs.survey import Survey, survey
 from hpcckpt.plan.plan import Script
+from hpcckpt.records.folder import folder_to_read
 from hpcckpt.records.history import History
 from hpcckpt.records.next_step import must_write_again
 from hpcckpt.records.rundir import RunDir
@@ -235,7 +236,10 @@ def _check_checkpoints(run: RunDir) -> None:
     series = History.of(run).series
     if run.plan.site.mount or not series:
         return
-    if problem := run.checkpoints.read_problem(series.name, run.plan.kept_of(series.last)):
+    folder = folder_to_read(run.plan) if run.plan.source else run.checkpoints
+    if problem := folder.read_problem(series.name, run.plan.kept_of(series.last)):
+        if run.plan.source:
+            raise InputError(f"nothing was submitted, since {problem}.")
         lines = "".join(f"\n  {line}" for line in lines_to_type(run))
         raise InputError(
             f"nothing was submitted, since {problem}. If only compute nodes see that folder, "

@@ -17,10 +17,11 @@ from hpcckpt.plan.budget import with_budget
 from hpcckpt.plan.division import MIN_PROCESSES_PER_HOST, PROCESSES, breaches
 from hpcckpt.plan.effects import notes_on_idle_options, without_precision
 from hpcckpt.plan.paths import with_paths
-from hpcckpt.plan.plan import Plan
+from hpcckpt.plan.plan import Plan, Source
 from hpcckpt.plan.queues import choose_queue
 from hpcckpt.plan.refusals import check_plan
 from hpcckpt.plan.repeat import settings_to_repeat
+from hpcckpt.plan.source import open_source, reading_layout, variants_of_source, without_a_write
 from hpcckpt.plan.variants import Change, Variant, default_sweep, parse_sweep, variants_for
 from hpcckpt.workload.layout import Layout, lay_out
 from hpcckpt.workload.model_files import find_model
@@ -92,13 +93,11 @@ def _advice_for_closed(request: Request, draft: Plan) -> str:
 
 def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: bool = False) -> Plan:
     """The workload, with no regard yet to whether the site can take it."""
-    run_id, request = secrets.token_hex(4), with_budget(request)
+    run_id = secrets.token_hex(4)
+    request = without_a_write(request) if request.settings.restore_from else with_budget(request)
     if not sweep and request.sweep is not None:
         sweep = request.sweep
     settings, site = with_paths(request, run_id, strict)
-    model_name, (model, notes_on_model) = find_model(settings.model)
-    if isinstance(model, TensorModel) and model.whole_state:
-        request = without_precision(request)
     if settings.drop_page_cache_before_restore and settings.evict == "none":
         raise InputError("drop_page_cache_before_restore contradicts --evict none. Keep one.")
     if not settings.engine:
@@ -107,14 +106,24 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
     settings = replace(
         settings,
         site=profile.source,
-        model=model_name,
         size=settings.size_per_node * settings.nodes or settings.size,
         read_nodes=settings.read_nodes or settings.nodes,
         read_ranks_per_node=settings.read_ranks_per_node or settings.ranks_per_node,
         evict="drop-caches" if settings.drop_page_cache_before_restore else settings.evict,
     )
-    parameters, tensors = _state(model, settings)
-    write, read = layouts_for(settings, tensors)
+    model, source = None, None
+    if settings.restore_from:
+        settings, stored = open_source(request, settings, is_tuning=sweep is not None)
+        source, write, parameters, nbytes, notes_on_state = stored
+        read = reading_layout(settings, write)
+    else:
+        model_name, (model, notes_on_state) = find_model(settings.model)
+        if isinstance(model, TensorModel) and model.whole_state:
+            request = without_precision(request)
+        settings = replace(settings, model=model_name)
+        parameters, tensors = _state(model, settings)
+        nbytes = sum(tensor.nbytes for tensor in tensors)
+        write, read = layouts_for(settings, tensors)
 
     changes = [Change({})]
     if sweep is not None:
@@ -125,6 +134,9 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
             else default_sweep(settings, write, copies)
         )
     variants = variants_for(settings, changes)
+    if source:
+        variants, numbers = variants_of_source(request, settings, changes, bool(sweep))
+        source = replace(source, variants=numbers)
     swept = [name for change in changes[:1] for name in change.options]
     plan = Plan(
         run_id=run_id,
@@ -133,18 +145,19 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
         tuning=sweep is not None,
         notes=(
             *request.notes,
-            *notes_on_model,
+            *notes_on_state,
             *notes_on_idle_options(request, model, variants, swept),
-            *_notes(request, variants, write, read),
+            *_notes(request, variants, write, read, source),
         ),
         settings=settings,
         parameters=parameters,
-        bytes_per_checkpoint=sum(tensor.nbytes for tensor in tensors),
+        bytes_per_checkpoint=nbytes,
         variants=variants,
         site=site,
         queue=None,
         write=write,
         read=read,
+        source=source,
         settings_toml=settings_to_repeat(request, profile, settings, sweep),
     )
     timeout = settings.timeout or float(estimates.step_timeout(plan))
@@ -182,9 +195,16 @@ def _command(request: Request, settings: Settings, sweep: Sequence[str] | None) 
 
 
 def _notes(
-    request: Request, variants: tuple[Variant, ...], write: Layout, read: Layout
+    request: Request,
+    variants: tuple[Variant, ...],
+    write: Layout,
+    read: Layout,
+    source: Source | None,
 ) -> tuple[str, ...]:
     notes = [note for variant in variants for note in variant.spec.notes(write, read)]
+    direct = sorted({variant.engine for variant in variants if variant.spec.uses_o_direct})
+    if source and source.trees and direct and not source.is_bare:
+        notes.append(f"The checkpoint is compressed, so {direct[0]} leaves it to stock Orbax.")
     if request.settings.division and request.settings.hpc:
         notes.append(
             f"MLPerf's {request.settings.division} division has no HPC exemption, and this run "

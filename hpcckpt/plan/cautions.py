@@ -16,7 +16,7 @@ def cautions_for(plan: Plan) -> list[str]:
 
 
 def _concerns(caution: Caution, plan: Plan) -> bool:
-    if max(plan.write.nodes, plan.read.nodes) < caution.min_nodes:
+    if max(each.nodes for each in plan.job_layouts) < caution.min_nodes:
         return False
     python_has_prefix = len(shlex.split(plan.settings.python)) > 1
     if caution.unless_container and python_has_prefix:

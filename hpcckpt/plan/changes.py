@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcckpt.errors import InputError
+from hpcckpt.plan import source
 from hpcckpt.plan.build import fitted_to_site, layouts_for
 from hpcckpt.plan.division import breaches
 from hpcckpt.plan.plan import Plan
@@ -26,6 +27,8 @@ def allows(plan: Plan, changes: Mapping[str, object]) -> bool:
         return False  # It would be no change.
     if "checkpoints" in changes and not plan.settings.checkpoints:
         return False  # Under a time budget it would only set a limit.
+    if plan.source and not source.can_change(plan, changes):
+        return False
     anonymous = replace(plan.settings, run_dir="", checkpoint_folder="", label="")
     key = hash(msgspec.json.encode((anonymous, plan.site, plan.variants, plan.write, changes)))
     if key not in _answers:
@@ -53,6 +56,8 @@ def _changed(plan: Plan, changes: Mapping[str, object], derives_again: bool) -> 
     draft = replace(plan, settings=settings, variants=tuple({v.name: v for v in variants}.values()))
     if _SHAPING.isdisjoint(changes):
         return draft
+    if plan.source:
+        return replace(draft, read=source.reading_layout(settings, plan.write))
     factor = settings.size / before.size if before.size else 1
     write, read = layouts_for(settings, [_scaled(leaf, factor) for leaf in plan.write.leaves])
     nbytes = round(plan.bytes_per_checkpoint * factor)

@@ -38,13 +38,13 @@ def without_precision(request: Request) -> Request:
 
 def notes_on_idle_options(
     request: Request,
-    model: Llama | TensorModel,
+    model: Llama | TensorModel | None,
     variants: Sequence[Variant],
     swept: Collection[str],
 ) -> list[str]:
     settings = request.settings
     idle = (
-        *_of_state(settings, model),
+        *(_of_state(settings, model) if model else ()),
         *_of_jobs(request),
         *_of_loop(settings, variants),
         *_of_engines(settings, variants),

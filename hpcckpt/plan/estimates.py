@@ -6,7 +6,7 @@ from hpcckpt.config.sites import Site
 from hpcckpt.engines.jax_common import pinned
 from hpcckpt.engines.spec import EngineSpec
 from hpcckpt.errors import InputError
-from hpcckpt.plan.plan import PHASES, Phase, Plan
+from hpcckpt.plan.plan import Phase, Plan
 from hpcckpt.plan.variants import Variant
 from hpcckpt.text import GIB, MIB
 from hpcckpt.workload.layout import Layout
@@ -31,13 +31,13 @@ _JAX_ITSELF = 280 * MIB
 
 
 def rank_memory(plan: Plan, variant: Variant) -> int:
-    return max(_rank_memory(plan, [variant.spec], phase) for phase in PHASES)
+    return max(_rank_memory(plan, [variant.spec], phase) for phase in plan.phases)
 
 
 def node_memory(plan: Plan) -> int:
     return max(
         _rank_memory(plan, plan.specs, phase) * plan.layout(phase).ranks_per_node
-        for phase in PHASES
+        for phase in plan.phases
     )
 
 
@@ -114,6 +114,8 @@ def files(plan: Plan) -> int:
 
 def _most_on_disk(plan: Plan, variant: Variant) -> int:
     """An old checkpoint goes only after its successor is safe."""
+    if plan.source:
+        return 0
     held = plan.most_kept + (plan.most_kept != plan.settings.checkpoints)
     return held + 1 if plan.rehearses(variant) else held
 
@@ -131,7 +133,7 @@ def job_seconds(plan: Plan, margin: float = 1) -> int:
     write += CALIBRATION_STEPS * settings.train_step / variants
     read = _step(plan.read) * (plan.most_kept + rehearsals)
     write, read = (margin * (_START_UP + seconds * variants) for seconds in (write, read))
-    write += settings.time_budget
+    write = 0 if plan.source else write + settings.time_budget
     return math.ceil(write + read if settings.one_job else max(write, read))
 
 
@@ -142,7 +144,7 @@ def baseline_seconds(plan: Plan) -> float:
 
 def step_timeout(plan: Plan) -> int:
     """Long enough for storage that gives a node 50 MiB/s, or all of them 5 GiB/s."""
-    node_bytes = max(each.rank_bytes * each.ranks_per_node for each in (plan.write, plan.read))
+    node_bytes = max(each.rank_bytes * each.ranks_per_node for each in plan.job_layouts)
     return 120 + int(max(node_bytes / (50 * MIB), plan.write.padded_bytes / (5 * GIB)))
 
 

@@ -32,7 +32,7 @@ def _check_nodelist(plan: Plan) -> None:
     if both := sorted(set(named) & set(hosts.expand(settings.exclude))):
         raise InputError(f"{both[0]} is in both --nodelist and --exclude. Take it out of one.")
     names = f"--nodelist names {text.count(len(named), 'node')}"
-    writers, readers = plan.write.nodes, plan.read.nodes
+    writers, readers = plan.job_layouts[0].nodes, plan.read.nodes
     if settings.avoid_writers and len(named) != writers + readers:
         raise InputError(
             f"{names}, and with --avoid-writers it needs {writers + readers}: {writers} to write, "

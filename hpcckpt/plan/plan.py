@@ -48,14 +48,17 @@ class Workload(NamedTuple):
     platform: str
     train_step: float
     site: str
+    source: str = ""
 
     def __str__(self) -> str:
         write, read = (
             f"{text.count(nodes, 'node')} x {text.count(ranks, 'rank')}"
-            for nodes, ranks in self.jobs
+            for nodes, ranks in (self.jobs[0], self.jobs[-1])
         )
         model = self.model + (", scaled" if self.is_scaled else "")
-        if self.is_from_files:  # Else "verified" would seem to be said of those files.
+        if self.source:
+            model = f"restored from {self.source}"
+        elif self.is_from_files:  # Else "verified" would seem to be said of those files.
             model = f"made-up values in the shapes of {model}"
         training = f"{text.duration(self.train_step)} steps, " if self.train_step else ""
         return (
@@ -63,6 +66,25 @@ class Workload(NamedTuple):
             f"{f', read by {read}' if read != write else ''}, {self.platform.upper()}, "
             f"{training}site {self.site}"
         )
+
+
+class Source(msgspec.Struct, frozen=True, kw_only=True):
+    """What a run with no write restores. Nothing is ever written or deleted there."""
+
+    path: str  # One Orbax checkpoint, or the folder of a run's checkpoints.
+    last: int  # The number of the last one to restore. One checkpoint is restored so many times.
+    series: str = "stored"
+
+    # Of a run:
+    run_dir: str = ""
+    run_id: str = ""
+    variants: tuple[int, ...] = ()  # For each of this plan's, the one that wrote its checkpoints.
+    striping: str = ""
+
+    # Of an Orbax checkpoint:
+    trees: tuple[str, ...] = ()  # Its items' folders, relative to it.
+    checksummed_bytes: int = 0
+    is_bare: bool = False  # It is not compressed.
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -81,6 +103,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     queue: Queue | None
     write: Layout
     read: Layout
+    source: Source | None = None  # Then there is no write job, and `write` is what was written.
     # Only until the run is rendered, when it goes into a file of its own.
     settings_toml: str | msgspec.UnsetType = msgspec.UNSET
 
@@ -118,13 +141,27 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return self.write if phase == "write" else self.read
 
     @property
+    def phases(self) -> tuple[Phase, ...]:
+        return ("read",) if self.source else PHASES
+
+    @property
+    def job_layouts(self) -> list[Layout]:
+        return list(map(self.layout, self.phases))
+
+    @property
+    def reads_anothers_checkpoint(self) -> bool:
+        """Whose values are not known, since another program wrote it."""
+        return bool(self.source and self.source.trees)
+
+    @property
     def most_kept(self) -> int:
         """The most checkpoints of one variant that the read job can find."""
         return len(self.kept_of(self.settings.checkpoints or self.settings.keep_last))
 
     def kept_of(self, last: int) -> range:
         """The numbers of the checkpoints that are still on disk once `last` has been written."""
-        return range(max(1, last - (self.settings.keep_last or last) + 1), last + 1)
+        count = self.settings.checkpoints if self.source else self.settings.keep_last or last
+        return range(max(1, last - count + 1), last + 1)
 
     @property
     def specs(self) -> list[EngineSpec]:
@@ -147,13 +184,15 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     def script_of(self, phase: Phase) -> Script:
         """The script that `submit` queues to begin with this phase."""
-        return "job" if self.settings.one_job else phase
+        return "read" if self.source else "job" if self.settings.one_job else phase
 
     def is_on_gpus(self, spec: EngineSpec) -> bool:
         return self.settings.platform == "gpu" and spec.can_use_gpus
 
     def rehearses(self, variant: Variant) -> bool:
         """On GPUs the first save pins its memory, and the first restore compiles."""
+        if self.reads_anothers_checkpoint:  # A restarted job pays the one-time costs too.
+            return False
         return self.is_on_gpus(variant.spec) or variant.spec.needs_rehearsal(self.write)
 
     def needs_collectives(self, phase: Phase) -> bool:
@@ -174,10 +213,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             model="/".join(settings.model.split("/")[-2:]),
             is_scaled=bool(settings.size),
             is_from_files=settings.model.startswith("/"),
-            jobs=tuple((job.nodes, job.ranks_per_node) for job in (self.write, self.read)),
+            jobs=tuple((job.nodes, job.ranks_per_node) for job in self.job_layouts),
             platform=settings.platform,
             train_step=settings.train_step,
             site=self.site.name,
+            source=settings.restore_from,
         )
 
     def description(self, written: int = 0) -> str:

@@ -85,7 +85,7 @@ def _asked(plan: Plan) -> list[Queue]:
 def _usable(plan: Plan, needed: int) -> list[Queue]:
     """Those of the queues that were asked for that take the run's jobs. There is at least one."""
     settings, site, asked = plan.settings, plan.site, _asked(plan)
-    sizes = [plan.write.nodes, plan.read.nodes]
+    sizes = [each.nodes for each in plan.job_layouts]
     sizes = [max(sizes)] if settings.one_job else sorted(set(sizes))
     fitting = [queue for queue in site.queues if _fits(queue, sizes, needed)]
     if usable := [queue for queue in asked if queue in fitting] or _routed(asked, sizes, needed):

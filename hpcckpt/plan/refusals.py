@@ -10,7 +10,7 @@ from hpcckpt.engines.jax_common import pinned
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
 from hpcckpt.plan.job_options import check_job_options
-from hpcckpt.plan.plan import PHASES, Plan
+from hpcckpt.plan.plan import Plan
 from hpcckpt.storage.filesystems.base import FileSystem
 from hpcckpt.storage.filesystems.kinds import FILE_SYSTEMS, kind_of, kinds_named
 from hpcckpt.storage.filesystems.mounts import mount_of
@@ -26,7 +26,9 @@ def check_plan(plan: Plan) -> None:
 
 def lock_problem(plan: Plan, folder: Path) -> str | None:
     """Why the run's engines cannot save in this folder, if it lacks locks that they need."""
-    needing = sorted({spec.name for spec in plan.specs if spec.needs_file_locks})
+    needing = sorted(
+        {spec.name for spec in plan.specs if spec.needs_file_locks and not plan.source}
+    )
     error = lock_error(folder) if needing else None
     if error is None:
         return None
@@ -64,8 +66,8 @@ def _how_to_shrink(plan: Plan) -> str:
     settings = plan.settings
     if settings.division == "closed":
         return "Spread the same ranks over more nodes"
-    if settings.division:
-        return "Use more nodes"
+    if settings.division or plan.source:
+        return "Use more nodes" + " of a cluster (--site)" * plan.site.is_local
     if plan.site.is_local or settings.size_per_node:  # More nodes cannot be had, or cannot help.
         return f"Use a smaller {settings.size_flag}"
     return "Use more nodes or a smaller --size"
@@ -110,7 +112,7 @@ def _options(plan: Plan) -> None:
 
 def _placement(plan: Plan) -> None:
     site = plan.site
-    for layout in (plan.write, plan.read):
+    for layout in plan.job_layouts:
         if site.is_local and layout.nodes > 1:
             raise InputError(
                 f"site {site.name} is this one machine. Use --ranks-per-node, or another --site."
@@ -139,7 +141,7 @@ def _gpus(plan: Plan) -> None:
     if not any(spec.can_use_gpus for spec in plan.specs):
         able = " or ".join(name for name, spec in ENGINES.items() if spec.can_use_gpus)
         raise InputError(f"--platform gpu needs engine {able}; the others use host memory.")
-    for phase in PHASES:
+    for phase in plan.phases:
         layout = plan.layout(phase)
         wanted = layout.ranks_per_node * layout.devices_per_rank
         if 0 < len(site.gpu_order) < wanted:
@@ -171,5 +173,11 @@ def _gpus(plan: Plan) -> None:
 
 
 def _engines(plan: Plan) -> None:
+    unable = sorted({spec.name for spec in plan.specs if not spec.reads_any_orbax})
+    if plan.reads_anothers_checkpoint and unable:
+        able = " or ".join(name for name, spec in ENGINES.items() if spec.reads_any_orbax)
+        raise InputError(f"{unable[0]} cannot restore an Orbax checkpoint. Use --engine {able}.")
+    if plan.settings.o_direct and plan.source and plan.source.trees and not plan.source.is_bare:
+        raise InputError("--o-direct: the checkpoint is compressed, and so is read buffered.")
     for spec in plan.specs:
         spec.check(plan.write, plan.read)

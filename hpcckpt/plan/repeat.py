@@ -21,6 +21,8 @@ def settings_to_repeat(
         anchored: Table = table | found
         if folder := table.get("checkpoint_folder"):
             anchored["checkpoint_folder"] = _absolute_unexpanded(folder)
+        if "restore_from" in table:
+            anchored["restore_from"] = planned.restore_from
         if table.get("model") == asked.model:
             anchored["model"] = planned.model
         if table.get("python") == asked.python and asked.python[:1] not in ("", "~"):

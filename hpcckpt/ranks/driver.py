@@ -28,7 +28,7 @@ from hpcckpt.ranks.recorder import Recorder
 from hpcckpt.ranks.training import TrainingLoop, cpu_of_the_save, no_steps_yet, summarise
 from hpcckpt.ranks.trees import list_together
 from hpcckpt.ranks.world import World
-from hpcckpt.records.folder import CheckpointFolder
+from hpcckpt.records.folder import CheckpointFolder, folder_to_read
 from hpcckpt.records.metadata import Checkpoint, Kind, TrainingSteps, now
 from hpcckpt.storage.stages import Stage
 from hpcckpt.workload import state, values
@@ -50,21 +50,20 @@ class Driver:
     layout: Layout  # Of this launch.
     world: World
     guard: Guard
-    folder: CheckpointFolder
     series: str
     observer: Observer
     recorder: Recorder | None  # Only rank 0 has one.
     clock: Clock = field(default_factory=Clock)
 
     def __post_init__(self) -> None:
-        self._cores = Cores(self.world)
+        self._folder, self._cores = folder_to_read(self.plan), Cores(self.world)
         self._loops: dict[TrainingWork, TrainingLoop] = {}
         self.engines = [
             self.new_engine(variant, self.plan.write, self.layout) for variant in self.plan.variants
         ]
 
     def new_engine(self, variant: Variant, written: Layout, reading: Layout) -> AnyEngine:
-        return engine_class(variant.spec)(
+        engine = engine_class(variant.spec)(
             spec=variant.spec,
             ranks=self.world,
             written=written,
@@ -73,9 +72,13 @@ class Driver:
             timeout_seconds=math.ceil(self.plan.settings.timeout) + _ENGINE_PATIENCE,
             insist_on_direct=self.plan.settings.o_direct,
         )
+        source = self.plan.source
+        if source and source.trees:
+            return engine.for_checkpoint(Path(source.path), source.trees, source.is_bare)
+        return engine
 
     def path(self, checkpoint: Checkpoint) -> Path:
-        return self.folder.checkpoint(self.series, checkpoint)
+        return self._folder.checkpoint(self.series, checkpoint)
 
     def save(self, checkpoint: Checkpoint) -> None:
         engine = self.engines[checkpoint.variant]
@@ -99,7 +102,7 @@ class Driver:
         figures = self.observer.after_save(engine, self.path(checkpoint), timing, moved)
         files, name_patterns = list_together(self.world, self.path(checkpoint))
         if self.world.rank == 0:
-            self.folder.list_files(self.path(checkpoint), name_patterns)
+            CheckpointFolder(self.plan).list_files(self.path(checkpoint), name_patterns)
         self._record("save", checkpoint, start_time, figures, training=training, files=files)
 
     def _begin(self, checkpoint: Checkpoint, held: object) -> PendingSave:
@@ -165,6 +168,10 @@ class Driver:
         figures = self.observer.after_restore(engine, before, timing, restored.moved)
 
         self._doing("verifying", checkpoint)
+        if self.plan.reads_anothers_checkpoint:
+            absent = self.world.comm.reduce(engine.absent_chunks(), MPI.BOR) or ()
+            self._record("restore", checkpoint, start_time, figures, absent_chunks=len(absent))
+            return
         rank, seed = self.world.rank, self._seed(checkpoint)
         wrong = state.wrong_leaves(restored.shards, engine.written, engine.reading, rank, seed)
         self.world.wait_for_all()
@@ -189,7 +196,10 @@ class Driver:
         )
 
     def _seed(self, checkpoint: Checkpoint) -> int:
-        return values.seed_of(self.plan.run_id, self.series, checkpoint.variant, checkpoint.number)
+        source, run_id, variant = self.plan.source, self.plan.run_id, checkpoint.variant
+        if source:
+            run_id, variant = source.run_id, source.variants[variant]
+        return values.seed_of(run_id, self.series, variant, checkpoint.number)
 
     def _start_clock(self, first_stage: Stage) -> datetime:
         self.world.wait_for_all()

@@ -124,8 +124,8 @@ def _tell(line: str) -> None:
 
 
 def _describe(error: BaseException) -> str:
-    """The innermost cause, which is where libraries leave the useful text."""
-    while error.__cause__ is not None:
+    """The innermost cause, which is where libraries leave the useful text, or one with a file."""
+    while error.__cause__ is not None and not getattr(error, "filename", None):
         error = error.__cause__
     message = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
     return f"{type(error).__name__}: {' '.join(message.split())[:1000]}"

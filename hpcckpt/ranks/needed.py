@@ -32,7 +32,11 @@ def needed_by_node(world: World, engine: AnyEngine) -> Needed:
             nbytes = math.prod(extent(stored)) * ITEM_SIZES[leaf.dtype]
             needed += nbytes
             least += nbytes * (least_share(leaf.dtype) if engine.compresses(leaf) else 1)
-    return Needed(needed, math.ceil(least))
+    # Real values may compress to nothing, so their stored sizes take the estimate's place.
+    stored_sizes = {
+        k: n for part in world.on_node.allgather(engine.stored_sizes()) for k, n in part.items()
+    }
+    return Needed(needed, max(1, math.ceil(sum(stored_sizes.values()) if stored_sizes else least)))
 
 
 @functools.cache

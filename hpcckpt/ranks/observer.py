@@ -37,7 +37,9 @@ class BeforeRestore(NamedTuple):
 class Observer:
     """All ranks make the same calls together, outside the clock."""
 
-    def __init__(self, world: World, control: Path, eviction: Eviction, striping: str) -> None:
+    def __init__(
+        self, world: World, folder: Path, control: Path, eviction: Eviction, striping: str
+    ) -> None:
         """`control` is a small file among the checkpoints, and `striping` their folder's layout."""
         mount = mount_of(control)
         self._world, self._filesystem = world, kind_of(mount)
@@ -45,7 +47,7 @@ class Observer:
         self._cache = NodeCache(world, self._filesystem, eviction, control)
         self._meter = TrafficMeter(world, mount)
         self._meter.lap()
-        self._sampler = Sampler(control.parent, world.leads_node)
+        self._sampler = Sampler(folder, world.leads_node)
         self.patience = 2 * self._filesystem.tool_patience  # What a call may wait for tools.
 
     def close(self) -> None:
@@ -65,7 +67,7 @@ class Observer:
     ) -> BeforeRestore:
         list_files = functools.cache(lambda: engine.files_to_read(path))
         is_counted = counts_own_read(self._meter.lap()) and self._shows_in_counters(engine)
-        is_direct = engine.spec.uses_o_direct
+        is_direct = engine.reads_directly
         probe = self._cache.before_restore(list_files, familiarity, is_direct, is_counted)
         if probe:  # What it has fetched is no part of the restore.
             self._meter.lap()

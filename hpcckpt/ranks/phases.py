@@ -4,10 +4,12 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from hpcckpt.ranks.driver import Driver, release_memory
 from hpcckpt.ranks.placement import Familiarity
 from hpcckpt.ranks.trees import remove_together
+from hpcckpt.records.folder import CheckpointFolder
 from hpcckpt.records.history import Series
 from hpcckpt.records.metadata import Checkpoint, Kind, Rehearsal
 from hpcckpt.workload import state
@@ -53,8 +55,12 @@ def _rounds(driver: Driver, series: Series) -> Iterator[int]:
 
 def read(driver: Driver, series: Series, familiarity: Familiarity) -> None:
     _rehearse_restores(driver)
+    read_so_far: set[Path] = set()  # Under --restore-from, several steps may read the same files.
     for checkpoint in _interleaved(driver, driver.plan.kept_of(series.last)):
-        driver.restore(checkpoint, familiarity)
+        path = driver.path(checkpoint)
+        is_repeat = familiarity.read_before or path in read_so_far
+        driver.restore(checkpoint, familiarity._replace(read_before=is_repeat))
+        read_so_far.add(path)
         release_memory()
     _note_device_memory(driver)
 
@@ -83,7 +89,7 @@ def _pause(driver: Driver) -> None:
 
 def _delete(driver: Driver, checkpoint: Checkpoint) -> None:
     driver.guard.doing(f"deleting checkpoint {checkpoint.number}", driver.plan.slow_task_timeout)
-    remove_together(driver.world, driver.folder, lambda: [driver.path(checkpoint)])
+    remove_together(driver.world, CheckpointFolder(driver.plan), lambda: [driver.path(checkpoint)])
 
 
 def _warm_up(driver: Driver) -> None:

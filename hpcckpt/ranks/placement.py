@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from hpcckpt.plan.plan import Phase, Plan
 from hpcckpt.ranks.world import World
-from hpcckpt.records.folder import CheckpointFolder
+from hpcckpt.records.folder import folder_to_read
 from hpcckpt.records.metadata import Client, Metadata, Node
 from hpcckpt.workload.layout import Layout, source_ranks
 
@@ -40,7 +40,7 @@ class _Choices(NamedTuple):
 
 def clients(plan: Plan, world: World) -> list[Client]:
     """On rank 0, every node with its mount of the checkpoint folder; elsewhere, nothing."""
-    device = CheckpointFolder(plan).path.stat().st_dev if world.leads_node else None
+    device = folder_to_read(plan).path.stat().st_dev if world.leads_node else None
     return world.by_node(Client(world.node, device), lambda of_ranks: of_ranks[0])
 
 
@@ -52,9 +52,13 @@ def place(
     `earlier`, the launches that have handled these checkpoints, is rank 0's.
     """
     nodes = clients(plan, world)
-    if phase == "write":
+    if phase == "write" or plan.reads_anothers_checkpoint:
         first_ranks = world.from_first(lambda: _first_ranks(nodes))
-        return world.renumbered(first_ranks[world.node_index]), Familiarity(True, False)
+        has_read = world.from_first(
+            lambda: [any(roles) for roles in _earlier_roles(nodes, earlier)]
+        )
+        familiarity = Familiarity(phase == "write", phase == "read" and has_read[world.node_index])
+        return world.renumbered(first_ranks[world.node_index]), familiarity
     own = world.from_first(lambda: _choices(nodes, earlier))[world.node_index]
     under_rotation = [_familiarity(plan, world, own.roles, first) for first in own.first_ranks]
     familiar_ranks = np.array([each.wrote or each.read_before for each in under_rotation], np.int64)
@@ -117,7 +121,9 @@ def _familiarity(plan: Plan, world: World, roles: list[_Role], first_rank: int) 
         if role.phase == "write":
             written.update(role.ranks)
         if role.phase == "read" or plan.settings.restore_in_loop:
-            for rank in role.ranks[world.local_rank :: world.local_size]:
+            # A launch of the run that is restored may have had more ranks than this one.
+            ranks = range(role.ranks.start, min(role.ranks.stop, layouts[role.phase].ranks))
+            for rank in ranks[world.local_rank :: world.local_size]:
                 read |= source_ranks(layouts["write"], layouts[role.phase], rank, shared)
     read = set().union(*world.on_node.allgather(read))
     own_rank = first_rank + world.local_rank
@@ -126,5 +132,5 @@ def _familiarity(plan: Plan, world: World, roles: list[_Role], first_rank: int) 
     return Familiarity(
         wrote=any(each.wrote for each in of_ranks),
         read_before=any(each.read_before for each in of_ranks),
-        took_part=bool(roles),
+        took_part=bool(roles or plan.source),  # Other runs may have read a source.
     )

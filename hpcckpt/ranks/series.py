@@ -4,6 +4,7 @@ Each write launch that starts afresh begins a series of checkpoints under its ow
 file name is ever used twice and no node can hold a stale copy.
 """
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -13,9 +14,10 @@ from hpcckpt.errors import Failure
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.refusals import lock_problem
 from hpcckpt.plan.space import shortage
-from hpcckpt.records.folder import CheckpointFolder
+from hpcckpt.records.folder import CheckpointFolder, SourceFolder
 from hpcckpt.records.history import History, Series
 from hpcckpt.records.launch import Launch
+from hpcckpt.records.metadata import Metadata
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import Mount, mount_of
@@ -79,6 +81,23 @@ def wait_for_the_write(run: RunDir) -> None:
         time.sleep(0.5)
 
 
+def open_source(history: History, folder: SourceFolder) -> Opened:
+    plan, series = history.run.plan, history.series
+    assert plan.source and series
+    check_filesystem(plan, folder)
+    if problem := folder.read_problem(series.name, plan.kept_of(series.last)):
+        raise Failure(f"{problem}, so there is nothing to read.")
+    return Opened(series, striping=plan.source.striping)
+
+
+def launches_of_source(plan: Plan) -> list[Metadata]:
+    """Those that handled the checkpoints of the run that is restored, as far as they are known."""
+    with contextlib.suppress(Failure, OSError):
+        if plan.source and plan.source.run_dir:
+            return [each.record for each in History.of(RunDir.open(plan.source.run_dir)).in_series]
+    return []
+
+
 def open_for_reading(history: History, folder: CheckpointFolder) -> Opened:
     write, series = history.write, history.series
     if write is None and history.foreign:
@@ -100,7 +119,7 @@ def open_for_reading(history: History, folder: CheckpointFolder) -> Opened:
     return Opened(series, history.was_fsynced, write.record.striping if write else "")
 
 
-def check_filesystem(plan: Plan, folder: CheckpointFolder) -> Mount:
+def check_filesystem(plan: Plan, folder: CheckpointFolder | SourceFolder) -> Mount:
     mount, expected = mount_of(folder.path), plan.settings.expect_filesystem
     if expected and not mount.is_a(expected):
         raise Failure(

@@ -21,7 +21,7 @@ from hpcckpt.ranks.observer import Observer
 from hpcckpt.ranks.recorder import Recorder
 from hpcckpt.ranks.trees import remove_together
 from hpcckpt.ranks.world import World, unlink_shared_memory
-from hpcckpt.records.folder import CheckpointFolder
+from hpcckpt.records.folder import CheckpointFolder, SourceFolder, folder_to_read
 from hpcckpt.records.history import History
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.samples import Eviction
@@ -38,16 +38,18 @@ Seconds = dict[str, float]
 
 def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
     plan, layout = run.plan, run.plan.layout(phase)
+    if phase not in plan.phases:
+        raise InputError(f"this run has no {phase} phase.")
     world = _join_world(plan, phase, guard, run)
     launch = guard.launch
     assert launch is not None
     start_up = {"python_and_mpi": time.monotonic() - guard.started}
-    folder = CheckpointFolder(plan)
+    folder = folder_to_read(plan)
     check_limit = plan.settings.timeout + _MARK_WAIT
 
     with contextlib.ExitStack() as held:
         with _timed(start_up, "checks"):
-            if phase == "read":
+            if phase == "read" and not plan.source:
                 guard.doing("waiting for the write's record", series.LONGEST_LAG + check_limit)
                 world.from_first(lambda: series.wait_for_the_write(run))
             checking = f"checking the checkpoint folder {folder.path.parent}"
@@ -57,14 +59,17 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
             if world.rank == 0 and not held.enter_context(exclusively(run.launch_lock)):
                 raise Failure("another launch of this run is at work. Wait for it, or cancel it.")
             history = History.of(run) if world.rank == 0 else History(run)
-            if phase == "write":
+            if isinstance(folder, SourceFolder):
+                opened = world.from_first(lambda: series.open_source(history, folder))
+            elif phase == "write":
                 opened = world.from_first(lambda: series.open_for_writing(history, launch, folder))
             else:
                 opened = world.from_first(lambda: series.open_for_reading(history, folder))
             mount = _shared_mount(plan, world, folder)
 
             guard.doing("placing the ranks", plan.slow_task_timeout)
-            earlier = [each.record for each in history.in_series]
+            earlier = series.launches_of_source(plan) if world.rank == 0 else []
+            earlier += [each.record for each in history.in_series]
             world, familiarity = placement.place(plan, phase, world, earlier)
             guard.rank = world.rank
 
@@ -73,14 +78,15 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
         if recorder:
             recorder.begin(opened, clients, mount)
         if phase == "write":
-            _prepare_folder(plan, world, guard, folder, opened)
+            _prepare_folder(plan, world, guard, CheckpointFolder(plan), opened)
 
         guard.doing("starting the engines", plan.start_up_timeout)
         gc.disable()  # Collections would take a quarter of the time of the imports.
         device = _start_engines(plan, phase, world, start_up)
         guard.take_signals()
         guard.doing(f"trying the cache probes in {folder.path.parent}", check_limit)
-        observer = Observer(world, folder.mark, Eviction(plan.settings.evict), opened.striping)
+        eviction = Eviction(plan.settings.evict)
+        observer = Observer(world, folder.path, folder.mark, eviction, opened.striping)
         held.callback(observer.close)
         of_nodes = world.by_node(start_up, _slowest)
         if recorder:
@@ -89,7 +95,7 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
         gc.freeze()  # Later collections then skip everything that the imports made.
         gc.enable()
         guard.doing("setting up the engines", plan.start_up_timeout)
-        driver = Driver(plan, layout, world, guard, folder, opened.series.name, observer, recorder)
+        driver = Driver(plan, layout, world, guard, opened.series.name, observer, recorder)
         if phase == "write":
             phases.write(driver, opened.series)
         else:
@@ -128,7 +134,7 @@ def _why_the_size_differs(size: int, planned: int) -> str:
     )
 
 
-def _shared_mount(plan: Plan, world: World, folder: CheckpointFolder) -> Mount:
+def _shared_mount(plan: Plan, world: World, folder: CheckpointFolder | SourceFolder) -> Mount:
     """One rank of every node checks that it sees rank 0's folder, on the same kind of storage."""
     first = world.from_first(lambda: series.check_filesystem(plan, folder))
     if world.leads_node:

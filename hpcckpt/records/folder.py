@@ -16,10 +16,11 @@ from pathlib import Path
 
 from hpcckpt import text
 from hpcckpt.errors import Failure
-from hpcckpt.plan.plan import Plan
+from hpcckpt.plan.plan import Plan, Source
 from hpcckpt.records.metadata import Checkpoint
 from hpcckpt.storage import permissions
 from hpcckpt.storage.durable import write_atomically
+from hpcckpt.workload.orbax_checkpoints import TREE_METADATA
 
 MARK = "hpcckpt-run-id"
 _SERIES = re.compile(r"\d+-write")
@@ -66,10 +67,7 @@ class CheckpointFolder:
         return None
 
     def missing(self, series: str, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-        present: set[Path] = set()
-        for folder in {self.variant(series, each.variant) for each in checkpoints}:
-            with contextlib.suppress(FileNotFoundError):
-                present.update(folder.iterdir())
+        present = _entries_of({self.variant(series, each.variant) for each in checkpoints})
         return [each for each in checkpoints if self.checkpoint(series, each) not in present]
 
     def on_disk(self, series: str | None = None) -> list[Path]:
@@ -107,11 +105,7 @@ class CheckpointFolder:
         write_atomically(_file_list(checkpoint), "\n".join(sorted(patterns)).encode())
 
     def is_ours(self) -> bool:
-        try:
-            marked = self.mark.read_bytes().strip() == self._plan.run_id.encode()
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-        return marked and not self.path.is_symlink()
+        return _bears_mark(self.mark, self._plan.run_id) and not self.path.is_symlink()
 
     def claim(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -185,6 +179,58 @@ class CheckpointFolder:
                 f"{self.path} does not bear this run's mark ({MARK}), so it is left alone. "
                 "Move it away, or render a new run."
             )
+
+
+class SourceFolder:
+    """What a run with no write reads. It has no way to write or delete."""
+
+    def __init__(self, plan: Plan, source: Source) -> None:
+        self._plan, self._source, self.path = plan, source, Path(source.path)
+        # A small file that is known to be there.
+        self.mark = self.path / (f"{source.trees[0]}/{TREE_METADATA}" if source.trees else MARK)
+
+    def checkpoint(self, series: str, checkpoint: Checkpoint) -> Path:
+        if self._source.trees:
+            return self.path
+        number = self._source.variants[checkpoint.variant]
+        engine = self._plan.variants[checkpoint.variant].engine
+        return self.path / series / f"{number}-{engine}" / f"step-{checkpoint.number}"
+
+    def is_ours(self) -> bool:
+        """Whether it is here, and is the one that was planned for."""
+        return (
+            self.mark.exists()
+            if self._source.trees
+            else _bears_mark(self.mark, self._source.run_id)
+        )
+
+    def read_problem(self, series: str, numbers: range) -> str | None:
+        """It looks only at the folders above the checkpoints, whose lookups belong in the clock."""
+        variants = range(len(self._plan.variants))
+        paths = {self.checkpoint(series, Checkpoint(v, n)) for v in variants for n in numbers}
+        gone = {self.path} if not self.is_ours() else set()
+        if not (gone or self._source.trees):
+            gone = paths - _entries_of({path.parent for path in paths})
+        return f"{min(gone)} is gone, or is not seen on this machine" if gone else None
+
+
+def folder_to_read(plan: Plan) -> CheckpointFolder | SourceFolder:
+    return SourceFolder(plan, plan.source) if plan.source else CheckpointFolder(plan)
+
+
+def _bears_mark(mark: Path, run_id: str) -> bool:
+    try:
+        return mark.read_bytes().strip() == run_id.encode()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def _entries_of(folders: Iterable[Path]) -> set[Path]:
+    entries: set[Path] = set()
+    for folder in folders:
+        with contextlib.suppress(FileNotFoundError):
+            entries.update(folder.iterdir())
+    return entries
 
 
 def _real_folders(parent: Path) -> list[Path]:

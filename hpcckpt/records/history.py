@@ -98,9 +98,13 @@ class History:
     def read(self) -> Recorded | None:
         write = self.write
         later = self.launches[self.launches.index(write) + 1 :] if write else self.launches
-        series = write.record.series if write else ""
         reads = [each for each in later if each.record.phase == "read"]
-        return _newest([each for each in reads if each.record.series in ("", series)])
+        return _newest([each for each in reads if each.record.series in ("", self._series_name)])
+
+    @property
+    def _series_name(self) -> str:
+        source, write = self.run.plan.source, self.write
+        return source.series if source else write.record.series if write else ""
 
     def counting(self, phase: Phase) -> Recorded | None:
         return self.write if phase == "write" else self.read
@@ -108,8 +112,8 @@ class History:
     def complete(self, phase: Phase) -> Recorded | None:
         """The launch that counts, if it is complete. A read is so only after a complete write."""
         write, counting = self.write, self.counting(phase)
-        is_complete = write and counting and write.is_complete and counting.is_complete
-        return counting if is_complete else None
+        is_written = self.run.plan.source or (write and write.is_complete)
+        return counting if is_written and counting and counting.is_complete else None
 
     @property
     def running(self) -> list[Recorded]:
@@ -118,7 +122,7 @@ class History:
     @property
     def in_series(self) -> list[Recorded]:
         """The launches that have handled the checkpoints of the write that counts."""
-        name = self.write.record.series if self.write else ""
+        name = self._series_name
         return [each for each in self.launches if each.began and each.record.series == name]
 
     @property
@@ -127,6 +131,8 @@ class History:
 
     @property
     def series(self) -> Series | None:
+        if source := self.run.plan.source:
+            return Series(source.series, frozenset({Checkpoint(0, source.last)}))
         writes = self.series_writes
         steps = [step for each in writes for step in each.record.steps]
 
@@ -170,7 +176,7 @@ class History:
         pending: dict[tuple[str, Checkpoint], Mishap] = {}
         for launch, record in self.launches:
             for step in record.steps:
-                if step.verified:
+                if step.kind == "restore" and step.verified is not False:
                     pending.pop((record.series, step.subject), None)
             if record.unreadable:
                 pending[record.series, record.unreadable] = Mishap(launch, record.unreadable)

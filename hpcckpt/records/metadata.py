@@ -111,7 +111,8 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     fsynced: bool | None = None  # Of a save.
     resident_bytes: int | None = None
     fetched_bytes: int | None = None
-    verified: bool | None = None
+    verified: bool | None = None  # None in a restore of a checkpoint whose values are not known.
+    absent_chunks: int = 0  # Of such a one. Orbax has restored them as zeros.
     training: TrainingSteps | None = None
     progress: Progress | None = None
     checksum: int = 0

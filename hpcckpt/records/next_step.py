@@ -86,7 +86,8 @@ def must_write_again(history: History, standings: Standings) -> bool:
 
     Without --hpc, the read must be the write's first, and follow it at once.
     """
-    if history.run.plan.settings.hpc or history.unreadable or not standings.write.done:
+    plan = history.run.plan
+    if plan.source or plan.settings.hpc or history.unreadable or not standings.write.done:
         return False
     is_in_study = is_study(history.run.path.parent)
     return standings.read.failed or (is_in_study and _is_too_late_to_read(history, standings))
@@ -107,7 +108,11 @@ def _cannot_become_valid(history: History, standings: Standings) -> bool:
     is_replaced = standings.write.progress in (Progress.FAILED, Progress.CANCELLED)
     if history.wrong_bytes or (history.unreadable and is_replaced):
         return True
-    if history.run.plan.settings.hpc or must_write_again(history, standings):
+    if (
+        history.run.plan.source
+        or history.run.plan.settings.hpc
+        or must_write_again(history, standings)
+    ):
         return False
     is_resumed = history.write is not None and history.write.record.status == "stopped"
     return bool(history.unreadable) or is_resumed or _is_too_late_to_read(history, standings)

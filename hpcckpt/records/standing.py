@@ -23,6 +23,7 @@ class Progress(enum.StrEnum):
     FAILED = "failed"
     STOPPED = "stopped"  # An elastic write that can be resumed.
     CANCELLED = "cancelled"
+    NONE = "none"  # The write of a run that restores what is there.
 
 
 class Job(NamedTuple):
@@ -55,7 +56,7 @@ class Standing(NamedTuple):
 
     @property
     def done(self) -> bool:
-        return self.progress is Progress.OK
+        return self.progress in (Progress.OK, Progress.NONE)
 
     @property
     def live(self) -> bool:
@@ -78,6 +79,8 @@ class Standings(NamedTuple):
     def of(cls, history: History, jobs: Sequence[Job] = ()) -> "Standings":
         """`jobs` come oldest first. Without them, the records alone decide."""
         write, read = (_standing(history, phase, _job_of(history, phase, jobs)) for phase in PHASES)
+        if history.run.plan.source:
+            return cls(Standing("write", Progress.NONE), read)
         shares_its_job = read.live and read.job is not None and read.job is write.job
         if shares_its_job and write.progress is Progress.RUNNING and not write.is_ending:
             read = read._replace(progress=Progress.HELD, detail="follows the write in the same job")
@@ -85,7 +88,11 @@ class Standings(NamedTuple):
 
     @property
     def summary(self) -> str:
-        return "; ".join(f"{s.phase} {s.progress}" + (s.detail and f": {s.detail}") for s in self)
+        return "; ".join(
+            f"{s.phase} {s.progress}" + (s.detail and f": {s.detail}")
+            for s in self
+            if s.progress is not Progress.NONE
+        )
 
     @property
     def finished(self) -> bool:

@@ -34,7 +34,7 @@ def collect(
         asked = replace(
             asked_by(plan, measured.node_memory_bytes, mtbf, python),
             description=plan.description(written),
-            ior_command=ior_command(plan, measured),
+            ior_command="" if plan.source else ior_command(plan, measured),
         )
         judged.append(judge(measured, asked, has_no_jobs))
     return judged

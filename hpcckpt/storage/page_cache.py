@@ -1,5 +1,6 @@
 """Empties and inspects this node's page cache. A probe that cannot tell returns None."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -18,8 +19,9 @@ def evict(path: Path) -> bool:
     if not hasattr(os, "posix_fadvise"):
         return False
     with path.open("rb", buffering=0) as file:
-        try:
+        with contextlib.suppress(OSError):  # A read-only file system may have no fsync.
             os.fsync(file.fileno())  # The kernel keeps dirty pages, whatever it is advised.
+        try:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         except OSError:
             return False

@@ -31,6 +31,7 @@ def render_run(
     if len(plan.variants) > 1:
         say(f"{len(plan.variants)} variants: {'; '.join(v.name for v in plan.variants)}")
     needs = f"Needs up to {text.size(estimates.disk(plan))} in {settings.checkpoint_folder}"
+    needs = f"Only reads {settings.checkpoint_folder}" if plan.source else needs
     if not plan.site.is_local:
         needs += f"; walltime {text.clock(settings.walltime)}"
         needs += f" in queue {settings.queue}" if settings.queue else ""
@@ -82,7 +83,11 @@ def check_rendered(folder: Folder, check: bool, say: Say) -> None:
 
 def how_to_submit(folder: Folder) -> str:
     plans = [run.plan for run in folder.runs]
-    queues = [p.queue for p in plans if p.queue and not (p.queue.takes_two or p.settings.one_job)]
+    queues = [
+        p.queue
+        for p in plans
+        if p.queue and not (p.queue.takes_two or p.script_of("write") != "write")
+    ]
     if folder.study:
         by_hand = [f"bash {shlex.quote(str(folder.path / BY_HAND_SCRIPT))}"]
         instead = "by hand, submit each script once the last has ended."

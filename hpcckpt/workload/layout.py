@@ -21,11 +21,13 @@ Spec = tuple[tuple[int, ...], ...]  # For each dimension, the mesh axes that spl
 _HARMLESS_PADDING = 1.01
 
 
-class Leaf(msgspec.Struct, frozen=True):
+class Leaf(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     dtype: str
     shape: Shape
     spec: Spec
+    # Of a checkpoint that another program wrote, whose mesh is unknown. Chunks stand for shards.
+    chunk_shape: Shape | None = None
 
 
 class Piece(NamedTuple):
@@ -81,7 +83,7 @@ class Layout(msgspec.Struct, frozen=True):
         )
 
     def shard_shape(self, leaf: Leaf) -> Shape:
-        return tuple(
+        return leaf.chunk_shape or tuple(
             length // math.prod(self.mesh[axis] for axis in axes)
             for length, axes in zip(leaf.shape, leaf.spec, strict=True)
         )

@@ -11,6 +11,7 @@ from hpcckpt.errors import InputError, unknown
 from hpcckpt.parsing.keys import plain_key
 from hpcckpt.workload import hugging_face, maxtext_models, stored_models
 from hpcckpt.workload.models import MODELS, Found
+from hpcckpt.workload.orbax_checkpoints import trees_in
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -64,8 +65,8 @@ def _read(path: Path) -> Found:
         return stored_models.read_safetensors([path])
     if path.is_file():
         return hugging_face.read_config(path)
-    if trees := sorted([*path.glob("_METADATA"), *path.glob("*/_METADATA")]):
-        return stored_models.read_orbax(path, [tree.parent for tree in trees])
+    if trees := trees_in(path):
+        return stored_models.read_orbax(path, trees)
     # An index tells the model's shards from other copies beside them, and names missing ones.
     for index in sorted(path.glob("*.safetensors.index.json"))[:1]:
         parts = set(json.loads(index.read_bytes())["weight_map"].values())

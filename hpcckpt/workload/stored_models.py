@@ -1,6 +1,5 @@
 """Reads the shapes and dtypes in safetensors files and in Orbax checkpoints."""
 
-import json
 import math
 import re
 from pathlib import Path
@@ -10,6 +9,7 @@ import msgspec
 from hpcckpt.errors import InputError, unknown
 from hpcckpt.parsing import parsers
 from hpcckpt.workload.models import Found, TensorModel
+from hpcckpt.workload.orbax_checkpoints import arrays_in
 from hpcckpt.workload.tensors import ITEM_SIZES, Tensor, with_experts_fused
 
 MAX_TENSORS = 250_000
@@ -84,28 +84,12 @@ def _tensors_in(path: Path, room: int) -> list[Tensor]:
 
 
 def read_orbax(checkpoint: Path, trees: list[Path]) -> Found:
-    tensors = [tensor for tree in trees for tensor in _orbax_tensors(tree)]
+    tensors = [
+        Tensor(f"{tree.name}.{array.name}", array.shape, array.dtype)
+        for tree in trees
+        for array in arrays_in(tree)
+    ]
     return Found(TensorModel(_checked(checkpoint, tensors), whole_state=True))
-
-
-def _orbax_tensors(tree: Path) -> list[Tensor]:
-    """Reads zarr headers with TensorStore alone, since login nodes must not load JAX."""
-    import tensorstore
-
-    metadata = json.loads((tree / "_METADATA").read_bytes())
-    spec: dict[str, object] = {"driver": "file", "path": f"{tree}/"}
-    if (tree / "manifest.ocdbt").exists():
-        spec = {"driver": "ocdbt", "base": spec}
-    few_threads = {"file_io_concurrency": {"limit": 2}, "data_copy_concurrency": {"limit": 2}}
-    store = tensorstore.KvStore.open(spec, context=tensorstore.Context(few_threads)).result()
-    driver = "zarr3" if metadata.get("use_zarr3") else "zarr"
-    tensors = []
-    for entry in metadata["tree_metadata"].values():
-        if entry["value_metadata"]["value_type"] in ("jax.Array", "np.ndarray", "scalar"):
-            name = ".".join(str(part["key"]) for part in entry["key_metadata"])
-            array = tensorstore.open({"driver": driver}, kvstore=store / f"{name}/").result()
-            tensors.append(Tensor(f"{tree.name}.{name}", tuple(array.shape), array.dtype.name))
-    return tensors
 
 
 def _checked(path: Path, tensors: list[Tensor]) -> list[Tensor]:

@@ -32,6 +32,7 @@ OTHER = {
     "stripe_size": "4MiB",
     "ost_pool": "flash",
     "max_stall": "5s",
+    "restore_from": "nowhere",
     "model": "maxtext:qwen3-0.6b",
     "size": "3MiB",
     "size_per_node": "3MiB",

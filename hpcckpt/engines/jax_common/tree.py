@@ -1,10 +1,11 @@
 """For engines that hold the state as a tree of sharded jax.Array."""
 
+import abc
 import errno
 import functools
 import logging
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ import numpy as np
 from hpcckpt.direct.reading import Reader, Shard
 from hpcckpt.direct.restoring import assemble
 from hpcckpt.direct.stores import SavedTree
-from hpcckpt.engines.engine import Engine, Spec, TrainingWork
+from hpcckpt.engines.engine import AnyEngine, Engine, Moved, Spec, TrainingWork
 from hpcckpt.engines.jax_common import training
 from hpcckpt.engines.jax_common.runtime import shardings
+from hpcckpt.engines.jax_common.stored import StoredCheckpoint
 from hpcckpt.storage.boxes import Box, from_slices
 from hpcckpt.storage.memory import Array
 from hpcckpt.workload.state import Place, State
@@ -61,6 +63,15 @@ class JaxTree(Engine[Spec, Tree]):
     def peak_device_memory(self) -> int | None:
         of_devices = (device.memory_stats() or {} for device in jax.local_devices())
         return max(stats.get("peak_bytes_in_use", 0) for stats in of_devices) or None
+
+    @abc.abstractmethod
+    def load_tree(
+        self, folder: Path, target: object, may_lack_chunks: bool
+    ) -> tuple[object, Moved]:
+        """Restores one item of any Orbax checkpoint."""
+
+    def for_checkpoint(self, path: Path, trees: Sequence[str], is_bare: bool) -> AnyEngine:
+        return StoredCheckpoint.around(self, [path / tree for tree in trees], is_bare)
 
     def chunk_files(self, folder: Path) -> list[Path]:
         """The files that hold this rank's shards, unless they are packed and compressed."""

@@ -4,9 +4,11 @@ Restores use Orbax's v1 API. Saves use the AsyncCheckpointer that v1 wraps, as M
 v1 begins each save with a collective, and on CPUs that connects every pair of ranks.
 """
 
+import asyncio
 import contextlib
 import functools
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +69,25 @@ class Orbax(JaxTree[OrbaxSpec]):
         return PendingSave(wait, True) if self.spec.async_save else PendingSave.finished(wait())
 
     def restore(self, path: Path, target: Tree) -> Restored:
+        tree, moved = self._loaded(lambda: v1.load(path, target))
+        return Restored(moved, self.shards_of(tree))
+
+    def load_tree(
+        self, folder: Path, target: object, may_lack_chunks: bool
+    ) -> tuple[object, Moved]:
+        """`v1.load` takes only a whole checkpoint, and not every one that v0 wrote."""
+
+        async def load() -> object:
+            path = v1.Context().file.path_class(folder)
+            return await (await v1.handlers.PyTreeHandler().load(path, target))
+
+        return self._loaded(lambda: asyncio.run(load()), may_lack_chunks)
+
+    def _loaded(self, load: Callable[[], Any], may_lack_chunks: bool = False) -> tuple[Any, Moved]:
         before = internals.file_bytes("read")
-        with self._watching_own_io() as own_io, self._context():
-            tree = jax.block_until_ready(v1.load(path, target))
-        moved = internals.file_bytes("read") - before
-        return Restored(Moved(moved, stages_known=own_io.is_set()), self.shards_of(tree))
+        with self._watching_own_io() as own_io, self._context(may_lack_chunks):
+            tree = jax.block_until_ready(load())
+        return tree, Moved(internals.file_bytes("read") - before, stages_known=own_io.is_set())
 
     def bytes_so_far(self) -> int:
         return internals.file_bytes("read") + internals.file_bytes("written")
@@ -140,10 +156,11 @@ class Orbax(JaxTree[OrbaxSpec]):
     def _watching_own_io(self) -> contextlib.AbstractContextManager[threading.Event]:
         return internals.watching_own_io(lambda: self.begin_stage(Stage.WAIT))
 
-    def _context(self) -> contextlib.AbstractContextManager[object]:
+    def _context(self, may_lack_chunks: bool) -> contextlib.AbstractContextManager[object]:
         context: contextlib.AbstractContextManager[object] = v1.Context()
         settings = self.spec.context_settings() | {
             "array.loading.enable_padding_and_truncation": self.pads,
+            "array.loading.raise_array_data_missing_error": not may_lack_chunks,
             "multiprocessing.active_processes": set(range(self.ranks.size)),
         }
         for name, value in settings.items():

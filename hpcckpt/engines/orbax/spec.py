@@ -37,6 +37,8 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
     runtime = JAX_RUNTIME
     needs_file_locks = True
     can_use_gpus = True
+    restore_options = ("bytes_in_flight", "single_replica_restore")
+    reads_any_orbax = True
 
     async_save: AsyncSave = True
     ocdbt: Annotated[

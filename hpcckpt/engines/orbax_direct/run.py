@@ -4,13 +4,17 @@ import functools
 from pathlib import Path
 
 import jax
+from orbax.checkpoint import v1
 
 from hpcckpt.direct import DirectCheckpointer
 from hpcckpt.engines.engine import Moved, PendingSave, Restored
 from hpcckpt.engines.jax_common.tree import JaxTree, Tree
+from hpcckpt.engines.orbax.internals import file_bytes
 from hpcckpt.engines.orbax_direct.spec import OrbaxDirectSpec
 from hpcckpt.storage.stages import Stage
 from hpcckpt.storage.transfer import Transfer
+
+_MOST_INDEX = 0.02  # Of the bytes of the arrays.
 
 
 class OrbaxDirect(JaxTree[OrbaxDirectSpec]):
@@ -29,6 +33,21 @@ class OrbaxDirect(JaxTree[OrbaxDirectSpec]):
     def restore(self, path: Path, target: Tree) -> Restored:
         tree = jax.block_until_ready(self._checkpointer.restore(path, target, pad=self.pads))
         return Restored(self._moved, self.shards_of(tree))
+
+    def load_tree(
+        self, folder: Path, target: object, may_lack_chunks: bool
+    ) -> tuple[object, Moved]:
+        """Stock Orbax reads the arrays that are compressed, and counts their bytes."""
+        self._moved, before = Moved(0), file_bytes("read")
+        context = v1.Context()
+        context.array.loading.raise_array_data_missing_error = not may_lack_chunks
+        with context:
+            tree = self._checkpointer.restore_item(folder, target, pad=self.pads)
+        jax.block_until_ready(tree)
+        by_stock = file_bytes("read") - before
+        is_only_the_index = by_stock < _MOST_INDEX * self._moved.bytes
+        nbytes = self._moved.bytes + (0 if is_only_the_index else by_stock)
+        return tree, self._moved._replace(bytes=nbytes, stages_known=is_only_the_index)
 
     def bytes_so_far(self) -> int:
         return Transfer.bytes_of_all

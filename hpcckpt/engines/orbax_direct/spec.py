@@ -29,6 +29,8 @@ class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
     needs_file_locks = True
     can_use_gpus = True
     joins_default_sweep = True
+    restore_options = (*DirectIoSpec.restore_options, "bytes_in_flight")
+    reads_any_orbax = True
 
     async_save: AsyncSave = True
     bytes_in_flight: BytesInFlight = USUAL_BYTES_IN_FLIGHT

@@ -64,7 +64,7 @@ def as_csv(runs: Sequence[JudgedRun]) -> str:
 
 
 def without_rows(runs: Sequence[JudgedRun]) -> list[str]:
-    return [run.run_dir for run in runs if not any(v.write.timings.seconds for v in run.variants)]
+    return [run.run_dir for run in runs if not any(v.phases for v in run.variants)]
 
 
 def _rows(run: JudgedRun, variant: JudgedVariant, name: str, phase: JudgedPhase) -> Iterator[Cells]:

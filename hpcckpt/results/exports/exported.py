@@ -17,4 +17,5 @@ class Exported(NamedTuple):
 
 def phases_of(variant: JudgedVariant) -> list[tuple[str, JudgedPhase]]:
     in_loop = [("restore in loop", variant.in_loop)] if variant.in_loop else []
-    return [("write", variant.write), ("read", variant.read), *in_loop]
+    write = [("write", variant.write)] if variant.write.timings.seconds else []
+    return [*write, ("read", variant.read), *in_loop]

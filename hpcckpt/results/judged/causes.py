@@ -90,6 +90,8 @@ def with_causes(run: JudgedRun, saturation: Saturation | None = None) -> JudgedR
     """For a sound run."""
 
     def explained(variant: JudgedVariant, phase: Phase) -> JudgedPhase:
+        if phase not in run.measured.phases:
+            return variant.phase(phase)
         case = Case(run, variant, phase, (saturation or {}).get((variant.name, phase)))
         cause = next(found for rule in _RULES if (found := rule(case)))
         return replace(variant.phase(phase), cause=cause)

@@ -68,7 +68,21 @@ def unreadable_checkpoint(run: JudgedRun) -> Found:
     if unreadable := run.measured.unreadable:
         words = "a committed checkpoint could not be read back: {checkpoints:some}."
         advice = "Only a good read of that same checkpoint clears this; otherwise start a new run."
+        advice = "" if run.measured.source else advice
         yield "error", Statement(words, advice=advice, checkpoints=unreadable)
+
+
+@check
+def absent_chunks(run: JudgedRun) -> Found:
+    if absent := max(
+        (s.absent_chunks for v in run.variants for s in v.read.timings.steps), default=0
+    ):
+        words = (
+            "the checkpoint lacks {chunks:count chunk}, which Orbax has restored as zeros. It was "
+            "saved in a way that leaves out chunks of zeros, so it cannot be told whether these "
+            "were zeros or have been lost."
+        )
+        yield "error", Statement(words, advice="Compare it with a copy.", chunks=absent)
 
 
 @check
@@ -116,6 +130,9 @@ def missing_phase(run: JudgedRun) -> Found:
         )
         advice = "Collect again when the jobs have ended."
         yield "error", Statement("{states}.", advice=advice, states=states)
+    elif measured.source:
+        if not measured.read:
+            yield "error", Statement("there is no complete read.", advice="Run the read job.")
     elif not measured.write:
         advice = "Run the write job, and then the read job."
         yield "error", Statement("there is no complete write.", advice=advice)
@@ -221,7 +238,9 @@ def checkpoint_invocation_structure(run: JudgedRun) -> Found:
     launches = [e for e in run.measured.launches if e.name not in run.measured.no_invocations]
     shape = [launch.does for launch in launches]
     allowed = ([(True, True)], [(True, False)], [(True, False), (False, True)])
-    if shape and shape not in allowed:  # A write with no read is missing_phase's to report.
+    if (
+        shape and shape not in allowed and not run.measured.source
+    ):  # A write with no read is missing_phase's to report.
         words = (
             "MLPerf allows 1 or 2 invocations, the write before the read, and this run has "
             "{invocations} (writes/reads: {counts:some})."

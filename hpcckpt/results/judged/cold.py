@@ -68,7 +68,7 @@ def judge_restores(restores: Timings, variant: Variant, run: MeasuredRun) -> Col
         return ColdVerdict("unproven", _mlperfs_evidence(*run.mlperf.first_hosts))
     filesystem = kind_of(restores.mount)
     sharing = hosts_sharing_a_cache(run.clients, filesystem)
-    reads = list(_judge_each(restores, variant, filesystem, sharing))
+    reads = list(_judge_each(restores, variant, filesystem, sharing, run.source is None))
     if not reads:
         return ColdVerdict("unproven", Statement("nothing was read"))
     cache = min({read.rule.verdict for read in reads}, key=WARMEST_FIRST.index)
@@ -106,7 +106,11 @@ def _mlperfs_evidence(writer: str, reader: str) -> Statement:
 
 
 def _judge_each(
-    restores: Timings, variant: Variant, filesystem: FileSystem, sharing: Set[str]
+    restores: Timings,
+    variant: Variant,
+    filesystem: FileSystem,
+    sharing: Set[str],
+    past_is_known: bool,
 ) -> Iterator[_Judged]:
     """`sharing` holds the hosts that may share a cache with another."""
     rule_for = functools.cache(deciding_rule)  # Thousands of nodes come to a few cases.
@@ -117,7 +121,9 @@ def _judge_each(
         for node, sample in zip(hosts, samples, strict=True):
             if sample.cache and sample.cache.needed_bytes:  # Else another replica read for it.
                 shares_cache = node.host in sharing
-                read = NodeRead.of(sample, sample.cache, filesystem, stored_share, shares_cache)
+                read = NodeRead.of(
+                    sample, sample.cache, filesystem, stored_share, shares_cache, past_is_known
+                )
                 yield _Judged(node.host, sample.moved_bytes, sample.cache, read, rule_for(read))
 
 

@@ -41,7 +41,8 @@ def cure_for(causes: Set[NodeRead], asked: Asked, are_kept: bool) -> Statement |
 
 
 def _other_nodes_help(causes: Set[NodeRead], asked: Asked) -> bool:
-    return not asked.is_local and all(r.filesystem.remote and not r.shares_cache for r in causes)
+    helps = all(r.filesystem.remote and r.past_is_known and not r.shares_cache for r in causes)
+    return helps and not asked.is_local
 
 
 def _with_these_checkpoints(causes: Set[NodeRead], asked: Asked) -> Iterator[str]:
@@ -61,7 +62,7 @@ def _with_these_checkpoints(causes: Set[NodeRead], asked: Asked) -> Iterator[str
 
 def _beyond_the_settings(causes: Set[NodeRead], asked: Asked) -> Iterator[str]:
     filesystem = next(iter(causes)).filesystem
-    if filesystem.remote and asked.is_local:
+    if filesystem.remote and asked.is_local and not asked.settings.restore_from:
         yield "On two or more nodes of a cluster (--site), no node need read what it wrote."
     if filesystem.remote and any(read.shares_cache for read in causes):
         shared = "a mount" if filesystem.cache_per_mount else "a kernel"

@@ -89,6 +89,8 @@ class NodeRead(NamedTuple):
     probed_too_late: bool = False
     opened_first: bool = True  # The probes had looked the files up when the clock started.
     took_part: bool = True  # In an earlier launch on these checkpoints.
+    came_by_network: bool = False  # All of it, even if other programs caused all that they read.
+    past_is_known: bool = True  # The run's records tell of every launch that has had these bytes.
 
     @classmethod
     def of(
@@ -98,6 +100,7 @@ class NodeRead(NamedTuple):
         filesystem: FileSystem,
         stored_share: float = 1.0,
         shares_cache: bool = False,
+        past_is_known: bool = True,
     ) -> "NodeRead":
         """`stored_share` is what the save wrote for each byte of state, or 0 if unknown."""
         wanted = _stored_size_of_shards(cache, stored_share)
@@ -122,6 +125,8 @@ class NodeRead(NamedTuple):
             and (resident is None or not delivered),
             opened_first=cache.probed_first and not cache.dropped_lookups,
             took_part=cache.took_part,
+            came_by_network=bool(cache.network and _was_delivered(cache, filesystem, nearly_all)),
+            past_is_known=past_is_known,
         )
 
 
@@ -135,7 +140,7 @@ def _went_past_the_cache(read: NodeRead) -> bool:
 def _may_have_had_a_copy(read: NodeRead) -> bool:
     """A node that had never opened the files cannot have had them on its disk."""
     if read.on_node_disk is None:
-        return read.familiar or read.opened_first
+        return read.familiar or read.opened_first or not read.past_is_known
     return read.on_node_disk
 
 
@@ -218,6 +223,12 @@ RULES = (
         lambda read: read.delivered_all,
     ),
     Rule(
+        "evicted-and-delivered",
+        "cold",
+        "the files were evicted, and every byte then came over the network",
+        lambda read: read.evicted and read.filesystem.page_cache_only and read.came_by_network,
+    ),
+    Rule(
         "direct-past-cache",
         "unproven",
         "the bytes were cached, and O_DIRECT is not known to bypass that here",
@@ -245,7 +256,7 @@ RULES = (
         "other-node",
         "cold",
         "the node had never written or read those bytes",
-        lambda read: read.filesystem.remote and not read.shares_cache,
+        lambda read: read.filesystem.remote and read.past_is_known and not read.shares_cache,
     ),
     Rule(
         "no-probe",

@@ -163,7 +163,7 @@ def _rows(
     for variant in run.variants:
         has_base = baseline and baseline.verdict.is_sound
         base = _counterpart(baseline, run, variant) if baseline and has_base else None
-        for phase in PHASES:
+        for phase in run.measured.phases:
             own = variant.phase(phase)
             rate = own.timings.bytes_over_time if run.verdict.is_sound else None
             row = Row(number, variant.name, phase, rate, is_upper_bound=own.is_upper_bound)

@@ -71,6 +71,9 @@ def _variant(
 
 
 def _with_advice(run: JudgedRun) -> JudgedRun:
-    variants = [replace(v, intervals=interval.advise(v.measured, run.asked)) for v in run.variants]
+    variants = [
+        replace(v, intervals=interval.advise(v.measured, run.asked) if run.measured.write else ())
+        for v in run.variants
+    ]
     ranking = tuning.rank(run.measured.variants, run.asked) if run.asked.is_sweep else None
     return with_causes(replace(run, variants=variants, tuning=ranking))

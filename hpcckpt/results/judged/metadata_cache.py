@@ -25,7 +25,7 @@ def _of_node(read: NodeRead) -> MetadataVerdict:
     if data == "warm":
         return MetadataVerdict("warm", "a node had the files in its cache")
     if read.took_part:
-        return MetadataVerdict("unproven", "a node may have known the files from an earlier launch")
+        return MetadataVerdict("unproven", "a node may have known the files from an earlier job")
     if data != "cold" or read.shares_cache or not read.filesystem.remote:
         return MetadataVerdict("unproven", "another program may have looked the files up")
     return MetadataVerdict("cold", "no node had opened the files when the clock started")

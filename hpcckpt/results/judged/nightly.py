@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hpcckpt.plan.plan import PHASES, Phase
+from hpcckpt.plan.plan import Phase
 from hpcckpt.results.judged import significance
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun
 from hpcckpt.results.judged.stall_gate import LEAST_WITH_STALLS, halving_stalls
@@ -222,7 +222,7 @@ def _could_be_usual(own: Measured, earlier: list[Measured], comparisons: int) ->
 
 def rates_of(run: JudgedRun) -> Iterator[tuple[_Key, Measured]]:
     for variant in run.variants:
-        for name in PHASES:
+        for name in run.measured.phases:
             phase = variant.phase(name)
             typical = significance.typical(phase.timings.seconds_per_gib)
             measured = Measured(

@@ -70,7 +70,10 @@ class JudgedVariant:
 
     @property
     def phases(self) -> list[JudgedPhase]:
-        return [each for each in (self.write, self.read, self.in_loop) if each]
+        """Those that have been timed."""
+        return [
+            each for each in (self.write, self.read, self.in_loop) if each and each.timings.seconds
+        ]
 
 
 class Placing(msgspec.Struct, frozen=True):

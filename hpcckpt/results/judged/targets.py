@@ -39,7 +39,9 @@ def _stalls(run: JudgedRun) -> Iterator[Target]:
     most = run.asked.settings.max_stall
     for variant in run.variants if most else ():
         longest = max((s.seconds for phase in variant.phases for s in phase.stalls), default=0)
-        is_known = all(p.has_timeline and p.longest_other_wait <= most for p in variant.phases)
+        is_known = bool(run.measured.read) and all(
+            p.has_timeline and p.longest_other_wait <= most for p in variant.phases
+        )
         answer = Answer.FAIL if longest > most else Answer.PASS if is_known else Answer.CANNOT_TELL
         measured = None if answer is Answer.CANNOT_TELL else longest
         yield Target("max_stall", variant.name, most, measured, "s", answer)

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from hpcckpt.engines.spec import EngineSpec
@@ -77,7 +78,7 @@ def _entrant(variant: Variant, asked: Asked) -> _Entrant:
         name=variant.name,
         spec=variant.spec,
         is_users_own=variant.name in asked.settings.engine,  # A change would show in its name.
-        io_seconds=list(map(sum, zip(saves, restores, strict=True)))[-len(read) :],
+        io_seconds=list(map(sum, zip_longest(saves, restores, fillvalue=0)))[-len(read) :],
         lost_shares=[
             interval.optimum(lost, commit, restore, mtbf).lost_share
             for lost, commit, restore in zip(losses, saves, restores, strict=False)
@@ -128,7 +129,8 @@ def _conclusion(contest: _Contest, asked: Asked, comparisons: int) -> Statement:
             "Keep {yours}: no variant is really better. {doubt}", yours=yours, doubt=doubt
         )
 
-    words = "Use {winner}: a save and a restore take {own:figure} s, against {before:figure} s"
+    timed = "a restore takes" if asked.settings.restore_from else "a save and a restore take"
+    words = "Use {winner}: " + timed + " {own:figure} s, against {before:figure} s"
     if winner.lost_shares:
         words = (
             "Use {winner}: it loses {own:percent} of the training time, against {before:percent}"

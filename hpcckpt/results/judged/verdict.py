@@ -8,6 +8,8 @@ from hpcckpt.results.judged.statements import Statement
 
 Severity = Literal["error", "warning"]
 
+_DOUBTS = {"unproven_target", "absent_chunks"}  # Errors that say only that the run cannot tell.
+
 
 class Answer(enum.IntEnum):
     """Of a gate or a target. Its value is the exit code."""
@@ -72,8 +74,7 @@ class Verdict(NamedTuple):
     @property
     def is_sound(self) -> bool:
         """Whether its figures hold. A run that only misses its target is invalid, but sound."""
-        on_targets = ("below_target", "unproven_target")
-        return self.finished and all(finding.check in on_targets for finding in self.errors)
+        return self.finished and {each.check for each in self.errors} <= {"below_target", *_DOUBTS}
 
     @property
     def outcome(self) -> Outcome:
@@ -89,7 +90,7 @@ class Verdict(NamedTuple):
     def exit_code(self) -> Answer:
         if self.valid:
             return Answer.PASS
-        has_failed = self.finished and {each.check for each in self.errors} != {"unproven_target"}
+        has_failed = self.finished and not {each.check for each in self.errors} <= _DOUBTS
         return Answer.FAIL if has_failed else Answer.CANNOT_TELL
 
 

@@ -39,6 +39,7 @@ def measure(
     return MeasuredRun(
         run_dir=str(run.path),
         run_id=plan.run_id,
+        source=plan.source,
         launches=list(summaries.values()),
         write=summaries[write.launch] if write else None,
         read=summaries[read.launch] if read else None,
@@ -52,7 +53,7 @@ def measure(
         storage=_storage(on_storage[-1]) if on_storage else None,
         machine=machine,
         direct_above=next((each.direct_above for each in started if each.direct_above), None),
-        node_memory_bytes=write.record.node_memory_bytes if write else 0,
+        node_memory_bytes=machine.memory_bytes if machine and (write or read) else 0,
         results_on_same_filesystem=write is not None and write.record.results_on_same_filesystem,
         versions=_versions(started[-1]) if started else {},
         clients=[client for each in history.launches for client in each.record.clients],
@@ -86,7 +87,8 @@ class _StepLoader:
         write, read = history.complete("write"), history.complete("read")
         written = _stamped_count(write.record, "write") if write else 0
         kept = _stamped_count(read.record, "read") if read else 0
-        every, newest = range(1, written + 1), range(written - kept + 1, written + 1)
+        last = plan.source.last if plan.source else written
+        every, newest = range(1, written + 1), range(last - kept + 1, last + 1)
         writes, reads = history.series_writes, [history.read] if history.read else []
 
         saves = self._timings(writes, "save", index, write, every)
@@ -117,7 +119,9 @@ class _StepLoader:
         if complete and not (has_all or self.damaged or self.history.damaged):
             name = complete.launch.name
             self.damaged.append(f"{name} holds {len(timed)} of {len(numbers)} timings.")
-        is_verified = not self.history.wrong_bytes and all(each.step.verified for each in timed)
+        is_verified = not self.history.wrong_bytes and all(
+            each.step.verified or self.history.run.plan.reads_anothers_checkpoint for each in timed
+        )
         rehearsals = (each for recorded in launches for each in recorded.record.rehearsals)
         firsts = (
             each.seconds for each in rehearsals if (each.kind, each.variant) == (kind, variant)
@@ -172,17 +176,18 @@ def _storage(record: Metadata) -> Storage:
 
 def _machine(history: History) -> Machine | None:
     write, read = (each.record if each else None for each in (history.write, history.read))
-    if write is None or not write.hosts:
+    first = read if history.run.plan.source else write
+    if first is None or not first.hosts:
         return None
     return Machine(
-        write_hosts=[node.host for node in write.hosts],
+        write_hosts=[node.host for node in write.hosts] if write else [],
         read_hosts=[node.host for node in read.hosts] if read else [],
-        cpu=write.cpu,
-        memory_bytes=write.node_memory_bytes,
-        mount_source=mask_passwords(write.filesystem.source),
-        mount_point=write.filesystem.point,
-        mount_options=mask_passwords(write.mount_options),
-        striping=write.striping,
+        cpu=first.cpu,
+        memory_bytes=first.node_memory_bytes,
+        mount_source=mask_passwords(first.filesystem.source),
+        mount_point=first.filesystem.point,
+        mount_options=mask_passwords(first.mount_options),
+        striping=first.striping,
     )
 
 

@@ -10,6 +10,7 @@ import msgspec
 
 from hpcckpt.engines import ENGINES
 from hpcckpt.engines.spec import EngineSpec
+from hpcckpt.plan.plan import PHASES, Phase, Source
 from hpcckpt.records.metadata import Client, TracedStep
 from hpcckpt.records.standing import Standings
 from hpcckpt.results.measured.timings import Timings
@@ -160,6 +161,7 @@ class MeasuredRun:
     run_dir: str
     run_id: str = ""
     mlperf: MlperfRun | None = None
+    source: Source | None = None  # Then it has no write.
     launches: Sequence[LaunchSummary] = ()
     write: LaunchSummary | None = None  # The last complete write.
     read: LaunchSummary | None = None  # The complete read that is bound to it.
@@ -202,6 +204,10 @@ class MeasuredRun:
         return str(storage or "")
 
     @property
+    def phases(self) -> tuple[Phase, ...]:
+        return ("read",) if self.source else PHASES
+
+    @property
     def filesystem(self) -> FileSystem:
         return kind_of(Mount(self.storage.type) if self.storage else Mount())
 
@@ -214,7 +220,7 @@ class MeasuredRun:
 
     @property
     def start_time(self) -> datetime | None:
-        began = self.write or next(iter(self.launches), None)
+        began = self.write or (self.source and self.read) or next(iter(self.launches), None)
         return began.start_time if began else None
 
     @property

@@ -30,7 +30,7 @@ _ABOUT_IOR = "This does what the engine raw does, with a task for each of its th
 
 def summary(report: Report) -> Document:
     """Only what a reader needs first. The page has the rest."""
-    lines = run_facts.cold_evidence_in_brief(report.results)
+    lines = run_facts.of_a_restart(report) + run_facts.cold_evidence_in_brief(report.results)
     # On one machine the metadata is always warm, and a line on it would tell nothing.
     if report.machine and len({*report.machine.write_hosts, *report.machine.read_hosts}) > 1:
         lines += run_facts.metadata_cache(report.results)
@@ -49,7 +49,7 @@ def summary(report: Report) -> Document:
     ]
     if tuning := report.tuning:
         sections += [
-            Section("", [Table(ranking_rows(tuning))]),
+            Section("", [Table(ranking_rows(tuning, bool(report.settings["restore_from"])))]),
             Section("", paragraphs([words(tuning.conclusion)])),
             Section("", code(f"# Orbax\n{tuning.orbax_code}")),
             Section("", code(f"# MaxText\n{words(tuning.maxtext_settings)}")),
@@ -94,7 +94,7 @@ def _targets(report: Report) -> Section:
 
 def _checkpoints(report: Report) -> list[Block]:
     """It stands in for the timeline in a run that has none."""
-    has_rates = any(result.write.gib_per_s for result in report.results)
+    has_rates = any(rates.gib_per_s for each in report.results for _, rates in each.phases)
     return [run_bars.checkpoints(report.results)] if has_rates else []
 
 
@@ -108,20 +108,20 @@ def _tuning(report: Report) -> list[Section]:
     return [
         Section(words(tuning.conclusion), code(tuning.orbax_code)),
         Section("For MaxText", code(words(tuning.maxtext_settings))),
-        Section("Ranking", [Table(ranking_rows(tuning))]),
+        Section("Ranking", [Table(ranking_rows(tuning, bool(report.settings["restore_from"])))]),
     ]
 
 
 def _figures(report: Report, judged: JudgedVariant | None) -> list[Section]:
     """One with nothing to show is left out."""
     results, featured, sections = report.results, report.featured, []
-    if featured and judged and any(result.write.gib_per_s for result in results):
+    if featured and judged and any(r.gib_per_s for each in results for _, r in each.phases):
         whose = f" ({featured.name})" if len(results) > 1 else ""
         sections.append(Section(f"Each node{whose}", run_pictures.nodes(judged)))
         sections.append(Section(f"Each OST{whose}", run_pictures.targets(judged)))
         if len(results) > 1:
             sections.append(Section("Engines side by side", [run_bars.engines(results)]))
-        if any(result.write.stages for result in results):
+        if any(result.write.stages or result.read.stages for result in results):
             sections.append(Section("Where the time went", [run_bars.stages(results)]))
         if any(result.write.step_trace for result in results):
             steps = figure(lambda plots: plots.training_steps(results, featured))

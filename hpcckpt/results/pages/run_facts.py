@@ -1,5 +1,6 @@
 """The sentences of a run's report, each with a label."""
 
+import statistics
 from collections.abc import Sequence
 
 from hpcckpt import text
@@ -77,6 +78,18 @@ def metadata_cache(results: Sequence[Result]) -> Labelled:
     ]
 
 
+def of_a_restart(report: Report) -> Labelled:
+    """For a run that restores what is there: how long that took, and what was checked."""
+    timed = [result for result in report.results if result.read.gib_per_s]
+    if not (timed and report.settings.get("restore_from")):
+        return []
+    times = [
+        f"{_whose(each, report)}{text.duration(statistics.median(each.read.seconds))}"
+        for each in timed
+    ]
+    return [("restore", "; ".join(times)), ("checked", timed[0].read.checked)]
+
+
 def layouts(results: Sequence[Result]) -> Labelled:
     """What the files really got."""
     alike: dict[str, list[str]] = {}
@@ -99,6 +112,7 @@ def cold_evidence_in_brief(results: Sequence[Result]) -> Labelled:
 def below_the_table(report: Report) -> Labelled:
     return [
         ("storage", report.filesystem),
+        *of_a_restart(report),
         *layouts(report.results),
         *for_mlperf(report),
         *_rereads(report),

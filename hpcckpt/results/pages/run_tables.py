@@ -21,7 +21,7 @@ def _headline_rows(report: Report, with_range: bool) -> Rows:
     for result in report.results:
         size, write = "" if is_ours else text.size(result.bytes_per_checkpoint), result.write
         cells = [
-            rate_cell(write, with_range),
+            "" if report.settings.get("restore_from") else rate_cell(write, with_range),
             *_training_cells(write),
             *_read_cells(result.read, with_range),
         ]
@@ -88,9 +88,16 @@ def detail_rows(report: Report) -> Rows:
     return rows
 
 
-def ranking_rows(tuning: Tuning) -> Rows:
+def ranking_rows(tuning: Tuning, is_restore_only: bool) -> Rows:
     has_losses = tuning.ranking[0].lost_share is not None
-    rows = [["variant", *(["training lost"] if has_losses else []), "save + restore, s", ""]]
+    rows = [
+        [
+            "variant",
+            *(["training lost"] if has_losses else []),
+            "restore, s" if is_restore_only else "save + restore, s",
+            "",
+        ]
+    ]
     for each in tuning.ranking:
         lost = [] if each.lost_share is None else [text.percent(each.lost_share)]
         median, fastest, slowest = map(text.figure, (each.seconds, each.fastest, each.slowest))

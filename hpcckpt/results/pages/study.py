@@ -48,7 +48,9 @@ def _rows(names: Sequence[str], reports: Sequence[Report], with_range: bool) -> 
     rows = [["run", "engine", "write GiB/s", "limited by", "read GiB/s", "limited by", "cache", ""]]
     for name, report in zip(names, reports, strict=True):
         verdict = "" if report.valid else report.in_a_table
-        shown = [result for result in report.results if result.write.is_sound]
+        shown = [
+            result for result in report.results if result.write.is_sound or result.read.is_sound
+        ]
         for result in shown:
             figures = [*cells(result.write), *cells(result.read), result.read.cache]
             rows.append([name, result.name, *figures, verdict])

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from hpcckpt import text
 from hpcckpt.config.settings_file import SETTINGS_FILE
 from hpcckpt.results.judged.metadata_cache import MetadataVerdict
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
@@ -107,6 +108,34 @@ def _headline(verdict: Verdict, runs: Sequence[JudgedRun]) -> str:
     return headline
 
 
+def _can_verify(run: JudgedRun) -> bool:
+    source = run.measured.source
+    if source and source.trees:
+        nbytes = run.variants[0].read.timings.bytes_per_checkpoint
+        return source.checksummed_bytes == nbytes and not run.verdict.has("absent_chunks")
+    return not run.measured.mlperf
+
+
+def _what_was_checked(run: JudgedRun) -> str:
+    source = run.measured.source
+    if not (source and source.trees):
+        return "" if run.measured.mlperf else "every byte is what was written."
+    has_all = not run.verdict.has("absent_chunks")
+    chunks = "every chunk was there and decoded" if has_all else "the chunks that are there decoded"
+    share = source.checksummed_bytes / run.variants[0].read.timings.bytes_per_checkpoint
+    if share == 1:
+        return (
+            f"{chunks}, and passed its checksum."
+            if has_all
+            else f"{chunks}, and passed their checksums."
+        )
+    if share:
+        return (
+            f"{chunks}. Checksums cover {text.percent(share)}; the other values cannot be verified."
+        )
+    return f"{chunks}. The checkpoint has no checksums, so its values cannot be verified."
+
+
 def _filesystem(run: JudgedRun) -> str:
     storage, machine = run.measured.storage, run.measured.machine
     layout = run.measured.filesystem.layout_in(machine.striping) if machine else ()
@@ -132,7 +161,8 @@ def _result(variant: JudgedVariant, run: JudgedRun, with_timelines: bool) -> sch
             metadata_cache=metadata.cache,
             metadata_evidence=metadata.reason,
             cure=words(phase.cold_cure),
-            verified=None if run.measured.mlperf else phase.timings.is_whole,
+            verified=phase.timings.is_whole if _can_verify(run) else None,
+            checked=_what_was_checked(run) if phase.timings.is_whole else "",
             amplification=measured.amplification(phase.timings),
             reread_bytes=cold.reread_bytes if cold else 0,
         )

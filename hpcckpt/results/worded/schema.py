@@ -103,6 +103,7 @@ class ReadRates(Rates, frozen=True, kw_only=True):
     metadata_evidence: str
     cure: str
     verified: bool | None
+    checked: str  # What was checked of the restored bytes.
     amplification: float | None
     reread_bytes: int
 
@@ -124,7 +125,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def phases(self) -> list[tuple[str, Rates]]:
         loop = [("restore in loop", self.restore_in_loop)] if self.restore_in_loop else []
-        return [("write", self.write), ("read", self.read), *loop]
+        return [*[("write", self.write)] * bool(self.write.seconds), ("read", self.read), *loop]
 
 
 class Target(msgspec.Struct, frozen=True, kw_only=True):

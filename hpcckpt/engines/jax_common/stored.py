@@ -1,0 +1,190 @@
+"""Has an Orbax engine restore a checkpoint that another program wrote."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+
+import jax
+import numpy as np
+
+from hpcckpt.direct.leaves import naming_damage
+from hpcckpt.direct.stores import SavedTree
+from hpcckpt.engines.engine import Engine, Moved, Restored
+from hpcckpt.engines.jax_common.runtime import shardings
+from hpcckpt.storage import ocdbt
+from hpcckpt.storage.boxes import extent, overlap
+from hpcckpt.storage.memory import Array
+from hpcckpt.storage.stages import Stage
+from hpcckpt.workload import orbax_checkpoints
+from hpcckpt.workload.state import Place, places
+
+if TYPE_CHECKING:
+    from hpcckpt.engines.jax_common.tree import JaxTree
+
+_IN_A_SEQUENCE = 1  # Orbax's type of key.
+# The target of each type of leaf that is no array.
+_OTHER_LEAVES: dict[str, object] = {"string": "", "Dict": {}, "List": [], "Tuple": ()}
+
+
+class _Chunk(NamedTuple):
+    """One that a shard touches."""
+
+    place: Place
+    key: str
+    file: Path | None  # None if the checkpoint lacks it.
+    stored_bytes: float  # Its part in the shard.
+
+
+@dataclasses.dataclass
+class StoredCheckpoint(Engine[Any, list[object]]):
+    """The layouts name each leaf by the number of its tree, and its name there."""
+
+    inner: "JaxTree[Any]"
+    trees: Sequence[Path]
+    is_bare: bool
+
+    @classmethod
+    def around(cls, inner: "JaxTree[Any]", trees: Sequence[Path], is_bare: bool) -> Self:
+        common = {field.name: getattr(inner, field.name) for field in dataclasses.fields(inner)}
+        return cls(**common, inner=inner, trees=trees, is_bare=is_bare)
+
+    def __post_init__(self) -> None:
+        # Only the end of the last tree is the end of this rank's own work.
+        self._is_on_last_tree = False
+        self.inner = dataclasses.replace(self.inner, begin_stage=self._begin_stage_of_last_tree)
+        self._metadata = self.ranks.from_first(
+            lambda: [
+                (orbax_checkpoints.tree_metadata(tree), orbax_checkpoints.arrays_in(tree))
+                for tree in self.trees
+            ]
+        )
+
+    def prepare_save(self, state: object) -> NoReturn:
+        raise NotImplementedError
+
+    def begin_save(self, path: Path, held: object) -> NoReturn:
+        raise NotImplementedError
+
+    def prepare_restore(self) -> list[object]:
+        pairs = zip(self.reading.leaves, shardings(self.reading), strict=True)
+        wanted = {leaf.name: (leaf.shape, sharding) for leaf, sharding in pairs}
+        targets = []
+        for number, (metadata, arrays) in enumerate(self._metadata):
+            dtypes = {array.name: np.dtype(array.dtype) for array in arrays}
+            leaves = []
+            for entry in metadata["tree_metadata"].values():
+                name, kind = orbax_checkpoints.name_of(entry), entry["value_metadata"]["value_type"]
+                target = _OTHER_LEAVES.get(kind)
+                if kind == "scalar":
+                    target = dtypes[name].type(0).item()
+                elif name in dtypes:
+                    if f"{number}/{name}" not in wanted:
+                        raise ValueError(f"{self.trees[number]} has changed since it was planned")
+                    shape, sharding = wanted[f"{number}/{name}"]
+                    target = jax.ShapeDtypeStruct(shape, dtypes[name], sharding=sharding)
+                leaves.append((entry["key_metadata"], target))
+            targets.append(_nested(leaves))
+        return targets
+
+    def restore(self, path: Path, target: list[object]) -> Restored:
+        held, parts = [], []
+        for tree, own_target, (metadata, _) in zip(self.trees, target, self._metadata, strict=True):
+            self._is_on_last_tree = tree is self.trees[-1]
+            # Such a save has left out the chunks that were all zeros.
+            may_lack_chunks = not metadata.get("store_array_data_equal_to_fill_value")
+            with naming_damage(tree):
+                restored, moved = self.inner.load_tree(tree, own_target, may_lack_chunks)
+            held.append(restored)  # A restarted job holds them all at once.
+            parts.append(moved)
+        nbytes, direct = (
+            sum(getattr(p, name) for p in parts) for name in ("bytes", "direct_bytes")
+        )
+        moved = Moved(nbytes, direct, stages_known=parts[-1].stages_known)
+        return Restored(moved, _no_shards_of(held))
+
+    def files_to_read(self, path: Path) -> list[Path]:
+        return list({chunk.file for chunk in self._chunks if chunk.file})
+
+    def stored_sizes(self) -> dict[Place, float]:
+        sizes: dict[Place, float] = {}
+        for chunk in self._chunks:
+            sizes[chunk.place] = sizes.get(chunk.place, 0) + chunk.stored_bytes
+        return sizes
+
+    def absent_chunks(self) -> set[str]:
+        return {chunk.key for chunk in self._chunks if chunk.file is None}
+
+    def bytes_so_far(self) -> int:
+        return self.inner.bytes_so_far()
+
+    def peak_device_memory(self) -> int | None:
+        return self.inner.peak_device_memory()
+
+    @property
+    def reads_directly(self) -> bool:
+        return self.is_bare and self.inner.reads_directly
+
+    @property
+    def reads_files(self) -> bool:
+        return self.inner.reads_files
+
+    def _begin_stage_of_last_tree(self, stage: Stage) -> None:
+        if self._is_on_last_tree:
+            self.begin_stage(stage)
+
+    @functools.cached_property
+    def _chunks(self) -> list[_Chunk]:
+        own = places(self.reading, self.ranks.rank) if self.reads_files else []
+        chunks: list[_Chunk] = []
+        for number, tree in enumerate(self.trees):
+            names = {place: self.reading.leaves[place.leaf].name.partition("/") for place in own}
+            in_tree = {place: name for place, (of, _, name) in names.items() if of == str(number)}
+            with naming_damage(tree):
+                chunks += _chunks_in(tree, in_tree)
+        return chunks
+
+
+def _no_shards_of(trees: object) -> Iterator[tuple[Place, Array]]:
+    """Their values cannot be verified. It only keeps them from being freed inside the clock."""
+    yield from ()
+
+
+def _chunks_in(tree: Path, names: dict[Place, str]) -> Iterator[_Chunk]:
+    distinct = list(dict.fromkeys(names.values()))
+    arrays = dict(zip(distinct, SavedTree(tree).arrays(distinct), strict=True))
+    touched = [
+        (place, key, box)
+        for place, name in names.items()
+        if (array := arrays[name])
+        for key, box in array.chunks(place.box)
+    ]
+    keys, is_packed = {key for _, key, _ in touched}, (tree / ocdbt.MANIFEST).exists()
+    stored = ocdbt.look_up(tree, keys) if is_packed else _files_of(tree, keys)
+    for place, key, box in touched:
+        value, file, nbytes = stored.get(key), None, 0.0
+        if isinstance(value, ocdbt.Stretch):
+            share = math.prod(extent(overlap(box, place.box) or ())) / math.prod(extent(box))
+            file, nbytes = tree / value.file, share * value.length
+        elif value is not None:  # The index holds the smallest chunks itself.
+            file = tree / ocdbt.MANIFEST
+        yield _Chunk(place, f"{tree}/{key}", file, nbytes)
+
+
+def _files_of(tree: Path, keys: set[str]) -> dict[str, ocdbt.Value]:
+    files = {key: tree / key for key in keys}
+    return {key: ocdbt.Stretch(key, 0, f.stat().st_size) for key, f in files.items() if f.exists()}
+
+
+def _nested(leaves: Sequence[tuple[list[dict[str, Any]], object]]) -> object:
+    """The tree that has these leaves, each under its keys."""
+    if not leaves[0][0]:
+        return leaves[0][1]
+    children: dict[str, list[tuple[list[dict[str, Any]], object]]] = {}
+    for (first, *rest), leaf in leaves:
+        children.setdefault(first["key"], []).append((rest, leaf))
+    if leaves[0][0][0]["key_type"] == _IN_A_SEQUENCE:
+        return [_nested(children[key]) for key in sorted(children, key=int)]
+    return {key: _nested(own) for key, own in children.items()}

@@ -1,0 +1,43 @@
+"""Finds the checkpoints that a run has kept, for --restore-from RUN."""
+
+from pathlib import Path
+
+from hpcckpt.config.sources import Request
+from hpcckpt.errors import InputError
+from hpcckpt.plan.plan import Source
+from hpcckpt.plan.source import KeptRun
+from hpcckpt.records.history import History
+from hpcckpt.records.rundir import RunDir
+from hpcckpt.records.study import is_study
+
+
+def with_kept_run(request: Request) -> Request:
+    """A request whose source is no run stays as it is."""
+    path = Path(request.settings.restore_from).expanduser()
+    if is_study(path):
+        raise InputError(f"--restore-from: {path} is a study. Name one of its runs.")
+    if not (path / "plan.json").exists():
+        return request
+    run = RunDir.open(path)
+    if run.plan.source:
+        raise InputError(
+            f"--restore-from: {path} wrote nothing. It read {run.plan.settings.restore_from}."
+        )
+    history, folder = History.of(run), run.checkpoints
+    write, series = history.complete("write"), history.series
+    if not (write and series):
+        raise InputError(
+            f"--restore-from: {path} has no complete write. Wait for it, or repeat it."
+        )
+    problem = folder.read_problem(series.name, run.plan.kept_of(series.last))
+    if problem and not run.plan.site.mount:
+        raise InputError(f"--restore-from: {problem}. A run keeps them only with --keep.")
+    source = Source(
+        path=str(folder.path),
+        last=series.last,
+        series=series.name,
+        run_dir=str(run.path),
+        run_id=run.plan.run_id,
+        striping=write.record.striping,
+    )
+    return request._replace(kept_run=KeptRun(run.plan, source))
