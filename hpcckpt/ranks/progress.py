@@ -8,7 +8,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from hpcckpt.ranks.sampler import TICK, Counters, Sample
+from hpcckpt.ranks.sampler import QUIET_BYTES, TICK, Counters, Sample
 from hpcckpt.ranks.world import World
 from hpcckpt.records.metadata import Kind, Progress
 from hpcckpt.records.samples import SHORTEST_WAIT, Wait
@@ -96,7 +96,9 @@ def node_progress(
 def waits_of(node: NodeProgress, seconds: float) -> list[Wait]:
     """The times in which storage held one of its ranks, and it moved almost nothing."""
     whole = node.moved[-1]
-    is_quiet = np.diff(node.moved, prepend=0) <= _ALMOST_NOTHING * TICK * whole / seconds
+    # A long stall lowers the mean rate, until the counters' noise alone would exceed its share.
+    most = max(QUIET_BYTES, _ALMOST_NOTHING * TICK * whole / seconds)
+    is_quiet = np.diff(node.moved, prepend=0) <= most
     waits, tick = [], 0
     for is_waiting, ticks in itertools.groupby(node.is_held & is_quiet):
         count = len(list(ticks))

@@ -12,7 +12,7 @@ from hpcckpt.storage.blocked_calls import BlockedCalls, Call
 from hpcckpt.storage.memory import PAGE
 
 TICK = 0.2
-_QUIET_BYTES = 2**18  # In one tick. Less is logs, barriers and the sampler's own reading.
+QUIET_BYTES = 2**18  # In one tick. Less is logs, barriers and the sampler's own reading.
 # A library that waits while it holds the GIL stops this thread too. That shows as a long gap
 # between two samples, in which the process did not compute.
 _LONG_GAP, _IDLE_SHARE = 1.0, 0.2
@@ -80,7 +80,7 @@ class Sampler:
         while not self._stopping.wait(TICK - time.perf_counter() % TICK):
             now = self.sample()
             pairs = zip(now.counters.of_process, last.counters.of_process, strict=True)
-            is_quiet = all(new - old < _QUIET_BYTES for new, old in pairs)
+            is_quiet = all(new - old < QUIET_BYTES for new, old in pairs)
             # Looking at every thread is the costly part, so a rank that computes is spared half.
             has_looked = is_quiet and bool(last_calls or not has_looked)
             calls = self._calls.now() if has_looked else set()

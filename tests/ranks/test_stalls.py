@@ -118,6 +118,23 @@ def test_a_long_fsync_is_no_wait_while_the_page_cache_drains(drained_a_second, f
     assert waits(counters, held=(0, 10), is_direct=False) == found
 
 
+def test_the_samplers_own_reading_does_not_hide_a_wait():
+    def counters(time):
+        return {"read": 2**25 * (min(time, 1) + max(time - 121, 0)) + 6000 * time / TICK}
+
+    found = waits(counters, held=(1, 121), seconds=122, kind="restore", is_direct=False)
+    assert found == [(1, 120)]
+
+
+def test_a_log_that_the_node_flushes_does_not_split_a_wait():
+    def counters(time):
+        handed_over = 2**26 * min(time, 1)
+        flushed = 2**16 * (time // 30)
+        return {"by_engine": handed_over, "dirtied": handed_over, "written_back": flushed}
+
+    assert waits(counters, held=(1, 111), seconds=112, is_direct=False) == [(1, 110)]
+
+
 def test_a_long_read_is_no_wait_while_the_page_cache_fills():
     def counters(time):
         return {"read": 10 * 2**27 * (time == 10), "fetched": 2**27 * time}
