@@ -86,6 +86,17 @@ def test_what_is_not_asked_for_is_kept(monkeypatch, folder, asked, options):
     assert found == ([options] if options else [])
 
 
+def test_the_size_by_which_a_layout_extends_itself_is_no_stripe_size(monkeypatch):
+    components = (
+        f"lcme_extent.e_end: {2**38} stripe_count: 8 stripe_size: {MIB} pool: disk "
+        f"lcme_extent.e_end: EOF stripe_count: 0 extension_size: {2**38} pool: disk"
+    )
+    calls = be_on_lustre(monkeypatch, {"getstripe *": f"echo {components}"})
+    LUSTRE.stripe(Path("run"), Striping(stripe_count=4))
+    assert f"setstripe -c 4 -S {MIB} -p disk run" in calls.read_text()
+    assert describe(LUSTRE.layout_in(components)) == "8 stripes of 1 MiB in pool disk"
+
+
 @pytest.mark.parametrize(
     ("options", "replies", "words"),
     [

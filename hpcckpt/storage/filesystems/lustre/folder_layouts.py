@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from hpcckpt.errors import InputError
 from hpcckpt.storage.filesystems.lustre.quotas import free_kib_of_osts
 from hpcckpt.storage.filesystems.lustre.tools import ask
@@ -49,15 +51,18 @@ def stripe(folder: Path, asked: Striping) -> str:
 
 def parse(striping: str) -> FileLayout:
     """Empty for a mirrored layout, and for what is in no known shape."""
-    layout = []
+    layout: list[Component] = []
     for part in striping.split("lcme_extent.e_end:")[1:] or [f"EOF {striping}"]:
         fields = dict(re.findall(r"(\w+): +([^\s:]+)(?!\S)", part))
         end = part.split()[0]
         try:
+            # The component before a self-extending one grows into its range.
+            if "extension_size" in fields and layout:
+                layout[-1] = replace(layout[-1], end=None if end == "EOF" else int(end))
+                continue
             component = Component(
                 count=int(fields["stripe_count"]),
-                # A self-extending layout gives the size by which it grows instead.
-                size=int(fields.get("stripe_size") or fields["extension_size"]),
+                size=int(fields["stripe_size"]),
                 pool=fields.get("pool", ""),
                 end=None if end == "EOF" else int(end),
                 on_metadata_server="mdt" in fields.get("pattern", ""),
