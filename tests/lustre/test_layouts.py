@@ -158,6 +158,12 @@ def test_a_layout_that_could_not_be_set_is_a_finding(striping, is_found):
     assert ("striping" in severities(collected(run))) == is_found
 
 
+def test_so_is_a_count_of_all_osts_that_could_not_be_set():
+    run = striped("stripe_count=-1", [(1, 2)])
+    edit_json(run / "invocations/001-write/metadata.json", lambda r: r.update(striping="unknown"))
+    assert "striping" in severities(collected(run))
+
+
 @pytest.mark.parametrize(("targets_of_raw", "is_ceiling"), [(2, False), (8, True)])
 def test_raw_is_no_ceiling_on_fewer_osts_than_another_engine(targets_of_raw, is_ceiling):
     report = collected(striped("engine=orbax,raw", [(1, 8), (1, targets_of_raw)]))

@@ -338,7 +338,8 @@ def striping(run: JudgedRun) -> Found:
             options = " and ".join(map(flag, missed))
             yield "warning", Statement(words, (), advice, layout=describe(layout), options=options)
             return
-        if not layout and run.measured.machine and run.measured.machine.striping == UNKNOWN:
+        is_shown = layout and asked.stripe_count != -1  # No file tells how many OSTs there are.
+        if not is_shown and run.measured.machine and run.measured.machine.striping == UNKNOWN:
             words = "the layout that was asked for could not be set or confirmed."
             yield "warning", Statement(words, advice="Check that the nodes have the tools for it.")
             return
