@@ -1,7 +1,7 @@
 """What a node looks at around a timed step: its caches, traffic, targets and progress."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,16 +38,27 @@ class Observer:
     """All ranks make the same calls together, outside the clock."""
 
     def __init__(
-        self, world: World, folder: Path, control: Path, eviction: Eviction, striping: str
+        self,
+        world: World,
+        folders: Sequence[Path],
+        control: Path,
+        eviction: Eviction,
+        striping: str,
     ) -> None:
-        """`control` is a small file among the checkpoints, and `striping` their folder's layout."""
+        """`control` is a small file among the checkpoints, and `striping` their folder's layout.
+
+        Calls on `folders` count as waits, if they are on its file system. A freeze may as well
+        hold up the writing of a record.
+        """
         mount = mount_of(control)
         self._world, self._filesystem = world, kind_of(mount)
         self._layout = self._filesystem.layout_in(striping)
         self._cache = NodeCache(world, self._filesystem, eviction, control)
         self._meter = TrafficMeter(world, mount)
         self._meter.lap()
-        self._sampler = Sampler(folder, world.leads_node)
+        self._sampler = Sampler(
+            [each for each in folders if mount_of(each) == mount], world.leads_node
+        )
         self.patience = 2 * self._filesystem.tool_patience  # What a call may wait for tools.
 
     def close(self) -> None:
@@ -97,7 +108,9 @@ class Observer:
     def _with_progress(
         self, kind: Kind, engine: AnyEngine, timing: Timing, moved: Moved
     ) -> Figures:
-        trace = Trace(self._sampler.take(), self._first_counters)
+        trace = Trace(
+            self._sampler.take(), self._first_counters, self._sampler.take_whether_it_saw_waits()
+        )
         is_direct = moved.direct_bytes > 0 or (engine.spec.uses_o_direct and not moved.bytes)
         found = gather(self._world, trace, timing.start, timing.seconds, kind, is_direct)
         return Figures.of_rank(timing, moved)._replace(progress=found)

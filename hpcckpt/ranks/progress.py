@@ -12,7 +12,6 @@ from hpcckpt.ranks.sampler import QUIET_BYTES, TICK, Counters, Sample
 from hpcckpt.ranks.world import World
 from hpcckpt.records.metadata import Kind, Progress
 from hpcckpt.records.samples import SHORTEST_WAIT, Wait
-from hpcckpt.storage.blocked_calls import can_see_calls
 
 Floats = NDArray[np.float64]
 _MOST_POINTS = 100
@@ -26,6 +25,7 @@ class Trace(NamedTuple):
 
     samples: Sequence[Sample]
     first: Counters  # Just before the clock started.
+    saw_waits: bool = True
 
 
 class NodeProgress(NamedTuple):
@@ -50,10 +50,13 @@ def gather(
     sums, waits = np.zeros(points + 2), []
     if traces := world.on_node.gather(own):
         node = node_progress(traces, start, seconds, kind, is_direct)
+        is_blind = not all(trace.saw_waits for trace in traces)
         sums[:points] = np.interp(np.linspace(0, seconds, points + 1)[1:], node.times, node.moved)
-        sums[points:] = node.moved[-1] and not node.is_by_engine, not can_see_calls()
+        sums[points:] = node.moved[-1] and not node.is_by_engine, is_blind
         most = max(_LEAST_WAITS_OF_A_NODE, _MOST_WAITS * world.local_size // world.size)
-        waits = sorted(waits_of(node, seconds), key=lambda wait: -wait.seconds)[:most]
+        waits = sorted(waits_of(node, seconds), key=lambda wait: -wait.seconds)[
+            : 0 if is_blind else most
+        ]
     world.comm.Allreduce(MPI.IN_PLACE, sums)
     *moved, by_counters, blind = sums.tolist()
     shares = tuple(round(each / moved[-1], 4) for each in moved[:-1] if moved[-1])

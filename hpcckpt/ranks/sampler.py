@@ -2,13 +2,14 @@
 
 import contextlib
 import re
+import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcckpt.storage.blocked_calls import BlockedCalls, Call
+from hpcckpt.storage.blocked_calls import BlockedCalls, Call, can_see_calls
 from hpcckpt.storage.memory import PAGE
 
 TICK = 0.2
@@ -40,16 +41,19 @@ class Sample(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, folder: Path, leads_node: bool) -> None:
+    def __init__(self, folders: Sequence[Path], leads_node: bool) -> None:
         self.count_of_engine: Callable[[], int] = lambda: 0
-        self._calls, self._leads_node = BlockedCalls(folder), leads_node
+        self._calls, self._leads_node = BlockedCalls(folders), leads_node
         self._samples: list[Sample] = []
+        self._was_suspended = False
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="hpcckpt-sampler", daemon=True)
 
     def start(self) -> None:
         if self._thread.ident is None:
             self._last_time, self._last_cpu = time.perf_counter(), time.process_time()
+            signal.signal(signal.SIGCONT, self._note_suspension)
+            signal.siginterrupt(signal.SIGCONT, False)
             self._thread.start()
 
     def stop(self) -> None:
@@ -64,6 +68,14 @@ class Sampler:
         with self._lock:
             samples, self._samples = self._samples, []
         return samples
+
+    def take_whether_it_saw_waits(self) -> bool:
+        """Since the last call. A job that was suspended looks as if storage had held it."""
+        was_suspended, self._was_suspended = self._was_suspended, False
+        return self._thread.is_alive() and can_see_calls() and not was_suspended
+
+    def _note_suspension(self, *_: object) -> None:
+        self._was_suspended = True
 
     def sample(self) -> Sample:
         own = _numbers("/proc/self/io")

@@ -86,7 +86,7 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
         guard.take_signals()
         guard.doing(f"trying the cache probes in {folder.path.parent}", check_limit)
         eviction = Eviction(plan.settings.evict)
-        observer = Observer(world, folder.path, folder.mark, eviction, opened.striping)
+        observer = Observer(world, [folder.path, run.path], folder.mark, eviction, opened.striping)
         held.callback(observer.close)
         of_nodes = world.by_node(start_up, _slowest)
         if recorder:

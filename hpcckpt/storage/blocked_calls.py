@@ -1,10 +1,11 @@
-"""Which of this process's threads are waiting in a system call on a folder's files.
+"""Which of this process's threads are waiting in a system call on some folders' files.
 
 That tells a rank that storage holds up from one that computes, whichever library made the call.
 """
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 _MEMORY = "/proc/self/mem"
@@ -18,9 +19,9 @@ def can_see_calls() -> bool:
 
 
 class BlockedCalls:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folders: Sequence[Path]) -> None:
         # A path is passed as it was typed, and a descriptor names it with its symlinks resolved.
-        self._prefixes = os.fsencode(folder), os.fsencode(folder.resolve())
+        self._prefixes = tuple(os.fsencode(p) for each in folders for p in (each, each.resolve()))
 
     def now(self) -> set[Call]:
         calls = set()

@@ -1,6 +1,7 @@
 """Real freezes of storage are found, with their start and length, and healthy waits are not."""
 
 import os
+import signal
 import threading
 from datetime import datetime
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from hpcckpt.ranks.progress import Trace, node_progress, waits_of
-from hpcckpt.ranks.sampler import TICK, Counters, Sample
+from hpcckpt.ranks.sampler import TICK, Counters, Sample, Sampler
 from hpcckpt.storage.blocked_calls import BlockedCalls
 from tests.support import collected, python_with, rendered, until, with_own_mounts
 
@@ -67,9 +68,9 @@ def test_a_frozen_file_system_fails_the_target():
 
 def test_only_a_call_on_the_folders_files_counts_as_blocked():
     Path("folder").mkdir()
-    pipe, elsewhere = Path("folder/pipe").absolute(), BlockedCalls(Path("other").absolute())
+    pipe, elsewhere = Path("folder/pipe").absolute(), BlockedCalls([Path("other").absolute()])
     os.mkfifo(pipe)
-    calls = BlockedCalls(pipe.parent)
+    calls = BlockedCalls([pipe.parent])
     reader = threading.Thread(target=pipe.read_bytes, daemon=True)
     reader.start()
     [opening] = until(calls.now)  # By its path.
@@ -78,6 +79,16 @@ def test_only_a_call_on_the_folders_files_counts_as_blocked():
         assert opening[2] == reading[2] == bytes(pipe) and not elsewhere.now()
     reader.join()
     assert not calls.now()
+
+
+def test_waits_are_unknown_where_the_job_was_suspended_or_the_sampler_has_died():
+    sampler = Sampler([Path()], leads_node=False)
+    sampler.start()
+    signal.raise_signal(signal.SIGCONT)
+    assert [sampler.take_whether_it_saw_waits() for _ in range(2)] == [False, True]
+    sampler.stop()
+    signal.signal(signal.SIGCONT, signal.SIG_DFL)
+    assert not sampler.take_whether_it_saw_waits()
 
 
 def waits(counters_at, held=(0, 0), seconds=10, kind="save", is_direct=True):

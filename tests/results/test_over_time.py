@@ -167,7 +167,7 @@ def test_a_slow_node_is_not_blamed_on_its_osts(osts_of, are_counted):
 def test_a_node_and_an_ost_that_always_went_together_are_not_told_apart():
     report, write = on_osts(lambda node, _: [node + 4], slow_ost)
     assert (write["slow_targets"], write["slow_nodes"]) == ([], [])
-    assert any("either may be the cause" in note for note in report["caveats"])
+    assert any("cannot tell which OST or node" in note for note in report["caveats"])
 
 
 def test_a_time_budget_is_never_advised_to_take_a_limit():
@@ -175,3 +175,13 @@ def test_a_time_budget_is_never_advised_to_take_a_limit():
     report = collected(make_run("run", settings, written=30))
     [changes] = [each["changes"] for each in report["findings"] if each["check"] == "server_cache"]
     assert changes[0].keys() == {"keep_last"} and " -i 30 " in report["ior_command"]
+
+
+def test_the_neighbours_of_a_slow_ost_in_a_striped_file_are_not_named():
+    def of_node(_, node, number):
+        osts = [(4 * node + 3 * number + stripe) % 32 for stripe in range(4)]
+        seconds = (6 if 5 in osts else 2) + (node + number) % 3 / 20
+        return {"seconds": seconds, "targets": [TargetUse(ost, 2**30, seconds) for ost in osts]}
+
+    run = make_run("run", "engine=raw nodes=8", seconds=lambda *_: 6.5, of_node=of_node)
+    assert collected(run)["results"][0]["write"]["slow_targets"] == ["OST0005"]

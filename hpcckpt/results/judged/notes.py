@@ -169,11 +169,11 @@ def _on_a_node_or_its_target(run: JudgedRun) -> Notes:
     found = {index for v in run.variants for each in v.phases for index in each.targets.confounded}
     if found:
         words = (
-            "{targets:some} and the node that used it were slow together in every checkpoint, so "
-            "either may be the cause."
+            "Whatever used {targets:some} was slow. The run cannot tell which OST or node is the "
+            "cause, since they always went together."
         )
-        cure = Cure({"stripe_count": -1}, "so that every node uses every OST")
-        yield Statement(words, [cure], targets=list(map(target_name, sorted(found))))
+        advice = "A run with other numbers of nodes or stripes pairs them otherwise."
+        yield Statement(words, advice=advice, targets=list(map(target_name, sorted(found))))
 
 
 def _on_a_lone_wait(run: JudgedRun) -> Notes:
@@ -192,7 +192,7 @@ def _on_no_timeline(run: JudgedRun) -> Notes:
     if not all(step.progress for each in phases for step in each.timings.steps):
         yield Statement("This run has no timeline, since an earlier release recorded it.")
     elif not all(each.has_timeline for each in phases):
-        yield Statement("Stalls are unknown: these nodes do not show what their ranks wait for.")
+        yield Statement("Stalls are unknown: the job was suspended, or its nodes hide their waits.")
 
 
 def _on_short_saves(run: JudgedRun) -> Notes:

@@ -17,7 +17,7 @@ _StepTimes = dict[int, dict[str, float]]
 class TargetTimes(NamedTuple):
     ratios: Mapping[int, float] = {}  # Of each target's typical time to the others'.
     slow: Sequence[int] = ()  # Slowest first.
-    # Slow too, but used by one node that was slow throughout, so that either may be the cause.
+    # Slow too, but only along with one node or with each other, so that any may be the cause.
     confounded: Sequence[int] = ()
     cost_seconds: float = 0  # What the slow ones added to a step.
 
@@ -36,7 +36,10 @@ def target_times(timed: Sequence[TimedStep], tests_of_each_target: int) -> Targe
     ratios = {target: significance.typical(relative[target]) for target in sorted(relative)}
     found = slow_ones(steps, len(ratios) * tests_of_each_target)
     suspects = [target for target, difference in found.items() if difference.is_longer]
-    slow = [target for target in suspects if _is_apart_from_its_nodes(target, of_steps)]
+    twins: set[int] = set()
+    if any(use.request_seconds is None for e in timed for s in e.samples for use in s.targets):
+        suspects, twins = _without_neighbours(suspects, of_steps)
+    slow = [t for t in suspects if t not in twins and _is_apart_from_its_nodes(t, of_steps)]
     confounded = [target for target in suspects if target not in slow]
     cost = statistics.fmean(_cost(each, set(slow)) for each in timed) if slow else 0
     return TargetTimes(ratios, slow if cost >= LEAST_COST else (), confounded, cost)
@@ -56,6 +59,26 @@ def _times(timed: TimedStep) -> _StepTimes:
             time = (use.request_seconds or 0) / use.bytes * 2**30 if are_counted else use.seconds
             times.setdefault(use.target, {})[host] = max(time, 1e-6)
     return times
+
+
+def _without_neighbours(
+    suspects: Sequence[int], steps: Sequence[_StepTimes]
+) -> tuple[list[int], set[int]]:
+    """A rank's time stands for all the targets of its file, so a slow one slows its neighbours.
+
+    One is cleared if it was ever fast, or was used only along with another that was slow without
+    it too. It also gives those that were only ever used together.
+    """
+    uses: dict[int, set[tuple[int, str]]] = {target: set() for target in suspects}
+    were_fast = set()
+    for number, times in enumerate(steps):
+        usual = statistics.median_low(t for by_node in times.values() for t in by_node.values())
+        for target in uses.keys() & times.keys():
+            uses[target] |= {(number, host) for host in times[target]}
+            were_fast |= {target} if min(times[target].values()) < SLOW * usual else set()
+    others = [uses[target] for target in suspects if target not in were_fast]
+    left = [t for t in suspects if t not in were_fast and not any(uses[t] < o for o in others)]
+    return left, {target for target in left if others.count(uses[target]) > 1}
 
 
 def _is_apart_from_its_nodes(target: int, steps: Sequence[_StepTimes]) -> bool:
