@@ -103,10 +103,10 @@ def _cost(timed: TimedStep, slow: Set[int]) -> float:
     own = [use for use in uses if use.target in slow]
     if not own:
         return 0
-    longest = max(use.seconds for use in own)
-    waited = longest - max((use.seconds for use in uses if use.target not in slow), default=0)
-    if waited > 0:
-        return waited
+    times = {use.seconds for use in own}  # The other stripes of those ranks' files have them too.
+    longest, others = max(times), [use.seconds for use in uses if use.seconds not in times]
+    if others:
+        return max(0, longest - max(others))
     # Every rank used them. Their requests' excess over an even share of the time stands for it.
     return longest * max(0, _share(own, uses, "request_seconds") - _share(own, uses, "bytes"))
 
