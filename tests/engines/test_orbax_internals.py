@@ -30,7 +30,7 @@ def save_and_restore():
     engine = Orbax(OrbaxSpec(), ranks, layout, layout, clock.begin_stage, 60, False)
 
     def recorded(kind, moved):
-        figures = Figures.combine([Figures.of_rank(clock.stop(), moved, None)])
+        figures = Figures.combine([Figures.of_rank(clock.stop(), moved)])
         return step_of(kind, Checkpoint(0, 1), now(), 1, [figures])
 
     held = engine.prepare_save(state.make(layout, 0, 0))

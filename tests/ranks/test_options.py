@@ -178,7 +178,7 @@ def test_maxtexts_loop_pauses_outside_the_clock_and_restores_apart():
 
 
 @pytest.mark.starts_jobs
-def test_the_page_cache_is_dropped_once_per_node_by_sudo():
+def test_the_page_cache_is_dropped_by_one_rank_of_a_node_by_sudo():
     code = f"""
 import subprocess
 os.geteuid = lambda: 1000
@@ -190,7 +190,8 @@ def run(argv, **options):
 subprocess.run = run
 """
     report = hpcckpt(f"run {QUICK} --evict drop-caches --json --python", python_with(code)).json
-    assert Path("sudo-calls").read_text() == "sudo -n tee /proc/sys/vm/drop_caches\n" * 2
+    # For each of two restores: before the probe, and again for the names that it has looked up.
+    assert Path("sudo-calls").read_text() == "sudo -n tee /proc/sys/vm/drop_caches\n" * 4
     assert report["findings"] == []
 
 
