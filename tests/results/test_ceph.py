@@ -65,7 +65,7 @@ def read(ceph, nodes):
     for result in report["results"]:
         name, rates = result["name"], result["read"]
         assert rates["verified"], report["findings"]
-        share = int(served[name]) / result["stored_bytes"]
+        share = int(served[name]) / (result["stored_bytes"] or result["bytes_per_checkpoint"])
         truth = "cold" if share > 0.95 else "warm" if share < 0.05 else f"{share:.0%} served"
         assert rates["cache"] == truth, (name, rates["evidence"])
         verdicts[name] = truth
