@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from hpcckpt.engines.spec import EngineSpec
+from hpcckpt.storage.byte_ranges import WHOLE_FILE, FileRanges
 from hpcckpt.storage.memory import Array
 from hpcckpt.storage.stages import BeginStage
 from hpcckpt.workload.layout import Layout, Leaf
@@ -128,6 +129,10 @@ class Engine(abc.ABC, Generic[Spec, Held]):
         These are evicted and probed, so an engine that cannot list them gets no cold read.
         """
         return []
+
+    def ranges_to_read(self, path: Path) -> FileRanges:
+        """In place of `files_to_read`, for an engine whose files hold other nodes' bytes too."""
+        return dict.fromkeys(self.files_to_read(path), WHOLE_FILE)
 
     def bytes_so_far(self) -> int:
         """What this process has moved, for the timeline. Another thread asks, during a step.

@@ -4,7 +4,7 @@ Opening a file pays for its lookup, its locks and its layout, which a restarted 
 for. So the probes come after the restore wherever they can prove as much there.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from hpcckpt.ranks.placement import Familiarity
 from hpcckpt.ranks.world import World
 from hpcckpt.records.samples import CacheEvidence, Eviction, Network, sum_if_known
 from hpcckpt.storage import page_cache
+from hpcckpt.storage.byte_ranges import FileRanges, Ranges, bytes_within, union
 from hpcckpt.storage.filesystems.base import FileSystem, Traffic
 from hpcckpt.storage.filesystems.striping import uncounted_bytes
 
@@ -21,10 +22,10 @@ _QUIET = 2**20  # Other programs that read more than this between two laps would
 
 
 class Probe(NamedTuple):
-    """The files that a node reads."""
+    """The bytes that a node reads."""
 
-    share: list[Path]  # Those that this rank probes, so that the work does not grow with the job.
-    file_bytes: int
+    share: FileRanges  # The files that this rank probes, so the work does not grow with the job.
+    probed_bytes: int
     resident_bytes: int | None
     eviction: Eviction
     resident_before_eviction: int | None = None
@@ -71,7 +72,7 @@ class NodeCache:
 
     def before_restore(
         self,
-        list_files: Callable[[], Iterable[Path]],
+        list_files: Callable[[], FileRanges],
         familiarity: Familiarity,
         is_direct: bool,
         is_counted: bool,
@@ -89,7 +90,7 @@ class NodeCache:
             self._drop_all()
         return probe
 
-    def probe(self, own_files: Iterable[Path]) -> Probe:
+    def probe(self, own_files: FileRanges) -> Probe:
         """After a restore for which `before_restore` gave None."""
         probe = self._probe(self._share_out(own_files), Eviction.NONE)
         return probe._replace(eviction=Eviction.DROP_CACHES) if self._has_dropped else probe
@@ -119,7 +120,7 @@ class NodeCache:
         held = set().union(*self._world.on_node.allgather(set(own)))
         network = self._network(probe.share, traffic)
         return CacheEvidence(
-            probed_bytes=probe.file_bytes,
+            probed_bytes=probe.probed_bytes,
             resident_bytes=probe.resident_bytes if probed_first else None,
             needed_bytes=needed.bytes,
             fetched_bytes=network.bytes if network and network.is_exact else fetched,
@@ -136,24 +137,24 @@ class NodeCache:
             network=network,
         )
 
-    def _network(self, share: list[Path], traffic: Traffic | None) -> Network | None:
+    def _network(self, share: FileRanges, traffic: Traffic | None) -> Network | None:
         if traffic is None:
             return None
-        own = sum_if_known(self._uncounted(path, traffic) for path in share)
+        own = sum_if_known(self._uncounted(path, share[path], traffic) for path in share)
         uncounted = sum_if_known(self._world.on_node.allgather(own))
         if uncounted is None:
             return None
         return Network(traffic.fetched_bytes, traffic.is_exact, traffic.read_bytes, uncounted)
 
-    def _uncounted(self, path: Path, traffic: Traffic) -> int | None:
+    def _uncounted(self, path: Path, ranges: Ranges, traffic: Traffic) -> int | None:
         if not self.filesystem.stripes:
             return 0
-        stored = self.filesystem.stored_file(path)
+        stored = self.filesystem.stored_file(path, ranges)
         if not stored:  # A copy on the node's disk makes the layout one of its own kind.
             return 0 if self.filesystem.is_on_node_disk(path) else None
         if traffic.is_exact and stored.bytes_by_target.keys() - traffic.targets:
             return None
-        return uncounted_bytes(stored.layout, path.stat().st_size)
+        return uncounted_bytes(stored.layout, path.stat().st_size, ranges)
 
     def _drop_all(self) -> Eviction:
         """If that was asked for. Returns the kind of eviction that this node can do."""
@@ -162,13 +163,13 @@ class NodeCache:
         dropped = self._world.on_node.bcast(self._world.leads_node and page_cache.drop_all())
         return Eviction.DROP_CACHES if dropped else Eviction.FADVISE
 
-    def _share_out(self, own_files: Iterable[Path]) -> list[Path]:
+    def _share_out(self, own_files: FileRanges) -> FileRanges:
         node = self._world.on_node
-        return sorted(set().union(*node.allgather(set(own_files))))[node.rank :: node.size]
+        return dict(list(union(node.allgather(own_files)).items())[node.rank :: node.size])
 
-    def _probe(self, share: list[Path], eviction: Eviction) -> Probe:
+    def _probe(self, share: FileRanges, eviction: Eviction) -> Probe:
         """Of the whole node, each of whose ranks gives its share of the files."""
-        own = [_probe_file(path, eviction) for path in share]
+        own = [_probe_file(path, ranges, eviction) for path, ranges in share.items()]
         files = [each for part in self._world.on_node.allgather(own) for each in part]
         resident = sum_if_known(resident for _, resident in files) if self._working.pages else None
         return Probe(share, sum(size for size, _ in files), resident, eviction)
@@ -191,11 +192,14 @@ def _try_probes(control: Path) -> _WorkingProbes:
     return _WorkingProbes(pages, fetches)
 
 
-def _probe_file(path: Path, eviction: Eviction) -> tuple[int, int | None]:
-    """Its size, and how much of it is resident."""
+def _probe_file(path: Path, ranges: Ranges, eviction: Eviction) -> tuple[int, int | None]:
+    """The bytes in those ranges, and how many of them are resident.
+
+    The whole file is evicted, since the kernel keeps a large page that reaches out of a range.
+    """
     for _ in range(_ATTEMPTS):  # A page that is briefly in use survives one attempt.
         advised = eviction is Eviction.FADVISE and page_cache.evict(path)
-        resident = page_cache.resident_bytes(path)
+        resident = page_cache.resident_bytes(path, ranges)
         if not (advised and resident):
             break
-    return path.stat().st_size, resident
+    return bytes_within(ranges, range(path.stat().st_size)), resident

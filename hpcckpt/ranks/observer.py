@@ -18,13 +18,14 @@ from hpcckpt.ranks.traffic import TrafficMeter
 from hpcckpt.ranks.world import World
 from hpcckpt.records.metadata import Kind
 from hpcckpt.records.samples import Eviction
+from hpcckpt.storage.byte_ranges import FileRanges
 from hpcckpt.storage.filesystems.base import Traffic
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import mount_of
 from hpcckpt.storage.filesystems.striping import uncounted_bytes
 
 _MOST_UNCOUNTED = 0.01  # Of a file, for the counters to stand in for a probe before the restore.
-ListFiles = Callable[[], list[Path]]
+ListFiles = Callable[[], FileRanges]
 
 
 class BeforeRestore(NamedTuple):
@@ -70,13 +71,13 @@ class Observer:
 
     def after_save(self, engine: AnyEngine, path: Path, timing: Timing, moved: Moved) -> Figures:
         own = self._with_progress("save", engine, timing, moved)
-        # In the write job, the files that a rank would read are those that it has written.
-        return self._with_targets(own, self._meter.lap(), lambda: engine.files_to_read(path))
+        # In the write job, the bytes that a rank would read are those that it has written.
+        return self._with_targets(own, self._meter.lap(), lambda: engine.ranges_to_read(path))
 
     def before_restore(
         self, engine: AnyEngine, path: Path, familiarity: Familiarity
     ) -> BeforeRestore:
-        list_files = functools.cache(lambda: engine.files_to_read(path))
+        list_files = functools.cache(lambda: engine.ranges_to_read(path))
         is_counted = counts_own_read(self._meter.lap()) and self._shows_in_counters(engine)
         is_direct = engine.reads_directly
         probe = self._cache.before_restore(list_files, familiarity, is_direct, is_counted)
@@ -125,5 +126,6 @@ class Observer:
     def _with_targets(self, own: Figures, traffic: Traffic | None, files: ListFiles) -> Figures:
         if not self._filesystem.stripes:
             return own
-        stored = [self._filesystem.stored_file(path) for path in files()] if own.moved.bytes else []
+        used = files() if own.moved.bytes else {}
+        stored = [self._filesystem.stored_file(path, ranges) for path, ranges in used.items()]
         return own._replace(targets=survey(self._world, stored, own.as_sample(), traffic))

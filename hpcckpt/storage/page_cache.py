@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from hpcckpt.storage.byte_ranges import WHOLE_FILE, Ranges, clipped
+
 _WINDOW = 2**30
 _DROP_CACHES = "/proc/sys/vm/drop_caches"
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -41,19 +43,20 @@ def drop_all() -> bool:
     return True
 
 
-def resident_bytes(path: Path) -> int | None:
+def resident_bytes(path: Path, ranges: Ranges = WHOLE_FILE) -> int | None:
     with path.open("rb", buffering=0) as file:
         status = os.fstat(file.fileno())
         # Linux calls every page resident in a file that the user neither owns nor may write.
         if status.st_uid != os.geteuid() and not os.access(path, os.W_OK):
             return None
         resident = 0
-        for offset in range(0, status.st_size, _WINDOW):
-            length = min(_WINDOW, status.st_size - offset)
-            pages = _resident_pages(file.fileno(), offset, length)
-            if pages is None:
-                return None
-            resident += min(pages * mmap.PAGESIZE, length)
+        for each in clipped(ranges, range(status.st_size)):
+            for offset in range(each.start - each.start % mmap.PAGESIZE, each.stop, _WINDOW):
+                stop = min(offset + _WINDOW, each.stop)
+                pages = _resident_pages(file.fileno(), offset, stop - offset)
+                if pages is None:
+                    return None
+                resident += min(pages * mmap.PAGESIZE, stop - max(offset, each.start))
     return resident
 
 

@@ -52,6 +52,15 @@ def test_a_files_attribute_gives_the_osts_that_lfs_does(name, mib_of_osts):
     assert uncounted_bytes(stored.layout, LARGE) == LARGE - sum(mib_of_osts) * MIB
 
 
+def test_a_range_of_a_file_lies_on_the_osts_of_its_own_stripes():
+    second_stripe = [range(2 * MIB, 3 * MIB), range(10 * MIB, 12 * MIB)]
+    stored = file_layouts.decode(attribute("plain-wide-large"), LARGE, second_stripe)
+    by_lfs = re.findall(r"l_ost_idx: (\d+)", printed("getstripe-yaml-file-plain-wide-large"))
+    assert stored.bytes_by_target == {int(by_lfs[1]): 3 * MIB}
+    layout = file_layouts.decode(attribute("data-on-mdt-large"), LARGE).layout
+    assert uncounted_bytes(layout, LARGE, [range(MIB - 5, LARGE)]) == 5
+
+
 def test_a_file_has_only_the_components_that_it_has_reached():
     large = file_layouts.decode(attribute("progressive-large"), LARGE)
     assert [each.count for each in large.layout] == [1, 2, 4]

@@ -20,6 +20,7 @@ from hpcckpt.results.judged.metadata_cache import judge_metadata
 from hpcckpt.results.measured.run import MeasuredRun, Variant
 from hpcckpt.results.measured.timings import TimedStep, Timings
 from hpcckpt.storage import page_cache
+from hpcckpt.storage.byte_ranges import bytes_within, union
 from hpcckpt.storage.filesystems import nfs
 from hpcckpt.storage.filesystems.base import Traffic
 from hpcckpt.storage.filesystems.kinds import FILE_SYSTEMS, kind_of
@@ -160,6 +161,18 @@ def test_the_probes_tell_the_truth():
     before = page_cache.process_fetched_bytes()
     path.read_bytes()
     assert page_cache.process_fetched_bytes() - before >= path.stat().st_size
+
+
+def test_a_probe_sees_only_the_ranges_that_the_nodes_ranks_read():
+    path, mib = Path("file"), 2**20
+    with path.open("wb") as file:
+        file.write(bytes(mib))
+        file.truncate(16 * mib)
+    of_ranks = [range(100, 5000)], [range(4000, 9000), range(15 * mib, 99 * mib)]
+    [ranges] = union({path: each} for each in of_ranks).values()
+    assert bytes_within(ranges, range(16 * mib)) == 8900 + mib
+    assert page_cache.resident_bytes(path, ranges) == 8900
+    assert page_cache.resident_bytes(path, ranges[1:]) == 0
 
 
 def test_nfs_counts_what_the_server_sent(monkeypatch):

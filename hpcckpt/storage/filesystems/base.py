@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from hpcckpt.errors import InputError
+from hpcckpt.storage.byte_ranges import WHOLE_FILE, Ranges
 from hpcckpt.storage.filesystems.mounts import Mount
 from hpcckpt.storage.filesystems.room import Room, free_room
 from hpcckpt.storage.filesystems.striping import FileLayout, StoredFile, Striping
@@ -99,6 +100,6 @@ class FileSystem:
         """It gives another folder the plain layout that `stripe` has returned."""
         return []
 
-    def stored_file(self, path: Path) -> StoredFile | None:
-        """Where a file's bytes lie. None if that is unknown."""
+    def stored_file(self, path: Path, wanted: Ranges = WHOLE_FILE) -> StoredFile | None:
+        """Where those bytes of a file lie. None if that is unknown."""
         return None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from hpcckpt import text
+from hpcckpt.storage.byte_ranges import WHOLE_FILE, Ranges, bytes_within
 
 UNKNOWN = "unknown"  # In a record, where the file system's tool would not tell a folder's layout.
 
@@ -59,10 +60,14 @@ def ranges(layout: FileLayout, file_size: int) -> Iterator[tuple[Component, rang
         start = stop
 
 
-def uncounted_bytes(layout: FileLayout, file_size: int) -> int:
+def uncounted_bytes(layout: FileLayout, file_size: int, wanted: Ranges = WHOLE_FILE) -> int:
     """Those that may reach a client without showing in its counters of the targets' traffic."""
     parts = ranges(layout, file_size)
-    return sum(len(held) for part, held in parts if part.on_metadata_server or part.is_compressed)
+    return sum(
+        bytes_within(wanted, held)
+        for part, held in parts
+        if part.on_metadata_server or part.is_compressed
+    )
 
 
 def departures(layout: FileLayout, asked: Striping) -> list[str]:

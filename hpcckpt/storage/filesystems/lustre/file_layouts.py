@@ -3,12 +3,14 @@
 That takes one system call and no tool. The structures are those of lustre_user.h.
 """
 
+import itertools
 import os
 import struct
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from hpcckpt.storage.byte_ranges import WHOLE_FILE, Ranges, clipped
 from hpcckpt.storage.filesystems.striping import Component, StoredFile, ranges
 
 _PLAIN, _PLAIN_WITH_POOL, _COMPOSITE = 0x0BD10BD0, 0x0BD30BD0, 0x0BD60BD0
@@ -22,14 +24,14 @@ _COMPOSITE_HEADER = struct.Struct("=I10xHH14x")  # Magic number, components and 
 _ENTRY = struct.Struct("=4xI8xQI20x")  # Flags, the end of its range, and where its layout lies.
 
 
-def stored_file(path: Path) -> StoredFile | None:
+def stored_file(path: Path, wanted: Ranges = WHOLE_FILE) -> StoredFile | None:
     try:
-        return decode(os.getxattr(path, "lustre.lov"), path.stat().st_size)
+        return decode(os.getxattr(path, "lustre.lov"), path.stat().st_size, wanted)
     except OSError:
         return None
 
 
-def decode(attribute: bytes, file_size: int) -> StoredFile | None:
+def decode(attribute: bytes, file_size: int, wanted: Ranges = WHOLE_FILE) -> StoredFile | None:
     """None for a layout of a kind that is not known."""
     try:
         parts = list(_components(attribute))
@@ -38,8 +40,8 @@ def decode(attribute: bytes, file_size: int) -> StoredFile | None:
     layout = tuple(component for component, _ in parts)
     nbytes: Counter[int] = Counter()
     for (component, held), (_, osts) in zip(ranges(layout, file_size), parts, strict=True):
-        for stripe, ost in enumerate(osts):
-            before, until = (_in_stripe(stripe, component, end) for end in (held.start, held.stop))
+        for each, (stripe, ost) in itertools.product(clipped(wanted, held), enumerate(osts)):
+            before, until = (_in_stripe(stripe, component, end) for end in (each.start, each.stop))
             nbytes[ost] += until - before
     return StoredFile(layout, dict(+nbytes)) if layout else None
 
