@@ -28,6 +28,13 @@ class FilePerRank(Engine[Spec, State]):
     def write_file(self, path: Path, contents: dict[Entry, Array]) -> Moved:
         """Writes and fsyncs it."""
 
+    def write_draft(self, draft: Path, contents: dict[Entry, Array]) -> Moved:
+        """Makes the folder, and fills it. Every rank calls it, with contents or without."""
+        self.ranks.from_first(draft.mkdir)
+        if not contents:
+            return Moved(0)
+        return self.write_file(self.file(draft, self.ranks.rank), contents)
+
     def entries(self, rank: int) -> list[Entry]:
         """What a rank's file holds, in order."""
         return [
@@ -65,10 +72,7 @@ class FilePerRank(Engine[Spec, State]):
         }
         self.begin_stage(Stage.CREATE)
         draft = path.with_name(f"{path.name}.incomplete")
-        self.ranks.from_first(draft.mkdir)
-        moved = Moved(0)
-        if contents:
-            moved = self.write_file(self.file(draft, self.ranks.rank), contents)
+        moved = self.write_draft(draft, contents)
         self.begin_stage(Stage.WAIT)
         self.ranks.wait_for_all()
         self.begin_stage(Stage.COMMIT)

@@ -9,7 +9,7 @@ from hpcckpt.parsing.keys import Key, switch
 from hpcckpt.text import GIB, MIB
 from hpcckpt.workload.layout import Layout
 
-_BLOCK_UNIT = 64 * 2**10  # The largest page size in use, which O_DIRECT's blocks must keep to.
+BLOCK_UNIT = 64 * 2**10  # The largest page size in use, which O_DIRECT's blocks must keep to.
 AsyncSave = Annotated[bool, switch("Save in the background.", "async_checkpointing")]
 # In the code to paste, between the start of a background save and the wait for it.
 TRAIN_HERE = "# Train here, while it saves. Wait only before the next save, and before you exit."
@@ -69,7 +69,7 @@ class DirectIoSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
         return not self.buffered
 
     def check_options(self) -> None:
-        if self.io_block % _BLOCK_UNIT or not 0 < self.io_block <= GIB:
+        if self.io_block % BLOCK_UNIT or not 0 < self.io_block <= GIB:
             raise InputError(
                 f"--io-block {self.io_block} is not a multiple of 64KiB up to 1GiB; is a unit "
                 "missing? Write 16MiB, for instance."

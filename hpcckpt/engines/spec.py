@@ -92,6 +92,11 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         return False
 
     @property
+    def shares_a_file(self) -> bool:
+        """Whether all ranks write one file, of which a node reads only some ranges."""
+        return False
+
+    @property
     def uses_o_direct(self) -> bool:
         """Whether it tries O_DIRECT, and so can honour --o-direct."""
         return False
@@ -119,7 +124,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         """The same, where only the ranks of the first replica write."""
         return []
 
-    def as_ior(self, written: Layout, cpus_per_rank: int) -> IorRun | None:
+    def as_ior(self, written: Layout, cpus_per_rank: int, stripe_unit: int) -> IorRun | None:
         """How IOR does the same I/O, if it can. `cpus_per_rank` is 0 where that sets no limit."""
         return None
 

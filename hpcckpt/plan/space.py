@@ -32,7 +32,9 @@ def shortage(plan: Plan, rooms: Sequence[Room], folder: object) -> str | None:
 def file_sizes(plan: Plan) -> tuple[int, int]:
     """Low and high estimates of the mean size of a file."""
     most = max(spec.files_per_checkpoint(plan.write) for spec in plan.specs)
-    return max(1, plan.bytes_per_checkpoint // most), plan.write.rank_bytes
+    is_shared = any(spec.shares_a_file for spec in plan.specs)
+    largest = plan.write.padded_bytes if is_shared else plan.write.rank_bytes
+    return max(1, plan.bytes_per_checkpoint // most), largest
 
 
 def _other_cures(plan: Plan, last: str) -> str:

@@ -135,6 +135,7 @@ class NodeCache:
             dropped_lookups=probe.eviction is Eviction.DROP_CACHES,
             on_node_disk=True if True in held else None if None in held else False,
             network=network,
+            read_nearby=familiarity.read_nearby,
         )
 
     def _network(self, share: FileRanges, traffic: Traffic | None) -> Network | None:

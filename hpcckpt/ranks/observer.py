@@ -77,6 +77,8 @@ class Observer:
     def before_restore(
         self, engine: AnyEngine, path: Path, familiarity: Familiarity
     ) -> BeforeRestore:
+        if not engine.spec.shares_a_file:
+            familiarity = familiarity._replace(read_nearby=False)
         list_files = functools.cache(lambda: engine.ranges_to_read(path))
         is_counted = counts_own_read(self._meter.lap()) and self._shows_in_counters(engine)
         is_direct = engine.reads_directly
@@ -118,6 +120,8 @@ class Observer:
 
     def _shows_in_counters(self, engine: AnyEngine) -> bool:
         """Whether the bytes of files of the size that it writes do."""
+        if engine.spec.shares_a_file:  # Readahead past a node's ranges would hide cached bytes.
+            return False
         written = engine.written
         size = written.padded_bytes // engine.spec.files_per_checkpoint(written)
         is_known = bool(self._layout) or not self._filesystem.stripes

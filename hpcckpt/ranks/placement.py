@@ -22,6 +22,7 @@ class Familiarity(NamedTuple):
     wrote: bool
     read_before: bool
     took_part: bool = True  # In an earlier launch on these checkpoints, whatever its shards were.
+    read_nearby: bool = False  # It has read some part of a shared file, and may have read ahead.
 
 
 class _Role(NamedTuple):
@@ -112,7 +113,7 @@ def _without_scalars(layout: Layout) -> Layout:
 
 
 def _familiarity(plan: Plan, world: World, roles: list[_Role], first_rank: int) -> Familiarity:
-    """Judged by whole files of the writing ranks, which errs toward "handled before"."""
+    """Judged by whole files or parts of the writing ranks, which errs toward "handled before"."""
     shared = any(spec.replicas_share_writing for spec in plan.specs)
     layouts = {"write": _without_scalars(plan.write), "read": _without_scalars(plan.read)}
     written: set[int] = set()  # Both hold ranks of the write job, which stand for their files.
@@ -133,4 +134,5 @@ def _familiarity(plan: Plan, world: World, roles: list[_Role], first_rank: int) 
         wrote=any(each.wrote for each in of_ranks),
         read_before=any(each.read_before for each in of_ranks),
         took_part=bool(roles or plan.source),  # Other runs may have read a source.
+        read_nearby=bool(read),
     )

@@ -30,7 +30,7 @@ class Network(NamedTuple):
 class CacheEvidence(NamedTuple):
     """What one node saw of its cache around one restore. A probe that cannot tell gives None."""
 
-    probed_bytes: int  # The size of the files that hold its shards.
+    probed_bytes: int  # Of the files, or the ranges of a shared file, that hold its shards.
     resident_bytes: int | None  # Of those, in its page cache just before.
     needed_bytes: int  # The uncompressed size of the distinct shards that it read.
     fetched_bytes: int | None  # From storage, during the restore.
@@ -48,6 +48,7 @@ class CacheEvidence(NamedTuple):
     dropped_lookups: bool = False  # It dropped its caches once more after the probes.
     on_node_disk: bool | None = False  # The client keeps one of the files on a disk of its own.
     network: Network | None = None
+    read_nearby: bool = False  # It had read some part of the shared file before.
 
 
 class TargetUse(NamedTuple):
@@ -103,6 +104,7 @@ class _Columns(msgspec.Struct, omit_defaults=True):
     dropped_lookups: list[bool] = []
     on_node_disk: list[bool | None] = []
     network: list[Network | None] = []
+    read_nearby: list[bool] = []
     targets: list[Sequence[TargetUse]] = []
     waits: list[Sequence[Wait]] = []
 

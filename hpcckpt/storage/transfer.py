@@ -80,14 +80,24 @@ class Transfer:
         """Creates and fsyncs each file. Its arrays lie as `packed` says."""
         writes, sizes = [], {}
         for path, arrays in files.items():
-            offsets, sizes[path] = packed([array.nbytes for array in arrays])
-            for offset, array in zip(offsets, arrays, strict=True):
-                writes += self._cut(_Write(path, offset, array.nbytes, as_bytes(array)))
+            own, sizes[path] = self._writes(path, 0, arrays)
+            writes += own
         self._begin_stage(Stage.CREATE)
         self._in_parallel(lambda path: self._extend(path, 0, sizes[path]), files)
         self._begin_stage(Stage.TRANSFER)
         self.run(functools.partial(self._write_run, run) for run in self._runs(writes))
         self.sync(sizes)
+
+    def write_part(self, path: Path, start: int, arrays: Sequence[Array]) -> None:
+        """Writes whole pages into a file that has its final size already, and fsyncs it."""
+        writes, size = self._writes(path, start, arrays)
+        with path.open("r+b", buffering=0) as file:
+            self._reserve(file.fileno(), start, round_up(size))
+        self._begin_stage(Stage.TRANSFER)
+        self.run(functools.partial(self._write_run, run) for run in self._runs(writes))
+        self._begin_stage(Stage.FSYNC)
+        with _naming(path):
+            self.synced_bytes += min(size, durable.fsync(path))
 
     def append(
         self, path: Path, size: int, chunks: Sequence[Array], checksums: bool
@@ -139,6 +149,14 @@ class Transfer:
         buffer: Array = self._thread.buffer
         return buffer[:nbytes]
 
+    def _writes(self, path: Path, start: int, arrays: Sequence[Array]) -> tuple[list[_Write], int]:
+        """Of arrays that are packed from `start` on; and the bytes that they span."""
+        offsets, size = packed([array.nbytes for array in arrays])
+        writes = []
+        for offset, array in zip(offsets, arrays, strict=True):
+            writes += self._cut(_Write(path, start + offset, array.nbytes, as_bytes(array)))
+        return writes, size
+
     def _cut(self, whole: _Write) -> list[_Write]:
         """Into blocks that share no page."""
         path, offset, length, data = whole
@@ -153,12 +171,14 @@ class Transfer:
 
     def _extend(self, path: Path, size: int, new_size: int) -> None:
         with path.open("r+b" if size else "xb", buffering=0) as file:
-            # Writes that extend a file take turns; into allocated space they run side by side.
-            # Not posix_fallocate, which writes every block where the file system has no support.
-            if new_size - size > self.options.block and sys.platform == "linux":
-                # Never past the final size: under a progressive layout, truncating may not undo it.
-                added = new_size - new_size % PAGE - size
-                _libc.fallocate(file.fileno(), 0, ctypes.c_int64(size), ctypes.c_int64(added))
+            # Never past the final size: under a progressive layout, truncating may not undo it.
+            self._reserve(file.fileno(), size, new_size - new_size % PAGE - size)
+
+    def _reserve(self, descriptor: int, start: int, nbytes: int) -> None:
+        """Writes that allocate take turns; into allocated space they run side by side."""
+        # Not posix_fallocate, which writes every block where the file system has no support.
+        if nbytes > self.options.block and sys.platform == "linux":
+            _libc.fallocate(descriptor, 0, ctypes.c_int64(start), ctypes.c_int64(nbytes))
 
     def _runs(self, parts: Sequence[Part]) -> list[list[Part]]:
         """Groups parts that follow each other in a file, so that small ones share a call."""

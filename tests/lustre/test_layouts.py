@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from hpcckpt.engines.raw.shared_file import SharedFile
 from hpcckpt.storage.filesystems.lustre import LUSTRE, file_layouts, tools
 from hpcckpt.storage.filesystems.striping import Component, Striping, describe, uncounted_bytes
 from tests.lustre import LARGE, attribute, be_on_lustre, printed
@@ -59,6 +60,15 @@ def test_a_range_of_a_file_lies_on_the_osts_of_its_own_stripes():
     assert stored.bytes_by_target == {int(by_lfs[1]): 3 * MIB}
     layout = file_layouts.decode(attribute("data-on-mdt-large"), LARGE).layout
     assert uncounted_bytes(layout, LARGE, [range(MIB - 5, LARGE)]) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "mib"), [("pool-large", 1), ("data-on-mdt-small", 4), ("mirrored-large", 4)]
+)
+def test_a_shared_files_parts_keep_to_the_stripes_of_every_component(monkeypatch, name, mib):
+    calls = be_on_lustre(monkeypatch, files=name)
+    assert SharedFile.create(Path("step").absolute(), 3, 5).stride == mib * MIB
+    assert not calls.exists()
 
 
 def test_a_file_has_only_the_components_that_it_has_reached():

@@ -270,6 +270,8 @@ PROBE_CASES = [
     ("gpfs", {"wrote": False, "read_before": True}, "warm", "own-cache"),
     ("gpfs", {"wrote": False}, "cold", "other-node"),
     ("gpfs", {"direct": SIZE}, "unproven", "familiar"),
+    ("gpfs", {"wrote": False, "read_nearby": True}, "unproven", "read-ahead"),
+    ("lustre", {"wrote": False, "read_nearby": True}, "cold", "not-resident"),
     ("zfs", {"fetched": SIZE}, "warm", "own-cache"),
     ("ceph", {}, "cold", "not-resident"),
     ("fuse.ceph-fuse", {}, "warm", "own-cache"),

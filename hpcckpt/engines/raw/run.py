@@ -2,17 +2,20 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from hpcckpt.engines.engine import Moved, Restored
 from hpcckpt.engines.file_per_rank import Entry, FilePerRank
+from hpcckpt.engines.raw.shared_file import SharedFile, most_part_bytes
 from hpcckpt.engines.raw.spec import RawSpec
 from hpcckpt.storage.boxes import extent
+from hpcckpt.storage.byte_ranges import FileRanges, merged
 from hpcckpt.storage.memory import PAGE, Array, as_bytes, packed
 from hpcckpt.storage.reads import StoredBox
 from hpcckpt.storage.transfer import IoOptions, Transfer
-from hpcckpt.workload.state import State, allocate
+from hpcckpt.workload.state import Place, State, allocate
 from hpcckpt.workload.tensors import ITEM_SIZES
 
 
@@ -29,6 +32,20 @@ class Raw(FilePerRank[RawSpec]):
         transfer.write({path: list(contents.values())})
         return Moved(transfer.bytes, transfer.direct_bytes, transfer.synced_bytes)
 
+    def prepare_save(self, state: State) -> State:
+        self._most_part_bytes = most_part_bytes(self.written, self.spec.replicas_share_writing)
+        return super().prepare_save(state)
+
+    def write_draft(self, draft: Path, contents: dict[Entry, Array]) -> Moved:
+        if not self.spec.shared_file:
+            return super().write_draft(draft, contents)
+        parts = self.spec.writing_ranks(self.written)
+        file = self.ranks.from_first(lambda: SharedFile.create(draft, parts, self._most_part_bytes))
+        transfer = Transfer(self._io, self.begin_stage)
+        if contents:
+            transfer.write_part(file.path, file.start_of(self.ranks.rank), list(contents.values()))
+        return Moved(transfer.bytes, transfer.direct_bytes, transfer.synced_bytes)
+
     def prepare_restore(self) -> State:
         _ = self._indexes  # Worked out before the clock starts.
         target = allocate(self.reading, self.ranks.rank)
@@ -37,15 +54,29 @@ class Raw(FilePerRank[RawSpec]):
         return target
 
     def restore(self, path: Path, target: State) -> Restored:
-        reads = []
-        for rank, index in self._indexes.items():
-            file = self.file(path, rank)
-            for entry, place in self.entries_to_read[rank]:
-                stored = StoredBox(file, index.size, index.offsets[entry], entry.piece.box)
-                reads.append((stored, place.box, target[place]))
         transfer = Transfer(self._io)
-        transfer.read(reads)
+        transfer.read((stored, at.box, target[at]) for stored, _, at in self._sources(path))
         return Restored(Moved(transfer.bytes, transfer.direct_bytes), target.items())
+
+    def ranges_to_read(self, path: Path) -> FileRanges:
+        if not self.spec.shared_file:
+            return super().ranges_to_read(path)
+        found: dict[Path, list[range]] = {}
+        for stored, entry, _ in self._sources(path):
+            end = stored.offset + self._entry_bytes(entry)
+            found.setdefault(stored.path, []).append(range(stored.offset, end))
+        return {file: merged(ranges) for file, ranges in found.items()}
+
+    def _sources(self, path: Path) -> Iterator[tuple[StoredBox, Entry, Place]]:
+        """Where the entries lie that this rank reads, each with the shard that it fills."""
+        shared = SharedFile.find(path) if self.spec.shared_file else None
+        for rank, index in self._indexes.items():
+            # To ask a shared file's size at each read would take a request to each of its targets.
+            file, size = (shared.path, None) if shared else (self.file(path, rank), index.size)
+            start = shared.start_of(rank) if shared else 0
+            for entry, place in self.entries_to_read[rank]:
+                offset = start + index.offsets[entry]
+                yield StoredBox(file, size, offset, entry.piece.box), entry, place
 
     def bytes_so_far(self) -> int:
         return Transfer.bytes_of_all

@@ -78,7 +78,7 @@ def _for_a_new_run(causes: Set[NodeRead], asked: Asked) -> Iterator[Cure]:
     )
     if can_see_eviction and not filesystem.own_cache and settings.evict == "none":
         yield Cure({"evict": "fadvise"})
-    if _other_nodes_help(causes, asked) and any(read.familiar for read in causes):
+    if _other_nodes_help(causes, asked) and any(r.familiar or r.read_nearby for r in causes):
         purpose = "so that no node reads what it wrote"
         if settings.nodes == settings.read_nodes == settings.replicas == 1:
             yield Cure({"nodes": 2}, purpose)

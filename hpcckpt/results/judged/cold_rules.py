@@ -84,6 +84,7 @@ class NodeRead(NamedTuple):
     evicted: bool
     shares_cache: bool  # Possibly, with another node, as containers do.
     counted: bool = True  # The engine told how many bytes it read.
+    read_nearby: bool = False  # The node had read some part of the shared file.
     on_node_disk: bool | None = False  # None: the client would not say.
     # The page cache was probed only afterwards, and the counters do not tell how it was before.
     probed_too_late: bool = False
@@ -120,6 +121,7 @@ class NodeRead(NamedTuple):
             evicted=cache.eviction is not Eviction.NONE,
             shares_cache=shares_cache,
             counted=sample.moved_bytes > 0,
+            read_nearby=cache.read_nearby,
             on_node_disk=cache.on_node_disk,
             probed_too_late=cache.resident_after is not None
             and (resident is None or not delivered),
@@ -251,6 +253,12 @@ RULES = (
         "unproven",
         "the node had written or read those bytes, and no probe here confirms their eviction",
         lambda read: read.familiar,
+    ),
+    Rule(
+        "read-ahead",
+        "unproven",
+        "the node had read another part of the file, and may have read ahead into this one",
+        lambda read: read.read_nearby,
     ),
     Rule(
         "other-node",

@@ -100,6 +100,10 @@ class FileSystem:
         """It gives another folder the plain layout that `stripe` has returned."""
         return []
 
+    def stripe_unit(self, path: Path) -> int:
+        """Writers of this file share no stripe or block if they part at multiples of it."""
+        return path.stat().st_blksize
+
     def stored_file(self, path: Path, wanted: Ranges = WHOLE_FILE) -> StoredFile | None:
         """Where those bytes of a file lie. None if that is unknown."""
         return None

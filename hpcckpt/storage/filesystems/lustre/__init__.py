@@ -1,5 +1,6 @@
 """Lustre: its layouts, its quotas, and its client's counters and caches."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,6 +24,10 @@ class Lustre(FileSystem):
     layout_in = staticmethod(folder_layouts.parse)
     command_to_stripe = staticmethod(folder_layouts.command_to_repeat)
     stored_file = staticmethod(file_layouts.stored_file)
+
+    def stripe_unit(self, path: Path) -> int:
+        sizes = file_layouts.stripe_sizes(path)
+        return math.lcm(*sizes) if sizes else super().stripe_unit(path)
 
     def rooms(self, folder: Path, layout: FileLayout, file_sizes: Sequence[int]) -> list[Room]:
         return super().rooms(folder, layout, file_sizes) + quotas.rooms(folder, layout, file_sizes)

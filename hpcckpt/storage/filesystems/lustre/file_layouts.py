@@ -31,6 +31,16 @@ def stored_file(path: Path, wanted: Ranges = WHOLE_FILE) -> StoredFile | None:
         return None
 
 
+def stripe_sizes(path: Path) -> list[int]:
+    """Of every component and mirror, whether the file has reached it or not. Empty if unknown."""
+    try:
+        attribute = os.getxattr(path, "lustre.lov")
+        headers = [_HEADER.unpack_from(attribute, at) for *_, at in _entries(attribute)]
+    except (OSError, struct.error):
+        return []
+    return [size for magic, _, size, _ in headers if size and magic in (_PLAIN, _PLAIN_WITH_POOL)]
+
+
 def decode(attribute: bytes, file_size: int, wanted: Ranges = WHOLE_FILE) -> StoredFile | None:
     """None for a layout of a kind that is not known."""
     try:
@@ -52,16 +62,21 @@ def _in_stripe(stripe: int, component: Component, end: int) -> int:
     return rounds * component.size + min(max(rest - stripe * component.size, 0), component.size)
 
 
+def _entries(attribute: bytes) -> list[tuple[int, ...]]:
+    """An `_ENTRY` for each component. A plain layout counts as one."""
+    magic, entries, _ = _COMPOSITE_HEADER.unpack_from(attribute)
+    if magic != _COMPOSITE:
+        return [(_IS_INSTANTIATED, _END_OF_FILE, 0)]
+    places = (_COMPOSITE_HEADER.size + index * _ENTRY.size for index in range(entries))
+    return [_ENTRY.unpack_from(attribute, place) for place in places]
+
+
 def _components(attribute: bytes) -> Iterator[tuple[Component, list[int]]]:
     """Those that the file has reached, each with its OSTs."""
-    magic, entries, mirrors = _COMPOSITE_HEADER.unpack_from(attribute)
-    if magic != _COMPOSITE:
-        yield _plain(attribute, None)
-        return
-    if mirrors:
+    magic, _, mirrors = _COMPOSITE_HEADER.unpack_from(attribute)
+    if magic == _COMPOSITE and mirrors:
         raise ValueError("any of the mirrors may serve a read")
-    for index in range(entries):
-        flags, end, at = _ENTRY.unpack_from(attribute, _COMPOSITE_HEADER.size + index * _ENTRY.size)
+    for flags, end, at in _entries(attribute):
         if flags & _IS_INSTANTIATED:
             yield _plain(attribute[at:], None if end == _END_OF_FILE else end)
 
