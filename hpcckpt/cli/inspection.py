@@ -159,7 +159,8 @@ def doctor(**options: Any) -> None:
             healthy = False
             click.echo(f"FAIL     plan      {error}")
         run = RunDir(Path(plan.settings.run_dir), plan)
-    for name, check in preflight.Checks(run, thorough=True).by_name().items():
+    checks = preflight.Checks(run, thorough=True)
+    for name, check in checks.by_name().items():
         try:
             click.echo(f"ok       {name:10}{check()}")
         except NotChecked as reason:
@@ -167,7 +168,7 @@ def doctor(**options: Any) -> None:
         except InputError as error:
             healthy = False
             click.echo(f"FAIL     {name:10}{error}")
-    for name, warning in preflight.warnings(plan).items():
+    for name, warning in checks.warnings().items():
         click.echo(f"warn     {name:10}{warning}")
     for caution in cautions_for(plan):
         click.echo(f"warn     site      {caution}")

@@ -63,7 +63,7 @@ class Checks:
 
     def before_submitting(self) -> list[str]:
         """Refuses the run, or returns what may spoil it."""
-        found = warnings(self._plan)
+        found = {}
         for name, check in self.by_name().items():
             if name == "scripts":  # Submitting them is that check.
                 continue
@@ -77,7 +77,13 @@ class Checks:
                 if name != "set-up":  # A line may work only on compute nodes.
                     raise
                 found[name] = str(error)
-        return list(found.values())
+        return [*self.warnings().values(), *found.values()]
+
+    def warnings(self) -> dict[str, str]:
+        """What may spoil the run, but is not certain enough to refuse it. Ask after the checks."""
+        found = {"mpi": _shadowed_mpi(self._plan), "cache": _read_on_the_writer(self._plan)}
+        found["layout"] = _shared_file_on_one_stripe(self._plan, self._layout)
+        return {name: warning for name, warning in found.items() if warning}
 
     def _probed(self) -> Probe:
         self.probe = self.probe or run_probe(self._plan, really_import=self._thorough)
@@ -159,10 +165,14 @@ class Checks:
         return "; ".join(verdicts)
 
 
-def warnings(plan: Plan) -> dict[str, str]:
-    """What may spoil the run, but is not certain enough to refuse it."""
-    found = {"mpi": _shadowed_mpi(plan), "cache": _read_on_the_writer(plan)}
-    return {name: warning for name, warning in found.items() if warning}
+def _shared_file_on_one_stripe(plan: Plan, layout: striping.FileLayout) -> str | None:
+    is_shared = plan.write.ranks > 1 and any(spec.shares_a_file for spec in plan.specs)
+    if not (is_shared and striping.is_on_one_stripe(layout, plan.write.padded_bytes)):
+        return None
+    return (
+        f"The shared file would lie on one stripe, so all {plan.write.ranks:,} ranks would wait "
+        "for one OST. Give --stripe-count -1 to spread it over all of them."
+    )
 
 
 def _shadowed_mpi(plan: Plan) -> str | None:

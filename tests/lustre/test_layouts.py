@@ -6,10 +6,21 @@ from pathlib import Path
 import pytest
 
 from hpcckpt.engines.raw.shared_file import SharedFile
+from hpcckpt.jobs.preflight import Checks
+from hpcckpt.records.rundir import RunDir
 from hpcckpt.storage.filesystems.lustre import LUSTRE, file_layouts, tools
 from hpcckpt.storage.filesystems.striping import Component, Striping, describe, uncounted_bytes
 from tests.lustre import LARGE, attribute, be_on_lustre, printed
-from tests.support import QUICK, ROOT, collected, edit_json, hpcckpt, message_of, severities
+from tests.support import (
+    QUICK,
+    ROOT,
+    collected,
+    edit_json,
+    hpcckpt,
+    message_of,
+    plan_of,
+    severities,
+)
 from tests.synthetic import make_run
 
 MIB = 2**20
@@ -188,6 +199,41 @@ def test_raw_is_no_ceiling_on_fewer_osts_than_another_engine(targets_of_raw, is_
     report = collected(striped("engine=orbax,raw", [(1, 8), (1, targets_of_raw)]))
     assert [each["is_ceiling"] for each in report["results"]] == [False, is_ceiling]
     assert any("Try --stripe-count 4" in note for note in report["caveats"]) != is_ceiling
+
+
+@pytest.mark.parametrize(
+    ("targets", "folder", "is_narrow"),
+    [
+        (1, "no-layout", True),
+        (4, "plain-wide", True),
+        (4, "count-minus-1", False),
+        (8, "pool", False),
+    ],
+)
+def test_a_shared_file_on_few_osts_is_no_ceiling(targets, folder, is_narrow):
+    run = striped("engine=raw shared_file=true nodes=2 ranks_per_node=4", [(targets, targets)])
+    striping = " ".join(printed(f"getstripe-d-{folder}").split())
+    edit_json(run / "invocations/001-write/metadata.json", lambda r: r.update(striping=striping))
+    report = collected(run)
+    assert report["results"][0]["is_ceiling"] != is_narrow
+    assert any("--stripe-count -1" in note for note in report["caveats"]) == is_narrow
+
+
+@pytest.mark.parametrize(
+    ("folder", "options", "is_warned"),
+    [
+        ("no-layout", "shared_file=true size=64MiB", True),
+        ("no-layout", "size=64MiB", False),
+        ("count-minus-1", "shared_file=true size=64MiB", False),
+        ("progressive-pools", "shared_file=true size=4MiB", True),
+        ("progressive-pools", "shared_file=true size=64MiB", False),
+    ],
+)
+def test_a_shared_file_on_one_stripe_is_warned_of(monkeypatch, folder, options, is_warned):
+    be_on_lustre(monkeypatch, {"getstripe *": f"getstripe-d-{folder}"})
+    checks = Checks(RunDir(Path("run"), plan_of("engine=raw", *options.split())))
+    checks.by_name()["striping"]()
+    assert ("layout" in checks.warnings()) == is_warned
 
 
 def test_only_the_file_systems_own_folder_names_lustre():

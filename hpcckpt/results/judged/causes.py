@@ -217,7 +217,7 @@ def _could_be_storage(case: Case) -> bool:
 
 
 def _striping(case: Case) -> list[Cure]:
-    return better_striping(case.run.measured, case.run.asked)
+    return better_striping(case.run.measured, case.run.asked, case.variant.measured)
 
 
 @_rule
@@ -229,7 +229,7 @@ def _as_fast_as_the_ceiling(case: Case) -> Cause | None:
     if not (other and _could_be_storage(case)):
         return None
     engine, ceiling = (other, case) if is_ceiling else (case, other)
-    if case.run.measured.ceiling is None:
+    if not case.run.measured.can_be_ceiling(ceiling.variant.measured):
         return None
     if engine.seconds < _LONG_ENOUGH or engine.rate > _ABOVE_THE_CEILING * ceiling.rate:
         return None

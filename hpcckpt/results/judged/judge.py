@@ -40,7 +40,7 @@ def judge(measured: MeasuredRun, asked: Asked, has_no_jobs: bool = False) -> Jud
 def _variant(
     variant: Variant, read: cold.ColdVerdict, run: MeasuredRun, asked: Asked, are_kept: bool
 ) -> JudgedVariant:
-    ceiling = next((each for each in run.variants if each.is_ceiling), None)
+    ceiling = run.ceiling or next((each for each in run.variants if each.is_ceiling), None)
 
     def judged(timings: Timings, phase: Phase | None = None) -> JudgedPhase:
         own, most = timings.headline, ceiling and phase and getattr(ceiling, phase).headline

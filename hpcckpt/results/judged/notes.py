@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hpcckpt.config.settings import SHORTEST_STALL
 from hpcckpt.plan.plan import MAX_GAP, PHASES
 from hpcckpt.results.judged import interval, significance
-from hpcckpt.results.judged.cures import larger_size
+from hpcckpt.results.judged.cures import better_striping, larger_size
 from hpcckpt.results.judged.run import JudgedRun
 from hpcckpt.results.judged.statements import Cure, Statement, too_noisy
 from hpcckpt.storage.filesystems.striping import target_name
@@ -22,7 +22,7 @@ def caveats_on(run: JudgedRun) -> list[Statement]:
     rules = [_on_mlperf, _on_a_second_read, _on_two_releases, _on_buffering_asked_for]
     rules += [_on_an_unused_budget]
     if run.verdict.is_sound and not run.measured.mlperf:
-        rules += [_on_a_narrow_ceiling, _on_the_ceiling]
+        rules += [_on_a_narrow_shared_file, _on_a_narrow_ceiling, _on_the_ceiling]
         rules += [_on_a_node_or_its_target, _on_a_lone_wait]
         rules += [_on_a_doubtful_node, _on_rehearsals, _on_training, _on_intervals]
     return [note.allowed_by(run.asked) for rule in rules for note in rule(run)]
@@ -117,9 +117,16 @@ def _on_buffering(run: JudgedRun, could_be_direct: bool) -> Notes:
         )
 
 
+def _on_a_narrow_shared_file(run: JudgedRun) -> Notes:
+    if narrow := next(filter(run.measured.shares_a_narrow_file, run.measured.variants), None):
+        words = "{name} was no ceiling here: its shared file lay on only {own:count OST}."
+        cures = better_striping(run.measured, run.asked, narrow)
+        yield Statement(words, cures, name=narrow.name, own=narrow.targets)
+
+
 def _on_a_narrow_ceiling(run: JudgedRun) -> Notes:
     narrow = next((each for each in run.measured.variants if each.is_ceiling), None)
-    if narrow and not run.measured.ceiling:
+    if narrow and not (run.measured.ceiling or run.measured.shares_a_narrow_file(narrow)):
         widest = max(run.measured.variants, key=lambda each: each.targets or 0)
         own, most = narrow.targets or 1, widest.targets or 1
         stripes = max(1, narrow.layout[-1].count) if narrow.layout else 1
@@ -132,8 +139,8 @@ def _on_a_narrow_ceiling(run: JudgedRun) -> Notes:
 
 
 def _on_the_ceiling(run: JudgedRun) -> Notes:
-    ceiling = next((each for each in run.variants if each.measured.is_ceiling), None)
-    if not (ceiling and run.measured.ceiling):
+    ceiling = next((v for v in run.variants if run.measured.can_be_ceiling(v.measured)), None)
+    if not ceiling:
         return
     comparisons, faster = len(PHASES) * (len(run.variants) - 1), []
     for variant in run.variants:

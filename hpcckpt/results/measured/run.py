@@ -17,7 +17,7 @@ from hpcckpt.results.measured.timings import Timings
 from hpcckpt.storage.filesystems.base import DirectAbove, FileSystem
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import Mount
-from hpcckpt.storage.filesystems.striping import FileLayout
+from hpcckpt.storage.filesystems.striping import FEW_TARGETS, FileLayout
 
 _AS_WIDE = 0.9  # Files fall on targets by chance, so equal counts of them reach a few more or less.
 
@@ -213,10 +213,23 @@ class MeasuredRun:
 
     @property
     def ceiling(self) -> Variant | None:
-        """The variant that shows what the storage can do: not if others reached more targets."""
-        most = max((each.targets or 0 for each in self.variants), default=0)
-        able = (v for v in self.variants if v.is_ceiling and (v.targets or most) >= _AS_WIDE * most)
-        return next(able, None)
+        """The variant that shows what the storage can do."""
+        return next(filter(self.can_be_ceiling, self.variants), None)
+
+    def can_be_ceiling(self, variant: Variant) -> bool:
+        """Not if others reached more targets, or its one file lay on few."""
+        most = max(each.targets or 0 for each in self.variants)
+        is_as_wide = (variant.targets or most) >= _AS_WIDE * most
+        return variant.is_ceiling and is_as_wide and not self.shares_a_narrow_file(variant)
+
+    def shares_a_narrow_file(self, variant: Variant) -> bool:
+        """Whether its ranks shared one file on few targets, and a layout could give it more."""
+        if not (variant.targets and self.write and variant.spec.shares_a_file):
+            return False
+        layout = self.filesystem.layout_in(self.machine.striping) if self.machine else ()
+        # A file has only the components that it has reached.
+        has_all = any(each.count == -1 for each in layout[: len(variant.layout)])
+        return variant.targets < min(self.write.ranks, FEW_TARGETS) and not has_all
 
     @property
     def start_time(self) -> datetime | None:

@@ -171,7 +171,7 @@ def _result(variant: JudgedVariant, run: JudgedRun, with_timelines: bool) -> sch
         engine=measured.engine,
         name=measured.name,
         options=measured.options,
-        is_ceiling=measured.is_ceiling and run.measured.ceiling is not None,
+        is_ceiling=run.measured.can_be_ceiling(measured),
         is_for_training=not measured.is_ceiling,
         bytes_per_checkpoint=measured.write.bytes_per_checkpoint,
         padding_bytes=measured.padding_bytes,

@@ -9,6 +9,7 @@ from hpcckpt import text
 from hpcckpt.storage.byte_ranges import WHOLE_FILE, Ranges, bytes_within
 
 UNKNOWN = "unknown"  # In a record, where the file system's tool would not tell a folder's layout.
+FEW_TARGETS = 16  # Fewer than this are taken to hold a job of many ranks back.
 
 
 class Striping(NamedTuple):
@@ -68,6 +69,12 @@ def uncounted_bytes(layout: FileLayout, file_size: int, wanted: Ranges = WHOLE_F
         for part, held in parts
         if part.on_metadata_server or part.is_compressed
     )
+
+
+def is_on_one_stripe(layout: FileLayout, file_size: int) -> bool:
+    """Whether most of a file of this size is. Servers default to one stripe."""
+    narrow = sum(len(held) for part, held in ranges(layout, file_size) if part.count in (0, 1))
+    return narrow > file_size / 2
 
 
 def departures(layout: FileLayout, asked: Striping) -> list[str]:
