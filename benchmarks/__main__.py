@@ -16,6 +16,7 @@ _LEAVES = ("few", "many")  # 48, and over 1,000.
 _OF_A_WORKLOAD = {
     "engines": engines.against_orbax,
     "torch": engines.against_torch,
+    "shared": engines.shared_against_own_files,
     "fio": yardsticks.raw_against_fio,
     "script": yardsticks.orbax_against_a_script,
     "memory": memory.peaks,

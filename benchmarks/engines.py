@@ -43,6 +43,12 @@ def against_torch(workload: Workload, rounds: int) -> list[list[str]]:
     return rows
 
 
+def shared_against_own_files(workload: Workload, rounds: int) -> list[list[str]]:
+    steps = _contest(workload, rounds, ["raw"], ["shared_file=false,true"])
+    shared = "raw shared_file=true"
+    return _rate_rows(steps) + [_ratio(steps, phase, shared, "raw", 0.9) for phase in PHASES]
+
+
 def _contest(workload: Workload, rounds: int, engines: list[str], axes: list[str]) -> list[Timed]:
     """Large checkpoints would fill the disk, so they get a run for each round."""
     runs, checkpoints = (rounds, 1) if workload.is_large else (1, rounds)
