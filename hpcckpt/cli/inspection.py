@@ -61,15 +61,16 @@ def datasize(as_json: bool, **options: Any) -> None:
         raise InputError("datasize takes no hpc: it runs nothing that could be validated.")
     plan = draft_plan(request)
     memory = {variant.engine: estimates.rank_memory(plan, variant) for variant in plan.variants}
+    layout = plan.read if plan.source else plan.write
     sizes = {
         "bytes_per_checkpoint": plan.bytes_per_checkpoint,
-        "padding_bytes": plan.write.padded_bytes - plan.bytes_per_checkpoint,
-        "bytes_per_rank": plan.write.rank_bytes,
+        "padding_bytes": layout.padded_bytes - plan.bytes_per_checkpoint,
+        "bytes_per_rank": layout.rank_bytes,
         "memory_bytes_per_rank": max(memory.values()),
         "memory_bytes_per_node": estimates.node_memory(plan),
         "disk_bytes": estimates.disk(plan),
     }
-    files = max(spec.files_per_checkpoint(plan.write) for spec in plan.specs)
+    files = 0 if plan.source else max(spec.files_per_checkpoint(layout) for spec in plan.specs)
     for note in plan.notes:
         say(f"Note: {note}")
     for caution in server_cache.cautions_on_server_cache(plan):
@@ -87,7 +88,8 @@ def datasize(as_json: bool, **options: Any) -> None:
         return
     labels = ("checkpoint", "padding", "share of a rank", "memory of a rank", "of a node", "disk")
     rows = [[label, text.size(size)] for label, size in zip(labels, sizes.values(), strict=True)]
-    rows.append(["files", f"up to {files:,} a checkpoint, {estimates.files(plan):,} in all"])
+    if files:
+        rows.append(["files", f"up to {files:,} a checkpoint, {estimates.files(plan):,} in all"])
     if needs:
         outrun = f"{text.size(needs.bytes)}, {'outrun' if needs.is_outrun else 'not outrun'}"
         kept, size = text.count(needs.checkpoints, "checkpoint"), text.size(needs.checkpoint_bytes)

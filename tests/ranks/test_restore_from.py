@@ -1,6 +1,7 @@
 """--restore-from reads what is there, says what it has checked, and changes nothing."""
 
 import collections
+import csv
 import hashlib
 import json
 import os
@@ -121,6 +122,15 @@ def test_what_cannot_be_restored_is_refused_before_queueing(saved, line, words):
     assert digest(saved) == before
 
 
+def test_datasize_gives_the_share_of_a_reading_rank_and_no_files(saved):
+    one, three = (
+        hpcckpt(f"datasize --restore-from saved/v1 --ranks-per-node {ranks} --json").expect(0).json
+        for ranks in (1, 3)
+    )
+    assert three["bytes_per_rank"] < one["bytes_per_rank"] == one["bytes_per_checkpoint"]
+    assert one["files_per_checkpoint"] == 0
+
+
 def test_an_option_of_the_write_is_not_ignored_in_silence(saved):
     said = hpcckpt("render --restore-from saved/v1 --size 1GiB --no-compression").expect(0).text
     assert "--size, --compression have no effect" in said
@@ -154,6 +164,9 @@ def test_a_user_who_cannot_write_there_restores_on_another_mesh(saved):
         read = result["read"]
         assert (read["cache"], read["verified"], len(read["seconds"])) == ("cold", None, 2)
         assert result["bytes_per_checkpoint"] > 2 * 1031 * 1009 * 2
+    hpcckpt("collect run --nodes-csv nodes.csv --junit junit.xml --prometheus run.prom").expect(0)
+    with open("nodes.csv") as nodes:
+        assert [row["phase"] for row in csv.DictReader(nodes)] == ["read", "read"]
     for verb in ("status", "cancel", "clean"):
         hpcckpt(verb, "run").expect(0)
     assert digest(saved) == before

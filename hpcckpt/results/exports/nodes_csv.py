@@ -25,8 +25,10 @@ def as_nodes_csv(runs: Iterable[tuple[JudgedRun, MeasuredRun]]) -> str:
     for run, measured in runs:
         of_run = [measured.run_id, run.run_dir, run.asked.settings.label, run.verdict.valid]
         for variant, whole in zip(run.variants, measured.variants, strict=True):
-            sampled = filter(None, [whole.write, whole.read, whole.in_loop])
-            for (name, phase), timings in zip(phases_of(variant), sampled, strict=True):
+            sampled = {"write": whole.write, "read": whole.read, "restore in loop": whole.in_loop}
+            for name, phase in phases_of(variant):
+                timings = sampled[name]
+                assert timings is not None
                 about = list(map(cell, [*of_run, whole.engine, whole.name, name, phase.cache]))
                 writer.writerows([*about, *own] for own in _nodes(timings, phase, run.holds(phase)))
     return out.getvalue()

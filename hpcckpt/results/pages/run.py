@@ -51,6 +51,9 @@ def summary(report: Report) -> Document:
         sections += [
             Section("", [Table(ranking_rows(tuning, bool(report.settings["restore_from"])))]),
             Section("", paragraphs([words(tuning.conclusion)])),
+        ]
+    if tuning and not report.settings["restore_from"]:  # The code is for saves, and it made none.
+        sections += [
             Section("", code(f"# Orbax\n{tuning.orbax_code}")),
             Section("", code(f"# MaxText\n{words(tuning.maxtext_settings)}")),
         ]
@@ -105,10 +108,12 @@ def _findings(report: Report) -> Labelled:
 def _tuning(report: Report) -> list[Section]:
     if not (tuning := report.tuning):
         return []
+    if report.settings["restore_from"]:
+        return [Section(words(tuning.conclusion), [Table(ranking_rows(tuning, True))])]
     return [
         Section(words(tuning.conclusion), code(tuning.orbax_code)),
         Section("For MaxText", code(words(tuning.maxtext_settings))),
-        Section("Ranking", [Table(ranking_rows(tuning, bool(report.settings["restore_from"])))]),
+        Section("Ranking", [Table(ranking_rows(tuning, False))]),
     ]
 
 
