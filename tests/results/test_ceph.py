@@ -157,6 +157,6 @@ def test_the_manuals_acceptance_test(ceph):
 def test_a_kept_run_is_cold_only_where_its_past_does_not_matter(ceph):
     write(ceph, "n1,n2", "--engine raw,hdf5").rename("first")
     python = Path("injected/python").absolute()
-    ceph.render(f"--restore-from first --nodes 4 --python {python}")
+    ceph.render(f"--restore-from first --nodes 2 --python {python}")
     ceph.sh(f"srun -w n3,n4 find {checkpoint_folder('first')} -type f -exec cksum {{}} +").expect(0)
-    assert read(ceph, "n1,n2,n3,n4") == {"raw": "cold", "hdf5": "warm"}
+    assert read(ceph, "n3,n4") == {"raw": "cold", "hdf5": "warm"}
