@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from orbax.checkpoint._src.serialization import jax_array_handlers
 from orbax.checkpoint._src.serialization.type_handler_registry import GLOBAL_TYPE_HANDLER_REGISTRY
 
 from hpcckpt.direct import leaves
@@ -15,7 +16,11 @@ from hpcckpt.direct.trees import DirectTrees, all_processes
 
 def pytree_handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
     """For PyTreeSave and PyTreeRestore. Options are those of DirectOptions."""
-    own = DirectOptions(**options)
+    return pytree_handler_with(DirectOptions(**options), use_zarr3=True)
+
+
+def pytree_handler_with(own: DirectOptions, **of_orbax: Any) -> ocp.PyTreeCheckpointHandler:
+    """The same, for a caller that has arguments for Orbax's handler too."""
     wrap = functools.cache(lambda stock: leaves.wrapped(stock, own))
     registry = copy.copy(GLOBAL_TYPE_HANDLER_REGISTRY)  # With the types that a script has added.
     registry._type_registry = [(takes, wrap(stock)) for takes, stock in registry._type_registry]
@@ -23,7 +28,7 @@ def pytree_handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
     # A subclass would not do: Orbax records the handler's class in the checkpoint, and a reader
     # without hpcckpt must know it.
     handler = ocp.PyTreeCheckpointHandler(
-        use_zarr3=True,
+        **of_orbax,
         use_compression=False,
         type_handler_registry=registry,
         multiprocessing_options=all_processes(),
@@ -37,3 +42,8 @@ def standard_handler(**options: Any) -> ocp.StandardCheckpointHandler:
     handler = ocp.StandardCheckpointHandler()
     handler._impl = pytree_handler(**options)
     return handler
+
+
+def stock_is_replica_parallel() -> bool:
+    """What stock Orbax does in this environment, if a script does not choose."""
+    return bool(jax_array_handlers._get_default_use_replica_parallel())
