@@ -1,0 +1,1 @@
+"""Runs MaxText, unedited, on hpcckpt.direct: python -m hpcckpt.maxtext MODULE [ARGS...]"""
