@@ -41,7 +41,8 @@ class ReplicaAwareSpec(EngineSpec, frozen=True, kw_only=True):
         return self.replica_parallel
 
     def writing_devices(self, written: Layout) -> int:
-        return written.shards * (written.replicas if self.replica_parallel else 1)
+        all_write = self.replica_parallel or written.all_replicas_write
+        return written.shards * (written.replicas if all_write else 1)
 
     def writing_ranks(self, written: Layout) -> int:
         return -(-self.writing_devices(written) // written.devices_per_rank)

@@ -69,4 +69,4 @@ def _scaled(leaf: Leaf, factor: float) -> Tensor:
     shape = list(leaf.shape)
     if shape:
         shape[shape.index(max(shape))] = math.ceil(max(shape) * factor)
-    return Tensor(leaf.name, tuple(shape), leaf.dtype)
+    return leaf.as_tensor()._replace(shape=tuple(shape))

@@ -70,7 +70,8 @@ def pinned_copies(spec: EngineSpec, written: Layout) -> list[int]:
     room = min(spec.most_pinned_bytes, written.rank_bytes) // written.devices_per_rank
     writers, copies = written.replicas if spec.replicas_share_writing else 1, []
     for leaf in sorted(written.leaves, key=lambda leaf: leaf.name.split("/")):
-        if nbytes := int(min(written.shard_bytes(leaf) // writers, room)):
+        share = written.shard_bytes(leaf) // (1 if leaf.spans_replicas else writers)
+        if nbytes := int(min(share, room)):
             copies.append(nbytes)
             room -= nbytes
     return copies

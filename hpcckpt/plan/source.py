@@ -17,7 +17,7 @@ from hpcckpt.plan.plan import Plan, Source
 from hpcckpt.plan.variants import Change, Variant, variants_for
 from hpcckpt.workload import orbax_checkpoints
 from hpcckpt.workload.layout import Layout, Leaf, lay_out
-from hpcckpt.workload.tensors import ITEM_SIZES, Tensor
+from hpcckpt.workload.tensors import ITEM_SIZES
 from hpcckpt.workload.train_state import Precision
 
 _OF_THE_STATE = ("model", "size", "size_per_node", "weights_only", "stacked", *Precision._fields)
@@ -171,7 +171,7 @@ def reading_layout(settings: Settings, written: Layout) -> Layout:
     """It pads what was stored, so that it reads all of that."""
     mesh = [getattr(settings, name) for name in _OF_THE_MESH]
     shape = {"nodes": settings.read_nodes, "ranks_per_node": settings.read_ranks_per_node}
-    tensors = [Tensor(leaf.name, leaf.shape, leaf.dtype) for leaf in written.leaves]
+    tensors = [leaf.as_tensor() for leaf in written.leaves]
     layout = lay_out(tensors, *shape.values(), *mesh)
     if (layout.ranks, layout.mesh) == (written.ranks, written.mesh) and not _is_foreign(written):
         return replace(written, **shape)

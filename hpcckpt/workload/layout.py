@@ -29,6 +29,16 @@ class Leaf(msgspec.Struct, frozen=True, omit_defaults=True):
     # Of a checkpoint that another program wrote, whose mesh is unknown. Chunks stand for shards.
     chunk_shape: Shape | None = None
 
+    @property
+    def spans_replicas(self) -> bool:
+        """Whether each replica holds a part of it, and not a copy."""
+        return any(0 in axes for axes in self.spec)
+
+    def as_tensor(self) -> Tensor:
+        """To lay out again, on another mesh."""
+        tensor = Tensor(self.name, self.shape, self.dtype)
+        return tensor._replace(sharding="over replicas") if self.spans_replicas else tensor
+
 
 class Piece(NamedTuple):
     """The part of a leaf that one device writes."""
@@ -55,6 +65,11 @@ class Layout(msgspec.Struct, frozen=True):
     @property
     def shards(self) -> int:
         return math.prod(self.mesh[1:])
+
+    @property
+    def all_replicas_write(self) -> bool:
+        """Even if they do not share the writing of their copies."""
+        return any(leaf.spans_replicas for leaf in self.leaves)
 
     @property
     def axis_names(self) -> tuple[str, ...]:
@@ -107,7 +122,7 @@ class Layout(msgspec.Struct, frozen=True):
         return sorted({self.box(leaf, device) for device in self.devices(rank)})
 
     def holders(self, leaf: Leaf, box: Box) -> Iterator[int]:
-        """The devices of the first replica whose shards overlap the box."""
+        """The devices whose shards overlap the box. Of copies, only the first replica's count."""
         for cell in cells_touching(box, self.shard_shape(leaf), leaf.shape):
             position = [0] * len(self.mesh)
             for index, axes in zip(cell, leaf.spec, strict=True):
@@ -119,7 +134,9 @@ class Layout(msgspec.Struct, frozen=True):
     def piece(self, leaf: Leaf, device: int, replica_parallel: bool) -> Piece | None:
         """Replicas that share the writing cut a shard along its first dimension."""
         replica, box = device // self.shards, self.box(leaf, device)
-        if not box:
+        if leaf.spans_replicas:
+            return Piece(device, box)
+        if self._is_whole_everywhere(leaf):
             return Piece(device, box) if device == 0 else None
         writers = self.replicas if replica_parallel else 1
         start, stop = box[0]
@@ -128,10 +145,14 @@ class Layout(msgspec.Struct, frozen=True):
 
     def writers(self, leaf: Leaf, box: Box, replica_parallel: bool) -> list[int]:
         """Every device that may have written part of the box."""
-        copies = range(self.replicas if replica_parallel else 1)
-        if not box:  # A scalar is on every device, and the first one writes it.
+        copies = range(self.replicas if replica_parallel and not leaf.spans_replicas else 1)
+        if self._is_whole_everywhere(leaf):
             return [0]
         return [first + copy * self.shards for first in self.holders(leaf, box) for copy in copies]
+
+    def _is_whole_everywhere(self, leaf: Leaf) -> bool:
+        """As a scalar is. The first device writes it."""
+        return not leaf.shape or (self.shards > 1 and not any(leaf.spec))
 
 
 def source_ranks(written: Layout, reading: Layout, rank: int, replica_parallel: bool) -> set[int]:
@@ -165,16 +186,27 @@ def lay_out(
             f"{devices_per_rank} device(s). Change one of them."
         )
     mesh = (replicas, *(_prime_factors(fsdp) or [1]), tensor_parallel)
-    leaves = (Leaf(t.name, t.dtype, *_shard(t.shape, t.stacked, mesh)) for t in tensors)
+    leaves = (_leaf(tensor, mesh) for tensor in tensors)
     return Layout(nodes, ranks_per_node, devices_per_rank, mesh, tuple(leaves))
 
 
+def _leaf(tensor: Tensor, mesh: Shape) -> Leaf:
+    if tensor.sharding == "whole" or not tensor.shape:
+        return Leaf(tensor.name, tensor.dtype, tensor.shape, ((),) * len(tensor.shape))
+    shape, spec = _shard(tensor.shape, tensor.layer_axis if tensor.stacked else None, mesh)
+    if tensor.sharding == "over replicas" and mesh[0] > 1:
+        # Along the first dimension that divides evenly. If none does, each replica holds a copy.
+        for index, (length, axes) in enumerate(zip(shape, spec, strict=True)):
+            if length % math.prod(mesh[axis] for axis in (0, *axes)) == 0:
+                spec = (*spec[:index], (0, *axes), *spec[index + 1 :])
+                break
+    return Leaf(tensor.name, tensor.dtype, shape, spec)
+
+
 @functools.cache
-def _shard(shape: Shape, stacked: bool, mesh: Shape) -> tuple[Shape, Spec]:
-    if not shape:
-        return (), ()
+def _shard(shape: Shape, layer_axis: int | None, mesh: Shape) -> tuple[Shape, Spec]:
     # FSDP prefers leading dimensions, but takes the layer axis last. Few are worth searching.
-    dimensions = [*range(1, len(shape)), 0] if stacked else list(range(len(shape)))
+    dimensions = sorted(range(len(shape)), key=lambda dimension: dimension == layer_axis)
     longest = sorted(dimensions, key=lambda dimension: -shape[dimension])[:3]
     dimensions = [dimension for dimension in dimensions if dimension in longest]
 

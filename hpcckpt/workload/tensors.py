@@ -3,9 +3,11 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 Shape = tuple[int, ...]
+# How devices share a tensor: those of each replica do, all of them do, or each holds it whole.
+Sharding = Literal["in each replica", "over replicas", "whole"]
 
 ITEM_SIZES = {
     name: size
@@ -23,17 +25,19 @@ class Tensor(NamedTuple):
     name: str
     shape: Shape
     dtype: str = "bfloat16"
-    stacked: bool = False  # Its first axis counts layers.
+    stacked: bool = False  # One of its axes counts layers.
     trained: bool = True  # False for a mask or a table that is stored beside the parameters.
+    layer_axis: int = 0
+    sharding: Sharding = "in each replica"
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
     @property
-    def own_axes(self) -> range:
+    def own_axes(self) -> list[int]:
         """All but that of the layers."""
-        return range(1 if self.stacked else 0, len(self.shape))
+        return [n for n in range(len(self.shape)) if not (self.stacked and n == self.layer_axis)]
 
 
 def count_parameters(tensors: Sequence[Tensor]) -> int:

@@ -208,6 +208,11 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
     def check(self, written: Layout, reading: Layout) -> None:
         if self.single_replica_restore and reading.replicas == 1:
             raise InputError("a single-replica restore needs replicas. Add --replicas 2 or more.")
+        if self.single_replica_restore and reading.all_replicas_write:
+            raise InputError(
+                "no single replica holds a state that is sharded over the replicas. Leave out "
+                "--single-replica-restore or shard_optimizer_over_data."
+            )
         for stored, wanted in zip(written.leaves, reading.leaves, strict=True):
             # Orbax fails on a shard that reaches the limit.
             shapes = written.shard_shape(stored), reading.shard_shape(wanted)

@@ -79,6 +79,7 @@ class Case(NamedTuple):
         layout, spec = self.run.asked.layouts[self.phase], self.variant.measured.spec
         is_write = self.phase == "write"
         is_shared = spec.replicas_share_writing if is_write else not spec.restores_by_broadcast
+        is_shared = is_shared or layout.all_replicas_write
         return self.ranks if is_shared else math.ceil(layout.shards / layout.devices_per_rank)
 
 
