@@ -94,7 +94,7 @@ def tune(
     from hpcckpt.workflows.rendering import render_run
 
     request = request_from(options)
-    unset = {name: value for name, value in _TUNING_DEFAULTS.items() if not request.chosen(name)}
+    unset = {name: value for name, value in _TUNING_DEFAULTS.items() if not request.stated(name)}
     if request.settings.time_budget:
         unset.pop("checkpoints", None)
     if request.settings.restore_from:  # It has no saves to train through.

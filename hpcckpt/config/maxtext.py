@@ -1,17 +1,20 @@
 """Takes from a MaxText run's keys all that shapes a checkpoint, as settings of hpcckpt."""
 
+import json
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TypeVar, cast
 
 from hpcckpt import text
-from hpcckpt.config.maxtext_files import Config, Entries, Entry, known_keys, load
+from hpcckpt.config import maxtext_files
+from hpcckpt.config.maxtext_files import Config, Entries, Entry, known_keys
 from hpcckpt.config.settings import DTYPE, KEYS, OPTIMIZER, Settings
 from hpcckpt.errors import InputError, unknown
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import NULLS, Key, Table, located, parse_table, spellings
 from hpcckpt.workload import maxtext_models
+from hpcckpt.workload.maxtext_models import DEFAULTS, PUBLISHED, SHAPING, MaxTextModel
 
 T = TypeVar("T")
 ORIGIN = "MaxText"
@@ -22,12 +25,50 @@ _AXIS = re.compile(r"(ici|dcn)_(\w+)_parallelism")
 # as FSDP shards them.
 _DATA_AXES, _TENSOR_AXES = ("data", "diloco"), ("tensor", "tensor_sequence", "autoregressive")
 _USUAL_AXES = {"dcn_data_parallelism": -1, "ici_fsdp_parallelism": -1}
+_HARDWARE = parsers.choice("hardware", "tpu", "gpu", "gpu-multiprocess", "cpu")
+_OFF = ("", "false", "[]", "0", "0.0")
+_STUDENT = "student_overrides."
+# Of MaxText's checkpoint benchmark, which no trainer heeds.
+_STANDALONE = {
+    "standalone_checkpointer_per_step_interval": "per_step_interval",
+    "standalone_checkpointer_drop_page_cache_before_restore": "drop_page_cache_before_restore",
+    "standalone_checkpointer_enable_restore_in_loop": "restore_in_loop",
+}
+# With one of these on, MaxText saves in a way that hpcckpt does not measure.
+_OTHER_WAYS_TO_SAVE = (
+    "enable_emergency_checkpoint",
+    "enable_multi_tier_checkpointing",
+    "enable_single_controller",
+)
+# These leave the weights and the moments as they are. Each has what this run does instead.
+_NOT_FOLLOWED = {
+    **dict.fromkeys(
+        ("optimizer_memory_host_offload", "parameter_memory_host_offload"),
+        "the whole state lies on the devices",
+    ),
+    **dict.fromkeys(
+        ("logical_axis_rules", "custom_mesh_and_rule", "shard_exp_on_fsdp", "use_2d_fsdp_sharding"),
+        "hpcckpt chooses which dimensions are sharded",
+    ),
+    "dropout_rate": "the few bytes of its random number generators are left out",
+    "enable_continuous_checkpointing": "the saves are counted by checkpoint_period",
+}
+# Keys that shape no model, and so stay out of the name of one that only MaxText can build.
+_SHAPES_NO_MODEL = re.compile(
+    r"run_name|model_name|override_model_config|hardware|attention|remat_policy|num_slices"
+    r"|(ici|dcn|hf|grain|dataset|eval|log|jax|dump|compile|adam|learning_rate|teacher)_.*"
+    r"|.*(checkpoint|tokeniz|batch_size|steps|profil|goodput|wandb|tensorboard|diagnostics).*"
+    r"|.*(_path|_dir|_directory|_file|_token|_axes|_axis_rules|_offload|data_sharding)"
+    r"|max_target_length|skip_jax_distributed_system|(rl|vllm)\..*"
+)
 # The settings that MaxText's keys decide, beyond those that have the key's own name.
 _DECIDES = {
     "base_output_directory": ["checkpoint_folder"],
     "checkpoint_period": ["checkpoints"],
     "weight_dtype": ["optimizer_dtype"],
-    **{key: ["model"] for key in ("model_name", *maxtext_models.DEFAULTS)},
+    "hardware": ["platform"],
+    **{key: [name] for key, name in _STANDALONE.items()},
+    **{key: ["model"] for key in ("model_name", *DEFAULTS) if key != "opt_type"},
 }
 
 
@@ -42,23 +83,35 @@ def settings_decided_by(keys: Collection[str]) -> set[str]:
 
 
 class MaxTextRun:
-    """`entries` are the keys typed beside the YAML file, which win over it."""
+    """`entries` are the keys typed beside the YAML file, which win over it.
 
-    def __init__(self, config: Config | None, entries: Entries) -> None:
-        self._is_whole = config is not None  # Words alone leave the rest to hpcckpt's defaults.
-        self._config = config = config or Config({}, [], set())
+    Without such a file the run is not `is_whole`: words alone leave the rest to hpcckpt's defaults.
+    """
+
+    def __init__(self, config: Config, entries: Entries, is_whole: bool) -> None:
+        self._is_whole = is_whole
         self._used: set[str] = set()
         self._notes: list[str] = []
+        entries = maxtext_files.dotted(entries)
         self._entries = config.entries | entries
-        self._typed = entries.keys()
         self._refuse_unknown(known_keys() | config.declared | spellings(KEYS).keys())
-        self._model_name = self._get_text("model_name", parsers.name, "default").lower()
+        entries |= self._variables(known_keys() | config.declared, entries)
+        for key, entry in list(self._entries.items()):
+            if key.startswith(_STUDENT):  # Its checkpoints are the run's, and it wins over all.
+                self._used.add(key)
+                entries[key.removeprefix(_STUDENT)] = entry
+        self._entries, self._typed = config.entries | entries, entries.keys()
+        name = self._get_text("model_name", parsers.name, "default")
+        self._model_name = name.lower().replace("-instruct", "")
         self._model_file = config.model_file(self._model_name)
-        of_model = load(self._model_file).entries if self._model_file else self._built_in_model()
-        self._entries = config.entries | of_model | entries
+        self._of_model = self._model_keys()
+        self._used |= self._of_model.keys()
+        self._entries = config.entries | self._of_model | entries
 
     def settings(self) -> Table:
-        found = self._precision() | self._model() | self._checkpoints()
+        self._check_way_to_save()
+        found = self._precision() | self._checkpoints() | self._platform() | self._standalone()
+        found |= self._model()
         if folder := self._get_text("base_output_directory", parsers.path, ""):
             found["checkpoint_folder"] = folder
         usual, typed = Settings(), settings_decided_by(self._typed)
@@ -84,7 +137,7 @@ class MaxTextRun:
         between = {key: size for key, size in sizes.items() if key.startswith("dcn")}
         within = {key: size for key, size in sizes.items() if key.startswith("ici")}
         # On GPUs each node is a slice of its own. Elsewhere, only the dcn axes say how many.
-        on_gpus = self._get("hardware", parsers.name, "tpu").startswith("gpu")
+        on_gpus = self._get("hardware", _HARDWARE, "tpu").startswith("gpu")
         slices = nodes if on_gpus else math.prod(size for size in between.values() if size > 0)
         sizes = _filled(between, slices) | _filled(within, nodes * devices_per_node // slices)
         if (wanted := math.prod(sizes.values())) != nodes * devices_per_node:
@@ -99,15 +152,22 @@ class MaxTextRun:
 
         return {"replicas": size_of(_DATA_AXES), "tensor_parallel": size_of(_TENSOR_AXES)}
 
+    def _is_post_training(self) -> bool:
+        has_table = any(key.startswith((_STUDENT, "rl.")) for key in self._entries)
+        return has_table or any(self._get(k, parsers.switch, False) for k in ("use_sft", "use_dpo"))
+
     def stated(self) -> set[str]:
         """The settings that a word gives, or a key that MaxText does not have."""
         ours = spellings(KEYS)
-        keys = self._typed | (self._entries.keys() - known_keys())
+        keys = (self._typed - {"steps"}) | (self._entries.keys() - known_keys())
         return {ours[key] for key in keys if key in ours}
 
-    def notes(self, checkpoints: int | None) -> list[str]:
+    def notes(self, checkpoints: int | None, keeps_model: bool) -> list[str]:
         """`checkpoints` is the run's number of them, unless a later source has given that."""
         notes = self._note_on_steps(checkpoints) if checkpoints else []
+        for key in () if keeps_model else ("shard_optimizer_over_data", "lora.enable_lora"):
+            if self._get(key, parsers.switch, False):
+                notes.append(f"MaxText's {key} is not followed: --model replaces its state.")
         if passed := [key for key in reversed(self._entries) if key not in self._used]:
             passed.sort(key=lambda key: key not in self._typed)
             notes.append(
@@ -117,8 +177,56 @@ class MaxTextRun:
 
     def _refuse_unknown(self, known: Collection[str]) -> None:
         for key, entry in self._entries.items():
-            if key not in known:
-                raise InputError(f"{entry.origin}: {unknown('key', entry.typed_key, known)}")
+            table, _, name = key.rpartition(".")
+            if key not in known and not (table.partition(".")[0] in known and name in known):
+                typed = name if table in known else entry.typed_key
+                raise InputError(f"{entry.origin}: {unknown('key', typed, known)}")
+            if key in ("lora", _STUDENT[:-1]) and _as_word(entry.value) not in ("", "{}"):
+                raise InputError(f"{entry.origin}: give each key of {key} as {key}.KEY=VALUE.")
+
+    def _variables(self, keys: Collection[str], typed: Entries) -> Entries:
+        found = maxtext_files.variables(keys)
+        for key in found.keys() & typed.keys():
+            raise InputError(
+                f"{key} is typed, and {found[key].typed_key} is set too. MaxText refuses that; "
+                "keep one."
+            )
+        if found.pop("model_name", None):
+            self._notes.append("M_MODEL_NAME changes no shape: MaxText reads it too late for that.")
+        if found:
+            names = [entry.typed_key for entry in found.values()]
+            self._notes.append(f"MaxText's {text.some(names, 3)} came from the environment.")
+        return found
+
+    def _check_way_to_save(self) -> None:
+        for key in _OTHER_WAYS_TO_SAVE:
+            if self._get(key, parsers.switch, False):
+                raise InputError(
+                    f"{self._entries[key].origin}: with {key}, MaxText saves in a way that "
+                    f"hpcckpt does not measure. Add {key}=false to measure its usual saves."
+                )
+        if self._is_post_training():
+            self._notes.append(
+                "MaxText's post-training saves through Tunix. This run saves the same model as its "
+                "pre-training would."
+            )
+        for key, instead in _NOT_FOLLOWED.items():
+            self._used.add(key)
+            entry = self._entries.get(key)
+            if entry and not entry.is_default and _as_word(entry.value) not in _OFF:
+                self._notes.append(f"MaxText's {key} is not followed: {instead}.")
+
+    def _platform(self) -> Table:
+        hardware = self._get("hardware", _HARDWARE, "tpu")
+        return {} if hardware == "tpu" else {"platform": hardware.partition("-")[0]}
+
+    def _standalone(self) -> Table:
+        found: Table = {}
+        for key, name in _STANDALONE.items():
+            self._used.add(key)
+            if key in self._entries and not self._entries[key].is_default:
+                found[name] = self._read(key, KEYS[name], None)
+        return found
 
     def _get(self, key: str, parse: parsers.Parser[T], default: T) -> T:
         """An empty value is MaxText's way to leave a key unset."""
@@ -137,38 +245,49 @@ class MaxTextRun:
         reader = Key(parse, needs_text=key in self._typed)
         return self._read(key, reader, default) or default
 
-    def _built_in_model(self) -> Entries:
-        shape = maxtext_models.PUBLISHED.get(self._model_name, {})
-        shape = {} if self._model_name == "default" else shape
+    def _model_keys(self) -> Entries:
+        if self._model_file:
+            return maxtext_files.load(self._model_file).entries
+        shape = PUBLISHED.get(self._model_name, {})
         return {key: Entry(value, ORIGIN, key) for key, value in shape.items()}
 
     def _model(self) -> Table:
-        shaping = [
-            key for key in maxtext_models.DEFAULTS | maxtext_models.UNMAPPED if key in self._entries
-        ]
-        keys = {key: self._get(key, _plain_value, "") for key in shaping}
-        if not (self._model_file or self._model_name in maxtext_models.PUBLISHED):
-            # It is refused only if --model does not replace it.
-            return {"model": maxtext_models.PREFIX + self._model_name}
-        if not (keys or self._is_whole):
-            return {}
-        return {
-            "model": maxtext_models.name_of(self._model_name, {k: v for k, v in keys.items() if v})
-        }
+        """One that cannot be planned is refused only later, since --model may replace it."""
+        keys = {key: self._get(key, _as_word, "") for key in SHAPING if key in self._entries}
+        keys = {key: value for key, value in keys.items() if value}
+        if keys.pop("opt_type", "").lower().replace("-", "_") == "adam_pax":
+            keys["opt_type"] = "adam_pax"
+        if "decoder_block" in keys:
+            keys["decoder_block"] = keys["decoder_block"].lower()
+        model = maxtext_models.model_with(self._model_name, keys)
+        is_known = self._model_file or self._model_name in PUBLISHED
+        if not is_known or model.why_unmapped():
+            return {"model": self._model_for_maxtext_to_build(keys).name}
+        is_shaped = model.changes or keys.keys() & DEFAULTS
+        names_one = self._is_whole or self._model_name != "default" or is_shaped
+        return {"model": model.name} if names_one else {}
+
+    def _model_for_maxtext_to_build(self, shaping: Mapping[str, str]) -> MaxTextModel:
+        """With each of the run's own keys that may shape it."""
+        changes, usual = {}, SHAPING | PUBLISHED.get(self._model_name, {})
+        is_of_mapped_kind = shaping.get("decoder_block") in maxtext_models.BLOCKS
+        for key, entry in self._entries.items():
+            is_own = not (entry.is_default or entry is self._of_model.get(key))
+            if key in shaping:
+                # Of the model's file, enough for a node without MaxText to say what it lacks.
+                counts = entry.is_default or is_of_mapped_kind or key == "decoder_block"
+                if is_own or (counts and shaping[key] != usual[key]):
+                    changes[key] = shaping[key]
+            elif is_own and self._may_shape(key) and (value := self._get(key, _as_word, "")):
+                changes[key] = value
+        return MaxTextModel(self._model_name, changes)
+
+    def _may_shape(self, key: str) -> bool:
+        return not (key in self._used or key in spellings(KEYS) or _SHAPES_NO_MODEL.fullmatch(key))
 
     def _precision(self) -> Table:
         """MaxText keeps no master copy, and its moments have the weights' type."""
         dtype = self._get("weight_dtype", DTYPE, "float32")
-        lora = self._entries.get("lora")
-        uses_lora = (
-            lora
-            and isinstance(lora.value, dict)
-            and _plain_value(lora.value.get("enable_lora")) == "true"
-        )
-        if uses_lora or self._get("trainable_parameters_mask", _plain_value, "0") != "0":
-            self._notes.append(
-                "All weights are taken to be trained, though MaxText would freeze some."
-            )
         return {
             "weight_dtype": dtype,
             "optimizer_dtype": dtype,
@@ -182,29 +301,38 @@ class MaxTextRun:
         return {"checkpoints": min(saves, _MOST_CHECKPOINTS)} if saves else {}
 
     def _saves(self) -> int:
-        """How many checkpoints MaxText would write, or 0 if nothing says so."""
+        """How many checkpoints MaxText would write with checkpointing on. 0 if nothing says so."""
         period = self._get("checkpoint_period", parsers.whole(1, 10**15), _USUAL_PERIOD)
         steps = self._get("steps", parsers.whole(-1, 10**15), _USUAL_STEPS if self._is_whole else 0)
-        return max(0, math.ceil(steps / period))
+        on_start = self._get("save_checkpoint_on_start", parsers.switch, True)
+        at_end = self._get("save_checkpoint_on_completion", parsers.switch, True)
+        if steps < 1:
+            return 0
+        periods, steps_after = divmod(steps - 1, period)
+        return on_start + periods + (at_end and steps_after > 0)
 
     def _note_on_steps(self, checkpoints: int) -> list[str]:
+        would = f"This run saves {text.count(checkpoints, 'time')}; --checkpoints changes that."
+        if not self._get("enable_checkpointing", parsers.switch, True):
+            return [f"With enable_checkpointing off, MaxText would not save. {would}"]
         if not (saves := self._saves()) or 1 < saves == checkpoints:
             return []
-        return [
-            f"By its steps and checkpoint_period, MaxText would save {text.count(saves, 'time')}. "
-            f"This run saves {text.count(checkpoints, 'time')}; --checkpoints changes that."
-        ]
+        times = text.count(saves, "time")
+        return [f"By its steps and checkpoint_period, MaxText would save {times}. {would}"]
 
 
-def _plain_value(value: object) -> str:
-    """As the models' table has it. A list, which a word gives in brackets, counts by its length."""
-    if isinstance(value, str) and value.strip().startswith("["):
-        value = re.findall(r"[^\s,\[\]]+", value)
+def _as_word(value: object) -> str:
+    """As it would stand in a KEY=VALUE word, and in one spelling where it has several."""
+    word = "" if value is None else str(value).strip()
     if isinstance(value, list):
-        return str(len(value))
-    word = parsers.name(str(value).strip().lower().removeprefix("-"))
-    word = f"-{word}" if str(value).strip().startswith("-") else word
-    return word.replace("_", "") if word[:1].isdigit() else word
+        word = json.dumps(value)
+    if word.startswith("["):
+        return re.sub(r"""['"](\w+)['"]""", r"\1", re.sub(r",\s+", ",", word))
+    if word.lower() in NULLS:
+        return ""
+    if word.lower() in ("true", "false"):
+        return word.lower()
+    return word.replace("_", "") if re.fullmatch(r"[\d_]+", word) else word
 
 
 def _filled(axes: dict[str, int], total: int) -> dict[str, int]:

@@ -26,6 +26,7 @@ from hpcckpt.parsing.keys import (
     spellings,
     without_unset,
 )
+from hpcckpt.workload.maxtext_install import package_folder
 from hpcckpt.workload.train_state import Precision
 
 Layer = tuple[str, Table]
@@ -41,6 +42,7 @@ _FOR_A_CLUSTER = {
 }
 # The only defaults of the user's own that hold when a run is repeated.
 _OWN_IN_A_REPEAT = ("account", "run_dir")
+_BROUGHT_BY_MAXTEXT = {*Precision._fields, "checkpoints", "replica_parallel"}
 
 
 class Request(NamedTuple):
@@ -51,7 +53,7 @@ class Request(NamedTuple):
     origins: dict[str, str]
     site_defaults: Settings
     notes: tuple[str, ...] = ()
-    implied: frozenset[str] = frozenset()  # The precision that a MaxText run brings unasked.
+    implied: frozenset[str] = frozenset()  # The settings that a MaxText run brings unasked.
     profile: Profile | None = None  # From which `site` was made.
     sweep: tuple[str, ...] | None = None  # Of the `tune` that it repeats.
     kept_run: Any = None  # Under --restore-from RUN, a plan.source.KeptRun from that run's records.
@@ -77,15 +79,20 @@ def gather(
     assignments: Sequence[str] = (),
     config: str | None = None,
     here: bool = False,
+    python: str | None = None,
 ) -> Request:
-    """With `here`, a default site that has a scheduler gives way to the local one."""
+    """With `here`, a default site that has a scheduler gives way to the local one.
+
+    MaxText's own files are looked for in `python`, which is the jobs' once that is known.
+    """
     of_variables, notes = read_variables()
     ambient = [*_user_config(), *of_variables]
     if config is not None:
         with located("--config"):
             config = os.path.expanduser(str(_CONFIG.read(config)))
     table, saved = _read_config(config)
-    explicit, of_maxtext = _typed_layers(config, table, assignments)
+    guess = str(flags.get("python") or _flatten(ambient)[0].get("python", ""))
+    explicit, of_maxtext = _typed_layers(config, table, assignments, python or guess)
     if (config, {}) in explicit and not (of_maxtext or saved):
         notes.append(f"{config} holds no settings.")
     for spelling, value in flags.items():
@@ -128,6 +135,8 @@ def gather(
             notes.append("--time-budget sets the number of saves, and not MaxText's steps.")
     request = Request(Settings(**values), site, origins, Settings(**site_settings), tuple(notes))
     request = request._replace(profile=profile, sweep=saved.sweep if saved else None)
+    if of_maxtext and python is None and request.settings.python not in ("", guess):
+        return gather(flags, assignments, config, here, request.settings.python)
     return _with_mesh_and_notes(request, of_maxtext) if of_maxtext else request
 
 
@@ -163,7 +172,7 @@ def _is_typed(origin: str) -> bool:
 
 
 def _typed_layers(
-    config: str | None, of_config: dict[str, object], assignments: Sequence[str]
+    config: str | None, of_config: dict[str, object], assignments: Sequence[str], python: str
 ) -> tuple[list[Layer], maxtext.MaxTextRun | None]:
     """Of --config and of the words. A YAML file, or a key of MaxText's alone, adds one."""
     yaml_files = [word for word in assignments if is_yaml(word) and "=" not in word]
@@ -182,7 +191,8 @@ def _typed_layers(
     if not (yaml_files or typed.keys() - ours.keys()):
         return [_layer(origin, table) for origin, table in tables], None
     theirs = {key: entry for key, entry in typed.items() if key in known_keys() or key not in ours}
-    run = maxtext.MaxTextRun(load_run(Path(yaml_files[0])) if yaml_files else None, theirs)
+    file = yaml_files[0] if yaml_files else None
+    run = maxtext.MaxTextRun(load_run(file, package_folder(python)), theirs, is_whole=bool(file))
     layers = [
         _layer(origin, {k: v for k, v in table.items() if plain_key(k) not in theirs})
         for origin, table in tables
@@ -193,7 +203,7 @@ def _typed_layers(
         for origin, layer in layers:
             if origin != _WORD:
                 layer.pop(name, None)
-    found = with_files_found(run.settings(), Path(yaml_files[0]).parent if yaml_files else Path())
+    found = with_files_found(run.settings(), Path(file).parent if file else Path())
     return [(maxtext.ORIGIN, found), *layers], run
 
 
@@ -202,14 +212,18 @@ def _with_mesh_and_notes(request: Request, run: maxtext.MaxTextRun) -> Request:
     settings, origins = request.settings, request.origins
     mesh = run.mesh(settings.nodes, settings.ranks_per_node * settings.devices_per_rank)
     mesh = {name: size for name, size in mesh.items() if not request.chosen(name)}
+    if mesh.get("replicas", settings.replicas) > 1 and not request.chosen("replica_parallel"):
+        # MaxText leaves it to Orbax, which goes by this variable alone.
+        platforms = (os.environ | request.site.environment).get("JAX_PLATFORMS", "").lower()
+        mesh["replica_parallel"] = not ("gpu" in platforms or "cuda" in platforms)
     origins |= dict.fromkeys(mesh, maxtext.ORIGIN)
     from_maxtext = {name for name, origin in origins.items() if origin == maxtext.ORIGIN}
     checkpoints = settings.checkpoints if "checkpoints" in from_maxtext else None
     return request._replace(
         settings=replace(settings, **mesh),
         origins=origins,
-        notes=(*request.notes, *run.notes(checkpoints)),
-        implied=frozenset(from_maxtext.intersection(Precision._fields) - run.stated()),
+        notes=(*request.notes, *run.notes(checkpoints, "model" in from_maxtext)),
+        implied=frozenset((from_maxtext & _BROUGHT_BY_MAXTEXT) - run.stated()),
     )
 
 

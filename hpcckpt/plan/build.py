@@ -23,9 +23,11 @@ from hpcckpt.plan.refusals import check_plan
 from hpcckpt.plan.repeat import settings_to_repeat
 from hpcckpt.plan.source import open_source, reading_layout, variants_of_source, without_a_write
 from hpcckpt.plan.variants import Change, Variant, default_sweep, parse_sweep, variants_for
+from hpcckpt.workload import maxtext_state
 from hpcckpt.workload.layout import Layout, lay_out
+from hpcckpt.workload.maxtext_models import MaxTextModel
 from hpcckpt.workload.model_files import find_model
-from hpcckpt.workload.models import Llama, TensorModel
+from hpcckpt.workload.models import Model, TensorModel
 from hpcckpt.workload.scaling import UnfitSize
 from hpcckpt.workload.tensors import Tensor
 from hpcckpt.workload.train_state import state_of
@@ -121,7 +123,8 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
         if isinstance(model, TensorModel) and model.whole_state:
             request = without_precision(request)
         settings = replace(settings, model=model_name)
-        parameters, tensors = _state(model, settings)
+        parameters, tensors, more_notes = _state(model, settings)
+        notes_on_state += more_notes
         nbytes = sum(tensor.nbytes for tensor in tensors)
         write, read = layouts_for(settings, tensors)
 
@@ -164,9 +167,13 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
     return replace(plan, settings=replace(settings, timeout=timeout))
 
 
-def _state(model: Llama | TensorModel, settings: Settings) -> tuple[int, list[Tensor]]:
+def _state(model: Model, settings: Settings) -> tuple[int, list[Tensor], tuple[str, ...]]:
+    """The parameter count, the leaves, and notes on them."""
+    how = (settings.size, settings.stacked, settings.precision)
     try:
-        return state_of(model, settings.size, settings.stacked, settings.precision)
+        if isinstance(model, MaxTextModel):
+            return maxtext_state.state_of(model, *how, settings.weights_only, settings.python)
+        return *state_of(model, *how), ()
     except UnfitSize as error:
         typed = typed_form("size", settings.size_per_node or settings.size)
         nodes = f" on {text.count(settings.nodes, 'node')}" if settings.size_per_node else ""

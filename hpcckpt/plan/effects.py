@@ -7,7 +7,8 @@ from hpcckpt.config.settings import ENGINE_KEYS, Settings, flag
 from hpcckpt.config.sources import Request
 from hpcckpt.errors import InputError
 from hpcckpt.plan.variants import Variant
-from hpcckpt.workload.models import Llama, TensorModel
+from hpcckpt.workload.maxtext_models import MaxTextModel
+from hpcckpt.workload.models import Model, TensorModel
 from hpcckpt.workload.train_state import Precision
 
 Idle = Iterator[tuple[str, str]]  # Settings, each with the reason why it has no effect.
@@ -38,7 +39,7 @@ def without_precision(request: Request) -> Request:
 
 def notes_on_idle_options(
     request: Request,
-    model: Llama | TensorModel | None,
+    model: Model | None,
     variants: Sequence[Variant],
     swept: Collection[str],
 ) -> list[str]:
@@ -63,7 +64,7 @@ def notes_on_idle_options(
     return notes
 
 
-def _of_state(settings: Settings, model: Llama | TensorModel) -> Idle:
+def _of_state(settings: Settings, model: Model) -> Idle:
     if isinstance(model, TensorModel):
         if not model.may_stack:
             yield "stacked", "a file's tensors are taken as they are stored"
@@ -76,6 +77,8 @@ def _of_state(settings: Settings, model: Llama | TensorModel) -> Idle:
             yield name, "--weights-only saves nothing but the weights"
     if settings.optimizer == "sgd":
         yield from ((name, "sgd has no moments") for name in ("optimizer_dtype", "mu_dtype"))
+    if isinstance(model, MaxTextModel) and model.is_adam_pax(settings.optimizer):
+        yield "mu_dtype", "adam_pax gives both moments one type"
     if settings.master_weights and settings.weight_dtype == "float32":
         yield "master_weights", "float32 weights need no copy"
 

@@ -4,21 +4,18 @@ One goes by a name that --model takes too: `maxtext:llama3-8b` for a published s
 with MaxText's keys that differ from it, as in `maxtext:llama3-8b,vocab_size=50000`.
 """
 
+import re
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import NamedTuple
 
 from hpcckpt.errors import InputError, unknown
-from hpcckpt.parsing import parsers
-from hpcckpt.parsing.keys import located
-from hpcckpt.workload.models import Llama
 
-T = TypeVar("T")
 PREFIX = "maxtext:"
-# The decoder blocks whose parameter counts have been checked against published ones.
-_DENSE_BLOCKS, _EXPERT_BLOCKS = ("llama2", "mistral", "qwen2", "qwen3"), ("mixtral", "qwen3_moe")
-_CURE = "Add --model with the model's Hugging Face config.json or hub id."
+EXPERT_BLOCKS = ("mixtral", "qwen3_moe")
+BLOCKS = ("llama2", "mistral", "qwen2", "qwen3", *EXPERT_BLOCKS)  # Those that are mapped.
+_NEXT_KEY = re.compile(r",(?=[\w.]+=)")
 
-# MaxText's keys that shape a model, with their defaults. A list is given by its length.
+# MaxText's keys that shape a model, with their defaults.
 DEFAULTS = {
     "decoder_block": "llama2",
     "base_emb_dim": "2048",
@@ -34,16 +31,40 @@ DEFAULTS = {
     "use_qk_norm": "false",
     "attention_bias": "false",
     "global_parameter_scale": "1",
+    "param_scan_axis": "1",
+    "opt_type": "adamw",  # Or adam_pax. The other optimizers are settings of hpcckpt's.
+    "shard_optimizer_over_data": "false",
+    "lora.enable_lora": "false",
+    "lora.lora_rank": "0",
 }
-# Any other value of one of these adds parameters that are not mapped.
+# Any other value of one of these changes the tree in a way that only MaxText itself can tell.
 UNMAPPED = {
-    "mlp_activations": "2",
-    "mlp_bias": "false",
-    "mtp_num_layers": "0",
-    "shared_experts": "0",
-    "trainable_position_size": "-1",
-    "use_multimodal": "false",
+    "mlp_activations": "[silu,linear]",
+    "attention_type": "global",
+    "prng_impl": "unsafe_rbg",
+    "muon_type": "optax_muon",
+    **dict.fromkeys(("quantization", "weight_sparsity_n"), ""),
+    **dict.fromkeys(("trainable_parameters_mask", "engram_layers"), "[]"),
+    **dict.fromkeys(("trainable_position_size", "attention_output_dim"), "-1"),
+    **dict.fromkeys(("moe_expert_input_dim", "moe_router_input_dim"), "-1"),
+    **dict.fromkeys(("mtp_num_layers", "shared_experts"), "0"),
+    **dict.fromkeys(("inhomogeneous_layer_cycle_interval", "mhc_expansion_rate"), "1"),
+    **dict.fromkeys(("qk_norm_with_scale", "muon_include_routers"), "true"),
+    **dict.fromkeys(("use_multimodal", "use_audio", "use_m3_model", "use_indexer"), "false"),
+    **dict.fromkeys(("mlp_bias", "routed_bias", "attention_sink", "fp8_moe"), "false"),
+    **dict.fromkeys(("fused_qkv", "fused_mlp", "share_kv_projections"), "false"),
+    **dict.fromkeys(("prefuse_moe_weights", "moe_flat_fsdp_weights"), "false"),
+    **dict.fromkeys(("checkpoint_is_quantized", "skip_step_on_spikes"), "false"),
 }
+# Any other value of one of these changes it in a way that is not planned, even with MaxText.
+UNSUPPORTED = {
+    "enable_diloco": "false",
+    "ici_pipeline_parallelism": "1",
+    "dcn_pipeline_parallelism": "1",
+    "student_params_to_update": "[]",
+    "lora.lora_module_path": "",
+}
+SHAPING = DEFAULTS | UNMAPPED | UNSUPPORTED
 _TABLE = """
 llama2-7b                               llama2     4096 11008  32  32 32  32000 false
 llama2-13b                              llama2     5120 13824  40  40 40  32000 false
@@ -70,11 +91,12 @@ qwen3-480b-a35b                         qwen3_moe  6144  2560  62  96  8 151936 
 
 
 def _published() -> dict[str, dict[str, str]]:
-    models = {"default": DEFAULTS}
+    """The keys that each model's file sets."""
+    models: dict[str, dict[str, str]] = {"default": {}}
     for names, *values in map(str.split, _TABLE.strip().splitlines()):
-        shape = DEFAULTS | dict(zip(DEFAULTS, values, strict=False))
-        shape["use_qk_norm"] = str(values[0].startswith("qwen3")).lower()
-        shape["attention_bias"] = str(values[0] == "qwen2").lower()
+        shape = dict(zip(DEFAULTS, values, strict=False)) | {"head_dim": "128"}
+        shape |= {"use_qk_norm": "true"} if values[0].startswith("qwen3") else {}
+        shape |= {"attention_bias": "true"} if values[0] == "qwen2" else {}
         models |= dict.fromkeys(names.split(","), shape)
     return models
 
@@ -82,54 +104,49 @@ def _published() -> dict[str, dict[str, str]]:
 PUBLISHED = _published()
 
 
-def name_of(model_name: str, keys: Mapping[str, str]) -> str:
-    """Of the model that has these keys, where MaxText's file for that name is among them."""
+class MaxTextModel(NamedTuple):
+    base: str  # MaxText's model_name.
+    changes: Mapping[str, str]  # The keys that win over its file.
+
+    @classmethod
+    def named(cls, name: str) -> "MaxTextModel":
+        base, *changes = _NEXT_KEY.split(name.removeprefix(PREFIX))
+        return cls(base, {key: value for key, _, value in (c.partition("=") for c in changes)})
+
+    @property
+    def name(self) -> str:
+        return PREFIX + ",".join([self.base, *map("=".join, self.changes.items())])
+
+    @property
+    def keys(self) -> dict[str, str]:
+        """All that are known to shape a checkpoint. They are whole only for a published model."""
+        return {**SHAPING, **PUBLISHED.get(self.base, {}), **self.changes}
+
+    def is_adam_pax(self, optimizer: str) -> bool:
+        return optimizer == "adam" and self.keys["opt_type"] == "adam_pax"
+
+    def first_changed(self, usual: Mapping[str, str]) -> str | None:
+        keys = self.keys
+        return next((f"{key}={keys[key]}" for key in usual if keys[key] != usual[key]), None)
+
+    def why_unmapped(self) -> InputError | None:
+        """What keeps hpcckpt's own mapping from giving its tree."""
+        if (block := self.keys["decoder_block"]) not in BLOCKS:
+            return InputError(f"hpcckpt does not map MaxText's decoder_block {block!r}.")
+        # Some blocks pass over these two keys, so only each block's own values are mapped.
+        own = {"use_qk_norm": block.startswith("qwen3"), "attention_bias": block == "qwen2"}
+        if change := self.first_changed(UNMAPPED | {k: str(v).lower() for k, v in own.items()}):
+            return InputError(f"hpcckpt does not map a MaxText model with {change}.")
+        if self.base not in PUBLISHED:
+            return unknown("MaxText model", self.base, PUBLISHED)
+        others = (key for key in self.changes if key not in SHAPING)
+        return next(
+            (unknown("key of a mapped MaxText model", key, SHAPING) for key in others), None
+        )
+
+
+def model_with(model_name: str, keys: Mapping[str, str]) -> MaxTextModel:
+    """The model that has these keys, where MaxText's file for that name is among them."""
     base = model_name if model_name in PUBLISHED else "default"
-    usual = PUBLISHED[base] | UNMAPPED
-    changed = [f"{key}={keys[key]}" for key in usual if keys.get(key, usual[key]) != usual[key]]
-    return PREFIX + ",".join([base, *changed])
-
-
-def model_named(name: str) -> Llama:
-    base, *changes = name.removeprefix(PREFIX).split(",")
-    if base not in PUBLISHED:
-        raise InputError(f"{unknown('MaxText model', base, PUBLISHED)} {_CURE}")
-    keys = PUBLISHED[base] | UNMAPPED
-    for key, _, value in (change.partition("=") for change in changes):
-        if key not in keys:
-            raise unknown("key of a MaxText model", key, keys)
-        keys[key] = value
-    block = keys["decoder_block"]
-    if block not in _DENSE_BLOCKS + _EXPERT_BLOCKS:
-        raise InputError(f"hpcckpt does not map MaxText's decoder_block {block!r}. {_CURE}")
-    for key, usual in UNMAPPED.items():
-        if keys[key] != usual:
-            raise InputError(f"hpcckpt does not map a MaxText model with another {key}. {_CURE}")
-    return _llama(keys, has_experts=block in _EXPERT_BLOCKS)
-
-
-def _llama(keys: Mapping[str, str], has_experts: bool) -> Llama:
-    def get(key: str, parse: parsers.Parser[T]) -> T:
-        with located(key):
-            return parse(keys[key])
-
-    length = parsers.whole(1, 10**7)
-    scale = get("global_parameter_scale", parsers.whole(1, 4096))
-    if scale.bit_count() != 1:
-        raise InputError(f"global_parameter_scale: {scale} is no power of two.")
-    # Doublings go in turn to the heads and the MLP, to the embedding, and to the layers.
-    wider, hidden, deeper = (2 ** ((scale.bit_length() - 1 + turn) // 3) for turn in (2, 1, 0))
-    head = get("head_dim", length)
-    has_own_width = has_experts and keys["base_moe_mlp_dim"] != "-1"
-    return Llama(
-        hidden=hidden * get("base_emb_dim", length),
-        ffn=wider * get("base_moe_mlp_dim" if has_own_width else "base_mlp_dim", length),
-        layers=deeper * get("base_num_decoder_layers", parsers.whole(1, 2000)),
-        query_width=wider * head * get("base_num_query_heads", length),
-        kv_width=wider * head * get("base_num_kv_heads", length),
-        vocab=get("vocab_size", length),
-        tied=get("logits_via_embedding", parsers.switch),
-        biased=("query", "key", "value") if get("attention_bias", parsers.switch) else (),
-        head_norm=head if get("use_qk_norm", parsers.switch) else 0,
-        experts=get("num_experts", parsers.whole(1, 10**5)) if has_experts else 0,
-    )
+    usual = SHAPING | PUBLISHED[base]
+    return MaxTextModel(base, {k: keys[k] for k in usual if keys.get(k, usual[k]) != usual[k]})

@@ -22,7 +22,7 @@ def find_model(name: str) -> tuple[str, Found]:
     if known in MODELS:
         return known, Found(MODELS[known])
     if name.startswith(maxtext_models.PREFIX):
-        return name, Found(maxtext_models.model_named(name))
+        return name, Found(maxtext_models.MaxTextModel.named(name))
     path = Path(name).expanduser().absolute()
     if name and path.exists():
         name = str(path)

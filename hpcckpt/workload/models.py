@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from hpcckpt.workload.maxtext_models import MaxTextModel
 from hpcckpt.workload.scaling import UnfitSize
 from hpcckpt.workload.tensors import Shape, Tensor, count_parameters
 
@@ -18,7 +19,6 @@ class Llama:
     tied: bool = False
     biased: tuple[str, ...] = ()
     head_norm: int = 0
-    experts: int = 0  # Each has an MLP of `ffn`. A dense model has none.
 
     def tensors(self, stacked: bool) -> list[Tensor]:
         h = self.hidden
@@ -34,9 +34,6 @@ class Llama:
             "mlp_norm": (h,),
         }
         layer |= {f"{name}_bias": layer[name][1:] for name in self.biased}
-        if self.experts:
-            layer |= {name: (self.experts, *layer[name]) for name in ("gate", "up", "down")}
-            layer["router"] = (h, self.experts)
         if self.head_norm:
             layer |= dict.fromkeys(("query_norm", "key_norm"), (self.head_norm,))
 
@@ -108,6 +105,9 @@ class TensorModel(NamedTuple):
     whole_state: bool = False  # An Orbax checkpoint already holds whatever optimizer it has.
 
 
+Model = Llama | TensorModel | MaxTextModel
+
+
 class Found(NamedTuple):
-    model: Llama | TensorModel
+    model: Model
     notes: tuple[str, ...] = ()  # What the user should know of how it was read.

@@ -50,15 +50,18 @@ class Precision(NamedTuple):
         return Precision(self.weight_dtype, optimizer="sgd", master_weights=False)
 
 
+def check_size(size: int) -> None:
+    if 0 < size < MIN_SIZE:
+        raise UnfitSize(f"is below {text.size(MIN_SIZE)}. Is a unit missing?")
+
+
 def state_of(
     model: Llama | TensorModel, size: int, stacked: bool, precision: Precision
 ) -> tuple[int, list[Tensor]]:
     """The parameter count, and the leaves of a checkpoint."""
-    if 0 < size < MIN_SIZE:
-        raise UnfitSize(f"is below {text.size(MIN_SIZE)}. Is a unit missing?")
+    check_size(size)
     if isinstance(model, Llama):
-        is_even = precision.optimizer != "muon" and not model.experts
-        if size and is_even:
+        if size and precision.optimizer != "muon":
             model, size = model.scaled(size // precision.bytes_per_parameter), 0
         weights = model.tensors(stacked)
     else:

@@ -2,11 +2,13 @@
 
 import json
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support import hpcckpt
+from tests.workload import maxtext_checkpoints
 
 BASE = """
 model_name: "default"  # A comment.
@@ -64,6 +66,11 @@ def sizes(line):
     return hpcckpt(f"datasize --json {line}").expect(0).json
 
 
+def state_bytes(line):
+    """Without the counters and the random number generators, which take under 4 KiB."""
+    return pytest.approx(sizes(line)["bytes_per_checkpoint"], abs=4096)
+
+
 def test_a_command_line_as_it_is_typed():
     line = (
         "model_name=llama3-8b base_output_directory=out weight_dtype=float32 checkpoint_period=100"
@@ -72,7 +79,7 @@ def test_a_command_line_as_it_is_typed():
     found = settings(line)
     assert (found["checkpoints"], found["keep_last"]) == (10, 0)
     assert found["checkpoint_folder"] == str(Path("out").absolute())
-    assert sizes(line)["bytes_per_checkpoint"] == 12 * 8_030_261_248
+    assert state_bytes(line) == 12 * 8_030_261_248
     assert hpcckpt(f"datasize {line}").err.count("per_device_batch_size") == 1
 
 
@@ -105,17 +112,15 @@ def test_published_parameter_counts(name, parameters):
 @pytest.mark.parametrize("file", ["--config configs/gpu/run.yml", "configs/gpu/run.yml"])
 def test_a_file_follows_base_config_and_model_name(configs, file, words, width):
     found = sizes(f"{file} {words}")
-    assert (found["parameters"], found["bytes_per_checkpoint"]) == (
-        TINY_PARAMETERS,
-        width * TINY_PARAMETERS,
-    )
+    assert found["parameters"] == TINY_PARAMETERS
+    assert found["bytes_per_checkpoint"] // TINY_PARAMETERS == width
 
 
 @pytest.mark.starts_jobs
 def test_it_runs_and_its_report_repeats_it_without_the_files(configs):
-    line = "submit configs/gpu/run.yml base_output_directory=out --engine raw --json"
+    line = "submit configs/gpu/run.yml base_output_directory=out --engine raw --platform cpu --json"
     report = hpcckpt(line).expect(0).json
-    assert len(report["results"][0]["read"]["seconds"]) == 2
+    assert len(report["results"][0]["read"]["seconds"]) == 3
     assert not any("has no effect" in note for note in report["notes"])
     again = hpcckpt("datasize --json", *shlex.split(report["command"])[2:]).expect(0).json
     assert again["bytes_per_checkpoint"] == report["results"][0]["bytes_per_checkpoint"]
@@ -210,9 +215,111 @@ def test_a_word_wins_over_a_file_that_has_our_name_for_it(name, content):
     Path(name).write_text(content)
     words = "steps=500 checkpoint_period=100 base_output_directory=new scan_layers=false"
     found = settings(f"--config {name} {words}")
-    assert (found["checkpoints"], found["stacked"], found["keep"]) == (5, False, True)
+    assert (found["checkpoints"], found["stacked"], found["keep"]) == (6, False, True)
     assert found["checkpoint_folder"].endswith("/new")
 
 
-def test_hardware_as_a_word_makes_each_node_a_replica():
-    assert settings("--nodes 4 model_name=llama3-8b hardware=gpu")["replicas"] == 4
+@pytest.mark.parametrize("hardware", ["gpu", "GPU", "gpu_multiprocess"])
+def test_hardware_as_a_word_means_gpus_and_makes_each_node_a_replica(hardware):
+    found = settings(f"--nodes 4 model_name=llama3-8b hardware={hardware}")
+    assert (found["replicas"], found["platform"]) == (4, "gpu")
+
+
+@pytest.mark.parametrize("case", maxtext_checkpoints.CASES)
+def test_the_mapping_gives_the_arrays_that_maxtext_wrote(case):
+    written = json.loads(maxtext_checkpoints.RECORD.read_text())[case]
+    assert maxtext_checkpoints.planned(case) == written
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "value"),
+    [
+        ("steps=30 checkpoint_period=10", "checkpoints", 4),
+        ("steps=31 checkpoint_period=10", "checkpoints", 4),
+        ("steps=3e1 checkpoint_period=10 save_checkpoint_on_start=false", "checkpoints", 3),
+        ("steps=30 checkpoint_period=10 save_checkpoint_on_completion=false", "checkpoints", 3),
+        ("run_name=a checkpoint_storage_pytree_chunk_size_bytes=None", "chunk_size", 0),
+        ("model_name=llama3.1-8b-Instruct", "model", "maxtext:llama3.1-8b"),
+        ("src/maxtext/configs/base.yml", "model", "maxtext:default"),
+        ("model_name=qwen3-4b student_overrides.model_name=qwen3-8b", "model", "maxtext:qwen3-8b"),
+        ("standalone_checkpointer_per_step_interval=1.0", "per_step_interval", 1),
+        ("ici_data_parallelism=2", "replica_parallel", True),
+        ("ici_data_parallelism=2 --no-replica-parallel", "replica_parallel", False),
+    ],
+)
+def test_a_key_is_read_as_maxtext_reads_it(words, name, value):
+    assert settings(words)[name] == value
+
+
+def test_the_variables_that_maxtext_heeds(monkeypatch):
+    monkeypatch.setenv("M_WEIGHT_DTYPE", "bfloat16")
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda,cpu")
+    assert state_bytes("model_name=llama3-8b") == 6 * 8_030_261_248
+    assert not settings("ici_data_parallelism=2")["replica_parallel"]
+    hpcckpt("datasize model_name=llama3-8b weight_dtype=float32").expect(2, "M_WEIGHT_DTYPE")
+    monkeypatch.setenv("M_MODEL_NAME", "llama3-70b")
+    assert settings("base_emb_dim=2048")["model"] == "maxtext:default"
+
+
+def test_an_edited_file_of_a_published_model_counts(configs):
+    Path("configs/models/llama3-8b.yml").write_text("decoder_block: llama2\nfused_mlp: true")
+    hpcckpt("datasize configs/base.yml model_name=llama3-8b").expect(2, "fused_mlp=true")
+
+
+def test_base_ymls_keys_for_the_standalone_checkpointer_shape_no_training_run():
+    Path("base.yml").write_text("standalone_checkpointer_enable_restore_in_loop: true")
+    assert not settings("base.yml")["restore_in_loop"]
+
+
+def test_lora_saves_only_the_adapters():
+    Path("sft.yml").write_text(
+        "model_name: llama3-8b\nlora:\n  enable_lora: false\n  lora_rank: 16"
+    )
+    assert sizes("sft.yml lora.enable_lora=True")["parameters"] == 41_943_040
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        ("hardware=gpus", "unknown hardware"),
+        ("lora.enable_lroa=true", "Did you mean 'enable_lora'"),
+        ("lora.enable_lora=true", "lora.lora_rank"),
+        ("fused_qkv=true", "fused_qkv=true"),
+        ("trainable_parameters_mask=[mlp]", "trainable_parameters_mask=[mlp]"),
+        ("enable_diloco=true", "enable_diloco=true"),
+        ("ici_pipeline_parallelism=2", "ici_pipeline_parallelism=2"),
+        ("enable_emergency_checkpoint=true", "with enable_emergency_checkpoint"),
+        ("src/maxtext/configs/post_train/sft.yml", "MaxText is not installed"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused_by_name(words, named):
+    hpcckpt(f"datasize model_name=llama3-8b {words}").expect(2, named)
+
+
+@pytest.mark.starts_jobs
+def test_a_state_that_is_sharded_over_replicas_is_written_once_and_restored():
+    words = "model_name=qwen3-0.6b ici_data_parallelism=2 shard_optimizer_over_data=true"
+    ranks = "--nodes 1 --ranks-per-node 4 --read-ranks-per-node 2 --size 2MiB --checkpoints 1"
+    assert sizes(f"{words} {ranks}")["bytes_per_rank"] < 2**21 / 3
+    report = hpcckpt(f"run {words} {ranks} --engine raw --json").expect(0).json
+    assert report["results"][0]["read"]["verified"]
+
+
+def test_an_installed_maxtext_gives_its_files_and_its_tree(configs):
+    """The interpreter here stands in for one with MaxText, and notes what it was asked."""
+    Path("python").write_text(
+        f"""#!{sys.executable} -S
+import json, os, sys
+if "find_spec" in sys.argv[2]:
+    print(os.path.abspath("__init__.py"))
+else:
+    open("asked", "w").write(" ".join(sys.argv[3:]))
+    print(json.dumps({{"params/params/w": ["float32", [8, 16]], "step": ["int32", []]}}))
+"""
+    )
+    Path("python").chmod(0o755)
+    words = "src/maxtext/configs/base.yml model_name=gemma2-9b q_lora_rank=4 hf_access_token=secret"
+    found = sizes(f"{words} --python {Path('python').absolute()}")
+    assert (found["parameters"], found["bytes_per_checkpoint"]) == (128, 516)
+    asked = Path("asked").read_text()
+    assert "model_name=gemma2-9b" in asked and "q_lora_rank=4" in asked and "secret" not in asked

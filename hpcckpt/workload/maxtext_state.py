@@ -1,0 +1,122 @@
+"""The leaves of a MaxText checkpoint: from MaxText where it is installed, and else as mapped."""
+
+import re
+from collections.abc import Sequence
+
+from hpcckpt.errors import InputError
+from hpcckpt.parsing import parsers
+from hpcckpt.workload import maxtext_install, maxtext_mapping
+from hpcckpt.workload.maxtext_mapping import WEIGHTS, read
+from hpcckpt.workload.maxtext_models import UNSUPPORTED, MaxTextModel
+from hpcckpt.workload.scaling import scaled_to
+from hpcckpt.workload.tensors import ITEM_SIZES, Tensor, count_parameters
+from hpcckpt.workload.train_state import MAX_LEAVES, Precision, check_size
+
+_OTHER_MODEL = "add --model with the model's config.json, hub id or a checkpoint of it"
+_SCANNED = re.compile(r"(layers|scanned_blocks)/")
+_BOOKKEEPING = re.compile(r"/rngs/|/ns_coeffs$")
+
+
+def state_of(
+    model: MaxTextModel,
+    size: int,
+    stacked: bool,
+    precision: Precision,
+    weights_only: bool,
+    python: str,
+) -> tuple[int, list[Tensor], tuple[str, ...]]:
+    """The parameter count, the leaves, and notes on them. `python` is the jobs' interpreter."""
+    check_size(size)
+    if change := model.first_changed(UNSUPPORTED):
+        raise InputError(
+            f"hpcckpt cannot plan MaxText's checkpoint under {change}. Leave that out, or "
+            f"{_OTHER_MODEL}."
+        )
+    precision = precision._replace(weight_dtype=precision.weight_dtype or "bfloat16")
+    arrays, notes = _arrays(model, stacked, precision, python)
+    arrays = [_placed(array, model, stacked) for array in arrays if 0 not in array.shape]
+    if weights_only:
+        arrays = _weights_of(arrays)
+    if len(arrays) > MAX_LEAVES:
+        raise InputError(
+            f"the state has {len(arrays):,} leaves; the limit is {MAX_LEAVES:,}. Use --stacked."
+        )
+    for array in arrays:
+        if array.dtype not in ITEM_SIZES:
+            raise InputError(f"MaxText's {array.name} is {array.dtype}; {_OTHER_MODEL}.")
+    if size:
+        small = [array for array in arrays if array.sharding == "whole"]
+        large = [array for array in arrays if array.sharding != "whole"]
+        arrays = scaled_to(large, size, lambda array: array.nbytes) + small
+    return count_parameters(_weights_of(arrays)), arrays, notes
+
+
+def _arrays(
+    model: MaxTextModel, stacked: bool, precision: Precision, python: str
+) -> tuple[list[Tensor], tuple[str, ...]]:
+    reason, notes = model.why_unmapped(), []
+    if read(model.keys, "lora.enable_lora", parsers.switch):
+        if reason:
+            raise InputError(f"{reason} Leave out lora.enable_lora, or {_OTHER_MODEL}.")
+        adapters = maxtext_mapping.adapters(model.keys, stacked, precision.weight_dtype)
+        note = "With lora.enable_lora, only the adapters and their optimizer's state are saved."
+        return adapters + _optimizer_state(model, adapters, precision), (note,)
+    if maxtext_install.package_folder(python):
+        try:
+            return _asked(model, stacked, precision, python), ("The tree is MaxText's own.",)
+        except InputError as error:
+            if reason:
+                raise InputError(f"{error} Correct that, or {_OTHER_MODEL}.") from None
+            notes.append(f"{error} This run uses hpcckpt's mapping of it.")
+    elif reason:
+        raise InputError(
+            f"{reason} Give --python an interpreter that has MaxText, or {_OTHER_MODEL}."
+        )
+    weights = maxtext_mapping.weights(model.keys, stacked, precision.weight_dtype)
+    state = _optimizer_state(model, weights, precision)
+    return weights + state + maxtext_mapping.generators(model.keys, stacked), tuple(notes)
+
+
+def _asked(model: MaxTextModel, stacked: bool, precision: Precision, python: str) -> list[Tensor]:
+    is_adamw = precision.optimizer == "adam" and not model.is_adam_pax(precision.optimizer)
+    optimizers = {"adam": "adamw" if is_adamw else "adam_pax"}
+    keys = {
+        "model_name": model.base,
+        **model.changes,
+        "scan_layers": str(stacked),
+        "weight_dtype": precision.weight_dtype,
+        "mu_dtype": precision.mu_dtype or precision.weight_dtype,
+        "opt_type": optimizers.get(precision.optimizer, precision.optimizer),
+        "shard_optimizer_over_data": "false",  # It changes no shape, and wants a real mesh.
+    }
+    arrays = maxtext_install.saved_arrays(python, *map("=".join, keys.items()))
+    has_master = precision.master_weights and precision.weight_dtype != "float32"
+    if precision.optimizer_dtype == precision.weight_dtype and not has_master:
+        return arrays
+    # MaxText has no keys for such a precision.
+    of_model = [array for array in arrays if array.name.startswith((WEIGHTS, "nnx_aux/"))]
+    return of_model + _optimizer_state(model, _weights_of(arrays), precision)
+
+
+def _optimizer_state(
+    model: MaxTextModel, weights: Sequence[Tensor], precision: Precision
+) -> list[Tensor]:
+    is_pax = model.is_adam_pax(precision.optimizer)
+    return maxtext_mapping.optimizer_state(weights, precision, is_pax)
+
+
+def _weights_of(arrays: Sequence[Tensor]) -> list[Tensor]:
+    return [array for array in arrays if array.name.startswith(WEIGHTS)]
+
+
+def _placed(array: Tensor, model: MaxTextModel, stacked: bool) -> Tensor:
+    """With its axis of layers, and with how devices share it."""
+    keys = model.keys
+    if not array.shape or _BOOKKEEPING.search(array.name):
+        return array._replace(sharding="whole")
+    if stacked and len(array.shape) > 1 and _SCANNED.search(array.name):
+        array = array._replace(stacked=True, layer_axis=maxtext_mapping.layer_axis(keys))
+    # Between steps, which is when it saves, MaxText shards the weights as it does their moments.
+    if read(keys, "shard_optimizer_over_data", parsers.switch):
+        return array._replace(sharding="over replicas")
+    return array
