@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
+from msgspec.structs import replace
 
 from hpcckpt.cli.help import SettingsCommand
 from hpcckpt.cli.options import (
@@ -100,7 +101,10 @@ def tune(
     if request.settings.restore_from:  # It has no saves to train through.
         unset = {}
     check = not (skip_checks or render_only)
-    folder = render_run(request_from(options | unset), sweep, check, wait, say)
+    request = request_from(options | unset)
+    if request.maxtext and "train_step" in unset:
+        request = request._replace(maxtext=replace(request.maxtext, has_real_step=False))
+    folder = render_run(request, sweep, check, wait, say)
     _submit(folder, as_json, wait, render_only=render_only)
 
 

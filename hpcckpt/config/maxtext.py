@@ -3,16 +3,17 @@
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar, cast
 
 from hpcckpt import text
 from hpcckpt.config import maxtext_files
 from hpcckpt.config.maxtext_files import Config, Entries, Entry, known_keys
+from hpcckpt.config.maxtext_line import UNRELEASED_KEYS, MaxTextLine, masked
 from hpcckpt.config.settings import DTYPE, KEYS, OPTIMIZER, Settings
 from hpcckpt.errors import InputError, unknown
 from hpcckpt.parsing import parsers
-from hpcckpt.parsing.keys import NULLS, Key, Table, located, parse_table, spellings
+from hpcckpt.parsing.keys import NULLS, Key, Table, located, parse_table, plain_key, spellings
 from hpcckpt.workload import maxtext_models
 from hpcckpt.workload.maxtext_models import DEFAULTS, PUBLISHED, SHAPING, MaxTextModel
 
@@ -151,6 +152,22 @@ class MaxTextRun:
             return math.prod(sizes.get(axis, 1) for axis in axes)
 
         return {"replicas": size_of(_DATA_AXES), "tensor_parallel": size_of(_TENSOR_AXES)}
+
+    def line(self, file: str | None, words: Sequence[str]) -> MaxTextLine:
+        """Of those of the `words` that MaxText itself takes."""
+        only_ours = spellings(KEYS).keys() - known_keys() - set(UNRELEASED_KEYS)
+        words = [w for w in words if "=" in w and plain_key(w.partition("=")[0]) not in only_ours]
+        needs = {}
+        if not self._get("enable_checkpointing", parsers.switch, True):
+            needs["enable_checkpointing"] = "True"
+        for key, entry in self._of_model.items():
+            if _as_word(self._entries[key].value) != _as_word(entry.value):
+                needs["override_model_config"] = "True"
+        return MaxTextLine(
+            words=(*filter(None, [file]), *map(masked, words)),
+            needs=needs,
+            is_post_training=self._is_post_training(),
+        )
 
     def _is_post_training(self) -> bool:
         has_table = any(key.startswith((_STUDENT, "rl.")) for key in self._entries)

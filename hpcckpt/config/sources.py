@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from hpcckpt.config import maxtext
 from hpcckpt.config.maxtext_files import entries_of, is_yaml, known_keys, load_run
+from hpcckpt.config.maxtext_line import MaxTextLine
 from hpcckpt.config.settings import KEYS, Settings, flag, with_files_found
 from hpcckpt.config.settings_file import SavedRun, split_saved
 from hpcckpt.config.sites import Profile, Site, load_profile, site_of
@@ -57,6 +58,7 @@ class Request(NamedTuple):
     profile: Profile | None = None  # From which `site` was made.
     sweep: tuple[str, ...] | None = None  # Of the `tune` that it repeats.
     kept_run: Any = None  # Under --restore-from RUN, a plan.source.KeptRun from that run's records.
+    maxtext: MaxTextLine | None = None
 
     def chosen(self, name: str) -> bool:
         return self.origins.get(name, FROM_SITE) != FROM_SITE
@@ -137,7 +139,10 @@ def gather(
     request = request._replace(profile=profile, sweep=saved.sweep if saved else None)
     if of_maxtext and python is None and request.settings.python not in ("", guess):
         return gather(flags, assignments, config, here, request.settings.python)
-    return _with_mesh_and_notes(request, of_maxtext) if of_maxtext else request
+    if not of_maxtext:
+        return request
+    line = of_maxtext.line(next(iter(_yaml_files(config, assignments)), None), assignments)
+    return _with_mesh_and_notes(request, of_maxtext, line)
 
 
 def _read_config(config: str | None) -> tuple[dict[str, object], SavedRun | None]:
@@ -171,15 +176,18 @@ def _is_typed(origin: str) -> bool:
     return origin == _WORD or origin.startswith("--")
 
 
+def _yaml_files(config: str | None, assignments: Sequence[str]) -> list[str]:
+    names = [word for word in assignments if "=" not in word]
+    return list(filter(is_yaml, [*names, config or ""]))
+
+
 def _typed_layers(
     config: str | None, of_config: dict[str, object], assignments: Sequence[str], python: str
 ) -> tuple[list[Layer], maxtext.MaxTextRun | None]:
     """Of --config and of the words. A YAML file, or a key of MaxText's alone, adds one."""
-    yaml_files = [word for word in assignments if is_yaml(word) and "=" not in word]
+    yaml_files = _yaml_files(config, assignments)
     tables = [(_WORD, _split(word)) for word in assignments if word not in yaml_files]
-    if config and is_yaml(config):
-        yaml_files.append(config)
-    elif config:
+    if config and not is_yaml(config):
         tables.insert(0, (config, of_config))
     if yaml_files[1:]:
         raise InputError(
@@ -207,21 +215,23 @@ def _typed_layers(
     return [(maxtext.ORIGIN, found), *layers], run
 
 
-def _with_mesh_and_notes(request: Request, run: maxtext.MaxTextRun) -> Request:
+def _with_mesh_and_notes(request: Request, run: maxtext.MaxTextRun, line: MaxTextLine) -> Request:
     """MaxText's axes of -1 depend on the nodes, which any source may give."""
     settings, origins = request.settings, request.origins
     mesh = run.mesh(settings.nodes, settings.ranks_per_node * settings.devices_per_rank)
     mesh = {name: size for name, size in mesh.items() if not request.chosen(name)}
+    # MaxText leaves this to Orbax, which goes by the variable alone.
+    platforms = (os.environ | request.site.environment).get("JAX_PLATFORMS", "").lower()
+    shares_writing = not ("gpu" in platforms or "cuda" in platforms)
     if mesh.get("replicas", settings.replicas) > 1 and not request.chosen("replica_parallel"):
-        # MaxText leaves it to Orbax, which goes by this variable alone.
-        platforms = (os.environ | request.site.environment).get("JAX_PLATFORMS", "").lower()
-        mesh["replica_parallel"] = not ("gpu" in platforms or "cuda" in platforms)
+        mesh["replica_parallel"] = shares_writing
     origins |= dict.fromkeys(mesh, maxtext.ORIGIN)
     from_maxtext = {name for name, origin in origins.items() if origin == maxtext.ORIGIN}
     checkpoints = settings.checkpoints if "checkpoints" in from_maxtext else None
     return request._replace(
         settings=replace(settings, **mesh),
         origins=origins,
+        maxtext=replace(line, shares_writing=shares_writing),
         notes=(*request.notes, *run.notes(checkpoints, "model" in from_maxtext)),
         implied=frozenset((from_maxtext & _BROUGHT_BY_MAXTEXT) - run.stated()),
     )

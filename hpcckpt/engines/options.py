@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 from hpcckpt.engines.spec import EngineSpec, Options
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
-from hpcckpt.parsing.keys import Key, switch
+from hpcckpt.parsing.keys import Key, keys_of, switch
 from hpcckpt.text import GIB, MIB
 from hpcckpt.workload.layout import Layout
 
@@ -14,6 +14,7 @@ AsyncSave = Annotated[bool, switch("Save in the background.", "async_checkpointi
 # In the code to paste, between the start of a background save and the wait for it.
 TRAIN_HERE = "# Train here, while it saves. Wait only before the next save, and before you exit."
 CONCURRENT_GB = "checkpoint_storage_concurrent_gb"
+_UNLIMITED_GB = 10**6
 USUAL_BYTES_IN_FLIGHT = 96 * 10**9  # MaxText's.
 BytesInFlight = Annotated[
     int,
@@ -54,6 +55,17 @@ class ReplicaAwareSpec(EngineSpec, frozen=True, kw_only=True):
 
     def sweep(self, written: Layout) -> list[Options]:
         return [{"replica_parallel": not self.replica_parallel}] if written.replicas > 1 else []
+
+    def as_maxtext_keys(
+        self, written: Layout, bytes_in_flight: int, **options: int
+    ) -> Options | None:
+        """Those options under MaxText's names. None if its limit, in whole GB, cannot be this."""
+        if bytes_in_flight % 10**9:
+            return None
+        if written.replicas > 1:
+            options["replica_parallel"] = self.replica_parallel
+        keys = {keys_of(type(self))[name].aliases[0]: value for name, value in options.items()}
+        return keys | {CONCURRENT_GB: bytes_in_flight // 10**9 or _UNLIMITED_GB}
 
 
 class DirectIoSpec(ReplicaAwareSpec, frozen=True, kw_only=True):

@@ -41,6 +41,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
     # The options that a restore may set anew. The others are fixed by how the checkpoint was saved.
     restore_options: ClassVar[tuple[str, ...]] = ()
     reads_any_orbax: ClassVar[bool] = False  # It can restore a checkpoint of another program's.
+    needs_maxtext_launcher: ClassVar[bool] = False  # MaxText uses it only under hpcckpt.maxtext.
 
     def rank_memory(self, written: Layout, held: Layout) -> int:
         """A rank's peak memory in a job that holds the state as `held`."""
@@ -136,6 +137,6 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         """
         return None
 
-    def maxtext_settings(self, written: Layout) -> str | None:
+    def maxtext_settings(self, written: Layout) -> Options | None:
         """The same choice as MaxText's settings, or None if MaxText cannot make it."""
         return None

@@ -161,6 +161,7 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
         write=write,
         read=read,
         source=source,
+        maxtext=None if sweep is None else request.maxtext,
         settings_toml=settings_to_repeat(request, profile, settings, sweep),
     )
     timeout = settings.timeout or float(estimates.step_timeout(plan))

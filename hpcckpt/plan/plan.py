@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from hpcckpt import text
+from hpcckpt.config.maxtext_line import MaxTextLine
 from hpcckpt.config.settings import ENGINE_KEYS, Settings
 from hpcckpt.config.sites import Queue, Site
 from hpcckpt.engines import ENGINES
@@ -104,6 +105,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     write: Layout
     read: Layout
     source: Source | None = None  # Then there is no write job, and `write` is what was written.
+    maxtext: MaxTextLine | None = None  # Of a `tune` that was given a MaxText run.
     # Only until the run is rendered, when it goes into a file of its own.
     settings_toml: str | msgspec.UnsetType = msgspec.UNSET
 

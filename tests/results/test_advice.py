@@ -124,6 +124,29 @@ def test_maxtext_is_told_that_replicas_did_not_share_the_writing():
     assert lines["checkpoint_save_use_replica_parallel"] == "False"
 
 
+def test_maxtexts_line_comes_back_with_the_launcher_and_the_period():
+    words = "model_name=qwen3-0.6b checkpoint_period=7 hf_access_token=hush tokenizer_path=a/b"
+    sweep = ["engine=orbax,orbax-direct"]
+    command = tuned("run", [9, 4], sweep, f"{words} mtbf=50h", losses=[40, 10])["maxtext_command"]
+    line = command.splitlines()[-1].split()
+    assert line[:4] == ["python", "-m", "hpcckpt.maxtext", "maxtext.trainers.pre_train.train"]
+    assert line[4:7] == ["model_name=qwen3-0.6b", "'hf_access_token=***'", "tokenizer_path=a/b"]
+    assert line[-1] == "checkpoint_period=1900"  # The root of 2 x 10 s x 50 h, in steps of 1 s.
+    assert hpcckpt("collect run").expect(0, line[-1]).text.count("hush") == 0
+
+    # A released MaxText has no key for the chunk size.
+    command = tuned("stock", [9, 4], ["chunk_size=0,1MiB"], words)["maxtext_command"]
+    assert "\npython -m maxtext." in command and "checkpoint_period=7 " in command
+    assert "chunk_size" not in command and "give --train-step" in command
+
+
+def test_tune_takes_its_own_number_of_checkpoints_of_a_maxtext_run():
+    line = "model_name=qwen3-0.6b steps=30 enable_checkpointing=false --site slurm --run-dir run"
+    hpcckpt(f"tune --render-only {line}").expect(0)
+    plan = json.loads(Path("run/plan.json").read_text())
+    assert plan["settings"]["checkpoints"] == 5 and not plan["maxtext"]["has_real_step"]
+
+
 def test_an_unlimited_file_size_works_as_maxtext_passes_it_to_orbax():
     lines = maxtext_lines(tuned("run", [9, 4], ["target_file_size=2GiB,0"]))
     script = """

@@ -6,7 +6,6 @@ from typing import Annotated
 from hpcckpt import text
 from hpcckpt.engines.jax_common import JAX_RUNTIME, ORBAX_PACKAGES
 from hpcckpt.engines.options import (
-    CONCURRENT_GB,
     TRAIN_HERE,
     USUAL_BYTES_IN_FLIGHT,
     AsyncSave,
@@ -16,14 +15,14 @@ from hpcckpt.engines.options import (
 from hpcckpt.engines.spec import Limit, Options
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
-from hpcckpt.parsing.keys import Key, keys_of, switch
+from hpcckpt.parsing.keys import Key, switch
 from hpcckpt.text import MIB
 from hpcckpt.workload.layout import Layout, Leaf
 from hpcckpt.workload.tensors import ITEM_SIZES, Shape
 
 _BROADCAST_LIMIT = 1000 * MIB  # MaxText's. Orbax would size it from the whole node's memory.
+_SINGLE_REPLICA = "enable_single_replica_ckpt_restoring"
 _USUAL_FILE_SIZE = 2**31
-_UNLIMITED_GB = 10**6
 _UNLIMITED_FILE_SIZE = 2**50
 _METADATA_FILES = 12
 _SMALLEST_CHUNK = 4096
@@ -66,7 +65,7 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
     ] = 0
     bytes_in_flight: BytesInFlight = USUAL_BYTES_IN_FLIGHT
     single_replica_restore: Annotated[
-        bool, switch("One replica reads and broadcasts.", "enable_single_replica_ckpt_restoring")
+        bool, switch("One replica reads and broadcasts.", _SINGLE_REPLICA)
     ] = False
 
     pinned_transfer: Annotated[
@@ -295,29 +294,21 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
         ]
         return "\n".join(lines)
 
-    def maxtext_settings(self, written: Layout) -> str | None:
+    def maxtext_settings(self, written: Layout) -> Options | None:
         changes_transfer = not self.pinned_transfer or self.copy_on_device or self.transfer_limit
-        if not self.compression or changes_transfer or self.bytes_in_flight % 10**9:
-            return None  # It has no setting for those, and takes its limit in whole GB.
-
-        def line(option: str, value: object) -> str:
-            return f"{keys_of(OrbaxSpec)[option].aliases[0]}={value}"
-
-        lines = [
-            line("async_save", self.async_save),
-            line("ocdbt", self.ocdbt),
-            line("zarr3", self.zarr3),
+        if not self.compression or changes_transfer:
+            return None
+        keys = self.as_maxtext_keys(
+            written,
+            self.bytes_in_flight,
+            async_save=self.async_save,
+            ocdbt=self.ocdbt,
+            zarr3=self.zarr3,
             # MaxText makes it the chunk size too, which must not be 0.
-            line("target_file_size", self.file_size or _UNLIMITED_FILE_SIZE),
-            f"{CONCURRENT_GB}={self.bytes_in_flight // 10**9 or _UNLIMITED_GB}",
-            line("single_replica_restore", self.single_replica_restore),
-        ]
-        needs_flags = "  # Needs a MaxText that has its checkpoint benchmark flags."
-        if self.chunk_size:
-            lines.append(line("chunk_size", self.chunk_size) + needs_flags)
-        if written.replicas > 1:  # Left out, it would be on or off by the kind of device.
-            lines.append(line("replica_parallel", self.replica_parallel) + needs_flags)
-        return "\n".join(lines)
+            target_file_size=self.file_size or _UNLIMITED_FILE_SIZE,
+            **({"chunk_size": self.chunk_size} if self.chunk_size else {}),
+        )
+        return keys and keys | {_SINGLE_REPLICA: self.single_replica_restore}
 
 
 def _elements_touched(whole: Shape, chunk: Shape, shard: Shape) -> int:

@@ -20,6 +20,11 @@ from hpcckpt.workload.layout import Layout
 
 _METADATA_FILES = 11
 _FILES_PER_RANK = 5  # The values, their index, its manifest, and two folders.
+_OF_ITS_FORMAT = {
+    "checkpoint_storage_use_ocdbt": True,
+    "checkpoint_storage_use_zarr3": True,
+    "enable_single_replica_ckpt_restoring": False,
+}
 
 
 class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
@@ -31,6 +36,7 @@ class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
     joins_default_sweep = True
     restore_options = (*DirectIoSpec.restore_options, "bytes_in_flight")
     reads_any_orbax = True
+    needs_maxtext_launcher = True
 
     async_save: AsyncSave = True
     bytes_in_flight: BytesInFlight = USUAL_BYTES_IN_FLIGHT
@@ -82,6 +88,13 @@ class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
             "restored = checkpointer.restore(path, abstract_state)",
         ]
         return "\n".join(lines)
+
+    def maxtext_settings(self, written: Layout) -> Options | None:
+        carried = ("async_save", "bytes_in_flight", "replica_parallel")
+        if self != OrbaxDirectSpec(**{name: getattr(self, name) for name in carried}):
+            return None  # The launcher has no keys for the handler's own options.
+        keys = self.as_maxtext_keys(written, self.bytes_in_flight, async_save=self.async_save)
+        return keys and keys | _OF_ITS_FORMAT
 
 
 SPEC = OrbaxDirectSpec

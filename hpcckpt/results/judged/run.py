@@ -92,6 +92,7 @@ class Tuning(msgspec.Struct, frozen=True):
     orbax_code: str
     maxtext_settings: Statement
     advises_change: bool
+    maxtext_command: Statement | None = None  # If the run was given as MaxText's.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from hpcckpt.engines.spec import EngineSpec
-from hpcckpt.results.judged import interval, significance
+from hpcckpt.results.judged import interval, maxtext_advice, significance
 from hpcckpt.results.judged.run import Placing, Tuning
 from hpcckpt.results.judged.significance import Difference
 from hpcckpt.results.judged.statements import Statement, too_noisy
@@ -41,7 +41,7 @@ def rank(variants: Sequence[Variant], asked: Asked) -> Tuning | None:
     entrants = [each for each in entrants if each.spec.code_to_paste()]
     if not entrants:
         return None
-    for_maxtext = [each for each in entrants if each.spec.maxtext_settings(asked.layouts["write"])]
+    for_maxtext = [each for each in entrants if maxtext_advice.keys_for(each.spec, asked)]
     comparisons = len(entrants)  # One less against the user's own, and one for the winner.
     contest = _contest(entrants, comparisons)
     ranking = [
@@ -56,9 +56,12 @@ def rank(variants: Sequence[Variant], asked: Asked) -> Tuning | None:
         for each in contest.ordered
     ]
     maxtext = Statement("# MaxText has no settings for any of these variants.")
+    command = None
     if for_maxtext:
         stock = contest if for_maxtext == entrants else _contest(for_maxtext, comparisons)
         maxtext = _maxtext_settings(stock, contest, asked, comparisons)
+        chosen = next(variant for variant in variants if variant.name == stock.winner.name)
+        command = maxtext_advice.command(chosen, asked)
     return Tuning(
         ranking=ranking,
         winner=contest.winner.name,
@@ -66,6 +69,7 @@ def rank(variants: Sequence[Variant], asked: Asked) -> Tuning | None:
         orbax_code=contest.winner.spec.code_to_paste() or "",
         maxtext_settings=maxtext,
         advises_change=contest.winner is not contest.base,
+        maxtext_command=command,
     )
 
 
@@ -176,5 +180,5 @@ def _maxtext_settings(
         best=overall.winner.name,
         chosen=stock.winner.name,
         conclusion=_conclusion(stock, asked, comparisons),
-        lines=stock.winner.spec.maxtext_settings(asked.layouts["write"]) or "",
+        lines=maxtext_advice.settings(stock.winner.spec, asked),
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hpcckpt.config.maxtext_line import MaxTextLine
 from hpcckpt.config.settings import Settings
 from hpcckpt.masking import mask_command
 from hpcckpt.plan import changes
@@ -30,6 +31,7 @@ class Asked:
     layouts: Mapping[Phase, Layout] = field(default_factory=dict)
     is_local: bool = False
     is_sweep: bool = False
+    maxtext: MaxTextLine | None = None
     shared_settings: dict[str, Any] = field(default_factory=dict)  # With secrets hidden.
     command: str = ""
     ior_command: str = ""
@@ -50,6 +52,7 @@ def asked_by(plan: Plan, node_memory: int = 0, mtbf: int = 0, shown_python: str 
         layouts={phase: plan.layout(phase) for phase in PHASES},
         is_local=site.is_local,
         is_sweep=plan.tuning,
+        maxtext=plan.maxtext,
         shared_settings=plan.shared_settings | ({"python": shown_python} if shown_python else {}),
         command=shared_command(plan.command),
         notes=plan.notes,

@@ -14,7 +14,7 @@ from hpcckpt.results.document.blocks import (
     facts,
     paragraphs,
 )
-from hpcckpt.results.judged.run import JudgedVariant
+from hpcckpt.results.judged.run import JudgedVariant, Tuning
 from hpcckpt.results.pages import run_bars, run_facts, run_pictures
 from hpcckpt.results.pages.run_tables import detail_rows, headline_table, ranking_rows
 from hpcckpt.results.pages.sections import figure, targets
@@ -55,7 +55,7 @@ def summary(report: Report) -> Document:
     if tuning and not report.settings["restore_from"]:  # The code is for saves, and it made none.
         sections += [
             Section("", code(f"# Orbax\n{tuning.orbax_code}")),
-            Section("", code(f"# MaxText\n{words(tuning.maxtext_settings)}")),
+            Section("", code(f"# MaxText\n{_for_maxtext(tuning)}")),
         ]
     return Document(report.headline, [report.workload], report.exit_code, sections)
 
@@ -105,6 +105,10 @@ def _findings(report: Report) -> Labelled:
     return [(each.severity, f"{each.check}: {each.message}") for each in report.findings]
 
 
+def _for_maxtext(tuning: Tuning) -> str:
+    return "\n\n".join(map(words, filter(None, [tuning.maxtext_settings, tuning.maxtext_command])))
+
+
 def _tuning(report: Report) -> list[Section]:
     if not (tuning := report.tuning):
         return []
@@ -112,7 +116,7 @@ def _tuning(report: Report) -> list[Section]:
         return [Section(words(tuning.conclusion), [Table(ranking_rows(tuning, True))])]
     return [
         Section(words(tuning.conclusion), code(tuning.orbax_code)),
-        Section("For MaxText", code(words(tuning.maxtext_settings))),
+        Section("For MaxText", code(_for_maxtext(tuning))),
         Section("Ranking", [Table(ranking_rows(tuning, False))]),
     ]
 
