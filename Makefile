@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 LOCK := .ci/constraints.txt
 OTHER_MPI := openmpi $(if $(filter x86_64,$(shell uname -m)),impi-rt)
 
-.PHONY: run test quick lint bench maxtext golden lock
+.PHONY: run test quick lint bench maxtext maxtext-bench golden lock
 
 run: $(VENV)/.installed-local
 	"$(BIN)/hpcckpt" run $(ARGS)
@@ -39,6 +39,9 @@ WITH_MAXTEXT_0.2.4 := jax==0.10.2 flax==0.12.8 qwix==0.1.8 tokamax==0.0.12
 
 maxtext: $(MAXTEXT_VENV)/.installed
 	tests/own-network "$(MAXTEXT_VENV)/bin/pytest" tests/maxtext/real_*.py $(ARGS)
+
+maxtext-bench: $(MAXTEXT_VENV)/.installed
+	tests/own-network "$(MAXTEXT_VENV)/bin/python" -m benchmarks.maxtext_steps $(ARGS)
 
 $(MAXTEXT_VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
 	"$(BIN)/pip" install --quiet --constraint $(LOCK) uv
