@@ -14,6 +14,7 @@ from hpcckpt.config.settings import KEYS, Settings, flag, with_files_found
 from hpcckpt.config.settings_file import SavedRun, split_saved
 from hpcckpt.config.sites import Profile, Site, load_profile, site_of
 from hpcckpt.config.variables import read_variables
+from hpcckpt.engines.options import REPLICA_PARALLEL
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.files import read_toml
@@ -43,7 +44,7 @@ _FOR_A_CLUSTER = {
 }
 # The only defaults of the user's own that hold when a run is repeated.
 _OWN_IN_A_REPEAT = ("account", "run_dir")
-_BROUGHT_BY_MAXTEXT = {*Precision._fields, "checkpoints", "replica_parallel"}
+_BROUGHT_BY_MAXTEXT = {*Precision._fields, "checkpoints", REPLICA_PARALLEL}
 
 
 class Request(NamedTuple):
@@ -223,8 +224,8 @@ def _with_mesh_and_notes(request: Request, run: maxtext.MaxTextRun, line: MaxTex
     # MaxText leaves this to Orbax, which goes by the variable alone.
     platforms = (os.environ | request.site.environment).get("JAX_PLATFORMS", "").lower()
     shares_writing = not ("gpu" in platforms or "cuda" in platforms)
-    if mesh.get("replicas", settings.replicas) > 1 and not request.chosen("replica_parallel"):
-        mesh["replica_parallel"] = shares_writing
+    if mesh.get("replicas", settings.replicas) > 1 and not request.chosen(REPLICA_PARALLEL):
+        mesh[REPLICA_PARALLEL] = shares_writing
     origins |= dict.fromkeys(mesh, maxtext.ORIGIN)
     from_maxtext = {name for name, origin in origins.items() if origin == maxtext.ORIGIN}
     checkpoints = settings.checkpoints if "checkpoints" in from_maxtext else None

@@ -14,6 +14,7 @@ AsyncSave = Annotated[bool, switch("Save in the background.", "async_checkpointi
 # In the code to paste, between the start of a background save and the wait for it.
 TRAIN_HERE = "# Train here, while it saves. Wait only before the next save, and before you exit."
 CONCURRENT_GB = "checkpoint_storage_concurrent_gb"
+REPLICA_PARALLEL = "replica_parallel"  # The one option that a MaxText run sets without a key.
 _UNLIMITED_GB = 10**6
 USUAL_BYTES_IN_FLIGHT = 96 * 10**9  # MaxText's.
 BytesInFlight = Annotated[

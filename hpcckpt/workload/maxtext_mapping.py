@@ -88,6 +88,8 @@ def _in_each_layer(
 
 def adapters(keys: Mapping[str, str], stacked: bool, dtype: str) -> list[Tensor]:
     """LoRA's two factors of each matrix of the attention and of a dense MLP."""
+    if keys["lora.lora_rank"] == "0":  # MaxText's default.
+        raise InputError("lora.enable_lora needs the adapters' rank. Add lora.lora_rank=N.")
     rank, shapes = read(keys, "lora.lora_rank", _LENGTH), {}
     for name, shape in _layer(keys, _scales(keys)[1] * read(keys, "base_emb_dim", _LENGTH)).items():
         if _ADAPTED.search(name):
