@@ -83,7 +83,7 @@ def test_nothing_outside_the_engines_names_one_or_its_options():
     options = {name for spec in ENGINES.values() for name in keys_of(spec)}
     quoted = re.compile("[\"'](" + "|".join([*ENGINES, *options]) + ")[\"']")
     for path in (ROOT / "hpcckpt").rglob("*.py"):
-        name_a_driver_of_tensorstore = {"stored_models.py", "ocdbt.py"}
+        name_a_driver_of_tensorstore = {"orbax_checkpoints.py", "ocdbt.py"}
         if not {"engines", "direct", *name_a_driver_of_tensorstore} & {
             *path.relative_to(ROOT).parts
         }:
