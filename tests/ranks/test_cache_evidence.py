@@ -20,6 +20,7 @@ from hpcckpt.records.samples import (
     encode_samples,
 )
 from hpcckpt.results.judged.cold_rules import NodeRead, deciding_rule
+from hpcckpt.storage.byte_ranges import WHOLE_FILE
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import Mount
 from hpcckpt.workload import state, values
@@ -43,7 +44,7 @@ def test_a_node_keeps_both_probes_where_the_client_has_a_cache_of_its_own(filesy
     for path in (control, data):
         path.write_bytes(bytes(SIZE))
     cache = NodeCache(world, kind_of(Mount(filesystem)), Eviction.FADVISE, control)
-    probe = cache.before_restore(lambda: [data], Familiarity(True, False), False, False)
+    probe = cache.before_restore(lambda: {data: WHOLE_FILE}, Familiarity(True, False), False, False)
     assert (probe.resident_before_eviction, probe.resident_bytes) == (before, 0)
 
 
