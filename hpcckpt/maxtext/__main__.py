@@ -4,8 +4,9 @@ import importlib.util
 import runpy
 import sys
 
+from hpcckpt.config.maxtext_line import TRAINER
 from hpcckpt.errors import InputError
-from hpcckpt.maxtext.attach import TRAINER, attach
+from hpcckpt.maxtext.attach import attach
 
 _USAGE = f"""Usage: python -m hpcckpt.maxtext MODULE [ARGS...]
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from hpcckpt.config.maxtext_line import TRAINER
 from hpcckpt.errors import InputError
 
-TRAINER = "maxtext.trainers.pre_train.train"
 _RELEASES = ("0.2.4", "0.2.5", "0.2.7")
 _USE_THE_COMMON_MANAGER = (
     TRAINER,

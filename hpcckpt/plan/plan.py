@@ -147,6 +147,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return ("read",) if self.source else PHASES
 
     @property
+    def has_two_jobs(self) -> bool:
+        return not (self.source or self.settings.one_job)
+
+    @property
     def job_layouts(self) -> list[Layout]:
         return list(map(self.layout, self.phases))
 

@@ -47,10 +47,10 @@ class CheckpointFolder:
         self.mark = self.path / MARK
 
     def variant(self, series: str, variant: int) -> Path:
-        return self.path / series / f"{variant}-{self._plan.variants[variant].engine}"
+        return _variant_folder(self.path / series, variant, self._plan.variants[variant].engine)
 
     def checkpoint(self, series: str, checkpoint: Checkpoint) -> Path:
-        return self.variant(series, checkpoint.variant) / f"step-{checkpoint.number}"
+        return _step_folder(self.variant(series, checkpoint.variant), checkpoint.number)
 
     def read_problem(self, series: str, numbers: range) -> str | None:
         """Why these checkpoints of the series cannot be read, if they cannot."""
@@ -194,7 +194,7 @@ class SourceFolder:
             return self.path
         number = self._source.variants[checkpoint.variant]
         engine = self._plan.variants[checkpoint.variant].engine
-        return self.path / series / f"{number}-{engine}" / f"step-{checkpoint.number}"
+        return _step_folder(_variant_folder(self.path / series, number, engine), checkpoint.number)
 
     def is_ours(self) -> bool:
         """Whether it is here, and is the one that was planned for."""
@@ -216,6 +216,14 @@ class SourceFolder:
 
 def folder_to_read(plan: Plan) -> CheckpointFolder | SourceFolder:
     return SourceFolder(plan, plan.source) if plan.source else CheckpointFolder(plan)
+
+
+def _variant_folder(series: Path, variant: int, engine: str) -> Path:
+    return series / f"{variant}-{engine}"
+
+
+def _step_folder(variant: Path, number: int) -> Path:
+    return variant / f"step-{number}"
 
 
 def _bears_mark(mark: Path, run_id: str) -> bool:

@@ -78,9 +78,7 @@ class RunDir(NamedTuple):
     def scripts_to_type(self) -> tuple[str, str | None]:
         """The quoted paths of the first script, and of the one that follows it, if one does."""
         first = shlex.quote(str(self.script(self.plan.script_of("write"))))
-        return first, None if self.plan.script_of("write") != "write" else shlex.quote(
-            str(self.script("read"))
-        )
+        return first, shlex.quote(str(self.script("read"))) if self.plan.has_two_jobs else None
 
     def scheduler_log(self, script: Script) -> Path:
         return self.path / "logs" / f"{script}.out"

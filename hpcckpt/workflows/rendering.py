@@ -83,11 +83,7 @@ def check_rendered(folder: Folder, check: bool, say: Say) -> None:
 
 def how_to_submit(folder: Folder) -> str:
     plans = [run.plan for run in folder.runs]
-    queues = [
-        p.queue
-        for p in plans
-        if p.queue and not (p.queue.takes_two or p.script_of("write") != "write")
-    ]
+    queues = [p.queue for p in plans if p.queue and p.has_two_jobs and not p.queue.takes_two]
     if folder.study:
         by_hand = [f"bash {shlex.quote(str(folder.path / BY_HAND_SCRIPT))}"]
         instead = "by hand, submit each script once the last has ended."

@@ -125,7 +125,7 @@ def optimizer_state(trained: Sequence[Tensor], precision: Precision, is_pax: boo
         return (Tensor(f"{folder}count", (), "int32") for folder in folders)
 
     state = [Tensor("step", (), "int32")]
-    if precision.master_weights and precision.weight_dtype != "float32":
+    if precision.has_master_copy:
         state += copies("master/", "float32")
     if precision.optimizer == "sgd":
         return [*state, *counts("opt_state/1/")]

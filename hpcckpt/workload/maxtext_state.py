@@ -90,8 +90,7 @@ def _asked(model: MaxTextModel, stacked: bool, precision: Precision, python: str
         "shard_optimizer_over_data": "false",  # It changes no shape, and wants a real mesh.
     }
     arrays = maxtext_install.saved_arrays(python, *map("=".join, keys.items()))
-    has_master = precision.master_weights and precision.weight_dtype != "float32"
-    if precision.optimizer_dtype == precision.weight_dtype and not has_master:
+    if precision.optimizer_dtype == precision.weight_dtype and not precision.has_master_copy:
         return arrays
     # MaxText has no keys for such a precision.
     of_model = [array for array in arrays if array.name.startswith((WEIGHTS, "nnx_aux/"))]

@@ -23,6 +23,10 @@ class Precision(NamedTuple):
     mu_dtype: str = ""  # Of the first moment, if it is another.
     master_weights: bool = True
 
+    @property
+    def has_master_copy(self) -> bool:
+        return self.master_weights and self.weight_dtype != "float32"
+
     @staticmethod
     def applies_to(weight: Tensor) -> bool:
         return "float" in weight.dtype and weight.trained
@@ -32,7 +36,7 @@ class Precision(NamedTuple):
         if not self.applies_to(weight):
             return {"params": weight}
         dtypes = {"params": self.weight_dtype or weight.dtype}
-        if self.master_weights and self.weight_dtype != "float32":
+        if self.has_master_copy:
             dtypes["master"] = "float32"
         if self.optimizer in ("adam", "muon"):
             dtypes["mu"] = self.mu_dtype or self.optimizer_dtype

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import orbax.checkpoint as ocp
 import pytest
 
+from hpcckpt.config.maxtext_line import TRAINER
 from hpcckpt.direct.context import DirectPyTreeHandler
 from hpcckpt.maxtext.__main__ import main
-from hpcckpt.maxtext.attach import TRAINER
 
 SFT = "maxtext.trainers.post_train.sft.train_sft"
 MANAGER = "utils/train_utils"

@@ -82,5 +82,4 @@ def _properties(run: JudgedRun) -> Iterator[tuple[str, object]]:
                 yield f"{whose}.{bound}gib_per_s", phase.timings.bytes_over_time
             if phase.has_timeline:
                 yield f"{whose}.stalls", len(phase.stalls)
-                longest = max((each.seconds for each in phase.stalls), default=0)
-                yield f"{whose}.longest_stall_seconds", longest
+                yield f"{whose}.longest_stall_seconds", phase.longest_stall

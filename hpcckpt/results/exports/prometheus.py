@@ -96,4 +96,4 @@ def _of_phase(run: JudgedRun, phase: JudgedPhase) -> Iterator[tuple[str, float]]
         yield "slow_nodes", len(phase.nodes.slow)
     if phase.has_timeline:
         yield "stalls", len(phase.stalls)
-        yield "longest_stall_seconds", max((each.seconds for each in phase.stalls), default=0)
+        yield "longest_stall_seconds", phase.longest_stall

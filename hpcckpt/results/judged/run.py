@@ -48,6 +48,11 @@ class JudgedPhase:
         return self.cold.cache if self.cold else ""
 
     @property
+    def longest_stall(self) -> float:
+        """In seconds, or 0 if there was none."""
+        return max((each.seconds for each in self.stalls), default=0)
+
+    @property
     def is_upper_bound(self) -> bool:
         """Whether the storage itself may be slower than its rates."""
         return self.cache in ("warm", "unproven")

@@ -61,6 +61,10 @@ def _times(timed: TimedStep) -> _StepTimes:
     return times
 
 
+def _usual_time(times: _StepTimes) -> float:
+    return statistics.median_low(t for by_node in times.values() for t in by_node.values())
+
+
 def _without_neighbours(
     suspects: Sequence[int], steps: Sequence[_StepTimes]
 ) -> tuple[list[int], set[int]]:
@@ -72,7 +76,7 @@ def _without_neighbours(
     uses: dict[int, set[tuple[int, str]]] = {target: set() for target in suspects}
     were_fast = set()
     for number, times in enumerate(steps):
-        usual = statistics.median_low(t for by_node in times.values() for t in by_node.values())
+        usual = _usual_time(times)
         for target in uses.keys() & times.keys():
             uses[target] |= {(number, host) for host in times[target]}
             were_fast |= {target} if min(times[target].values()) < SLOW * usual else set()
@@ -86,7 +90,7 @@ def _is_apart_from_its_nodes(target: int, steps: Sequence[_StepTimes]) -> bool:
     best: dict[str, float] = {}
     own: list[tuple[str, float]] = []
     for times in steps:
-        usual = statistics.median_low(t for by_node in times.values() for t in by_node.values())
+        usual = _usual_time(times)
         for index, by_node in times.items():
             for host, time in by_node.items():
                 if index == target:

@@ -38,7 +38,7 @@ def _stalls(run: JudgedRun) -> Iterator[Target]:
     """A longer wait that may not have been a stall neither meets the target nor misses it."""
     most = run.asked.settings.max_stall
     for variant in run.variants if most else ():
-        longest = max((s.seconds for phase in variant.phases for s in phase.stalls), default=0)
+        longest = max((phase.longest_stall for phase in variant.phases), default=0)
         is_known = bool(run.measured.read) and all(
             p.has_timeline and p.longest_other_wait <= most for p in variant.phases
         )
