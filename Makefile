@@ -30,11 +30,13 @@ CUDA = $(if $(filter gpu --only=gpu,$(ARGS)),$(shell nvidia-smi -L >/dev/null 2>
 bench: $(VENV)/.installed-torch $(CUDA:%=$(VENV)/.plugin-%)
 	tests/own-network "$(BIN)/python" -m benchmarks $(ARGS)
 
-# Real MaxText on CPUs. Each release gets an environment, with versions that it works with.
+# Real MaxText on CPUs. Each release gets an environment, with versions that it works with. The
+# date holds all other packages still.
 MAXTEXT ?= 0.2.7
 MAXTEXT_PYTHON ?= 3.12
 MAXTEXT_VENV := $(abspath $(VENV))/maxtext-$(MAXTEXT)
 WITH_MAXTEXT_0.2.7 := jax==0.12.1 flax==0.12.12 qwix==0.1.10 tokamax==0.0.18
+WITH_MAXTEXT_0.2.5 := jax==0.11.1 flax==0.12.9 qwix==0.1.8 tokamax==0.0.14
 WITH_MAXTEXT_0.2.4 := jax==0.10.2 flax==0.12.8 qwix==0.1.8 tokamax==0.0.12
 
 maxtext: $(MAXTEXT_VENV)/.installed
@@ -47,7 +49,7 @@ $(MAXTEXT_VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
 	"$(BIN)/pip" install --quiet --constraint $(LOCK) uv
 	"$(BIN)/uv" venv --quiet --clear --python $(MAXTEXT_PYTHON) "$(@D)"
 	"$(BIN)/uv" pip install --quiet --python "$(@D)" --editable ".[local]" --group maxtext \
-		maxtext==$(MAXTEXT) $(WITH_MAXTEXT_$(MAXTEXT)) ml-dtypes==0.6.0
+		maxtext==$(MAXTEXT) $(WITH_MAXTEXT_$(MAXTEXT)) ml-dtypes==0.6.0 --exclude-newer 2026-12-28
 	touch $@
 
 # Rewrites tests/golden from the templates and profiles. Read the diff.

@@ -8,6 +8,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from array_record.python.array_record_module import ArrayRecordWriter
+from maxtext.input_pipeline.protos import example_pb2
 
 from tests.maxtext.on_cpus import ENVIRONMENT, command
 
@@ -24,11 +26,11 @@ sys.addaudithook(die)
 """
 
 
-def train(folder: Path, processes: int, *, launcher: bool, is_killed: bool = False):
+def train(folder: Path, processes: int = 1, *, launcher: bool, is_killed: bool = False, **keys):
     """Gives the loss of each step that this run took."""
     folder.mkdir(exist_ok=True)
     environment = dict(ENVIRONMENT)
-    settings = {"steps": STEPS, "checkpoint_period": 2, "learning_rate": 0.01}
+    settings = {"steps": STEPS, "checkpoint_period": 2, "learning_rate": 0.01} | keys
     if is_killed:
         (folder / "sitecustomize.py").write_text(DIES_IN_THE_SAVE_OF_STEP_4)
         paths = [str(folder), *filter(None, [os.getenv("PYTHONPATH")])]
@@ -92,3 +94,41 @@ def test_a_run_killed_during_a_save_resumes_with_the_same_losses(tmp_path, proce
     for folder, launcher in ((direct, False), (plain, True)):
         shutil.rmtree(checkpoint(folder, 6))
         assert train(folder, processes, launcher=launcher) == losses_after(4)
+
+
+def test_grain_resumes_where_it_was_in_the_data(tmp_path):
+    """Its iterator is saved beside the arrays, by a handler of MaxText's own."""
+    data = ArrayRecordWriter(str(tmp_path / "tokens.array_record"), "group_size:1")
+    for row in range(64):
+        example = example_pb2.Example()
+        example.features.feature["text"].int64_list.value.extend(range(1 + row, 17 + row))
+        data.write(example.SerializeToString())
+    data.close()
+    keys = {
+        "dataset_type": "grain",
+        "grain_train_files": tmp_path / "tokens.array_record",
+        "grain_worker_count": 0,
+        "tokenize_train_data": False,
+    }
+    unbroken = train(tmp_path / "direct", launcher=True, **keys)
+    assert list(checkpoint(tmp_path / "direct", 4).glob("iter/*.json"))
+    for launcher in (True, False):
+        shutil.rmtree(checkpoint(tmp_path / "direct", 6))
+        resumed = train(tmp_path / "direct", launcher=launcher, **keys)
+        assert resumed == {step: unbroken[step] for step in (5, 6)}
+
+
+def test_a_new_run_starts_from_the_weights_alone(tmp_path):
+    """It takes the partial restore that MaxText asks Orbax for."""
+    first = train(tmp_path / "first", launcher=True)
+    weights = checkpoint(tmp_path / "first", 4) / "items"
+    second = train(tmp_path / "second", launcher=True, load_parameters_path=weights, steps=1)
+    assert second == {0: first[5]}  # The synthetic batch is always the same.
+
+
+def test_an_option_that_needs_stock_orbax_is_named(tmp_path):
+    words = command(tmp_path / "out", launcher=True, steps=1, checkpoint_storage_use_zarr3=False)
+    said = subprocess.run(words, env=ENVIRONMENT, capture_output=True, text=True, check=True).stderr
+    assert "hpcckpt.direct is off because of checkpoint_storage_use_zarr3=false" in said
+    assert list(checkpoint(tmp_path / "out", 0).glob("items/ocdbt.process_0"))
+    assert not list(checkpoint(tmp_path / "out", 0).glob("items/ocdbt.process_direct*"))
