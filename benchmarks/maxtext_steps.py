@@ -60,7 +60,7 @@ def seconds_lost(folder: Path, launcher: bool, checkpoints: int) -> tuple[float,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--checkpoints", type=int, default=3, help="in each training run")
+    parser.add_argument("--checkpoints", type=int, default=9, help="in each training run")
     parser.add_argument("--folder", type=Path, default=Path.cwd(), help="on the disk to measure")
     options = parser.parse_args()
     if min(options.rounds, options.checkpoints) < 1:
