@@ -22,12 +22,16 @@ ORIGIN = "MaxText"
 _MOST_CHECKPOINTS = 10
 _USUAL_PERIOD, _USUAL_STEPS = 10_000, 150_001
 _AXIS = re.compile(r"(ici|dcn)_(\w+)_parallelism")
-# Weights are copied along the first kind of axis. Along all others but the second, they are sharded
-# as FSDP shards them.
-_DATA_AXES, _TENSOR_AXES = ("data", "diloco"), ("tensor", "tensor_sequence", "autoregressive")
+# Under MaxText's usual rules, weights are copied along the first kind of axis. Along all others
+# but the second, they are sharded as FSDP shards them.
+_DATA_AXES = {"data", "diloco", "context_autoregressive"}
+_TENSOR_AXES = {"tensor", "tensor_sequence", "autoregressive"}
+_RULES = "logical_axis_rules"
+# What those rules call the dimensions of the large weights. The last is for the tensor axes.
+_DENSE = (("embed", "mlp"), ("embed_attn", "q_heads"), ("embed_vocab", "vocab"))
+_EXPERTS = ("exp", "embed_moe", "mlp_moe")
 _USUAL_AXES = {"dcn_data_parallelism": -1, "ici_fsdp_parallelism": -1}
 _HARDWARE = parsers.choice("hardware", "tpu", "gpu", "gpu-multiprocess", "cpu")
-_OFF = ("", "false", "[]", "0", "0.0")
 _STUDENT = "student_overrides."
 # Of MaxText's checkpoint benchmark, which no trainer heeds.
 _STANDALONE = {
@@ -35,32 +39,23 @@ _STANDALONE = {
     "standalone_checkpointer_drop_page_cache_before_restore": "drop_page_cache_before_restore",
     "standalone_checkpointer_enable_restore_in_loop": "restore_in_loop",
 }
-# With one of these on, MaxText saves in a way that hpcckpt does not measure.
-_OTHER_WAYS_TO_SAVE = (
-    "enable_emergency_checkpoint",
-    "enable_multi_tier_checkpointing",
-    "enable_single_controller",
-)
-# These leave the weights and the moments as they are. Each has what this run does instead.
-_NOT_FOLLOWED = {
-    **dict.fromkeys(
-        ("optimizer_memory_host_offload", "parameter_memory_host_offload"),
-        "the whole state lies on the devices",
-    ),
-    **dict.fromkeys(
-        ("logical_axis_rules", "custom_mesh_and_rule", "shard_exp_on_fsdp", "use_2d_fsdp_sharding"),
-        "hpcckpt chooses which dimensions are sharded",
-    ),
-    "dropout_rate": "the few bytes of its random number generators are left out",
-    "enable_continuous_checkpointing": "the saves are counted by checkpoint_period",
+# With one of these on, MaxText holds or saves its state in a way that hpcckpt does not measure.
+_NOT_MEASURED = {  # Each has the value that turns it off.
+    **dict.fromkeys(("enable_emergency_checkpoint", "enable_multi_tier_checkpointing"), "false"),
+    **dict.fromkeys(("enable_single_controller", "enable_continuous_checkpointing"), "false"),
+    **dict.fromkeys(("optimizer_memory_host_offload", "parameter_memory_host_offload"), "false"),
+    **dict.fromkeys(("shard_exp_on_fsdp", "use_2d_fsdp_sharding"), "false"),
+    "custom_mesh_and_rule": "\"''\"",  # MaxText refuses a word that ends at the sign.
 }
+# MaxText's tables whose keys the user names.
+_IN_A_FREE_TABLE = r"(generation_configs|formatting_func_kwargs|vllm_\w+|distill_\w+_map)\..*"
 # Keys that shape no model, and so stay out of the name of one that only MaxText can build.
 _SHAPES_NO_MODEL = re.compile(
     r"run_name|model_name|override_model_config|hardware|attention|remat_policy|num_slices"
     r"|(ici|dcn|hf|grain|dataset|eval|log|jax|dump|compile|adam|learning_rate|teacher)_.*"
     r"|.*(checkpoint|tokeniz|batch_size|steps|profil|goodput|wandb|tensorboard|diagnostics).*"
-    r"|.*(_path|_dir|_directory|_file|_token|_axes|_axis_rules|_offload|data_sharding)"
-    r"|max_target_length|skip_jax_distributed_system|(rl|vllm)\..*"
+    r"|.*(_path|_dir|_directory|_file|_token|_axes|_axis_rules|data_sharding)"
+    r"|max_target_length|skip_jax_distributed_system|(rl|vllm)\..*|" + _IN_A_FREE_TABLE
 )
 # The settings that MaxText's keys decide, beyond those that have the key's own name.
 _DECIDES = {
@@ -108,6 +103,7 @@ class MaxTextRun:
         self._of_model = self._model_keys()
         self._used |= self._of_model.keys()
         self._entries = config.entries | self._of_model | entries
+        self._rules = [layer.get(_RULES) for layer in (config.entries, self._of_model, entries)]
 
     def settings(self) -> Table:
         self._check_way_to_save()
@@ -132,7 +128,7 @@ class MaxTextRun:
     def mesh(self, nodes: int, devices_per_node: int) -> Table:
         """The replicas and the tensor axis, on these nodes."""
         keys = [key for key in self._entries if _AXIS.fullmatch(key)]
-        if not (keys or self._is_whole or "hardware" in self._entries):
+        if not (keys or self._is_whole or self._entries.keys() & {"hardware", _RULES}):
             return {}
         sizes = _USUAL_AXES | {key: self._get(key, parsers.whole(-1, 10**6), 1) for key in keys}
         between = {key: size for key, size in sizes.items() if key.startswith("dcn")}
@@ -151,7 +147,35 @@ class MaxTextRun:
             axes = [f"{level}_{kind}_parallelism" for level in ("ici", "dcn") for kind in kinds]
             return math.prod(sizes.get(axis, 1) for axis in axes)
 
+        axes = {axis[2] for axis in map(_AXIS.fullmatch, sizes) if axis}
+        self._check_rules({axis for axis in axes if size_of([axis]) > 1})
         return {"replicas": size_of(_DATA_AXES), "tensor_parallel": size_of(_TENSOR_AXES)}
+
+    def _check_rules(self, axes: set[str]) -> None:
+        """The plan holds if each large weight is sharded along all but the data `axes`."""
+        own, *later = self._rules
+        last = self._entries.get(_RULES)
+        if last is None or last.is_default or self._get(_RULES, _as_word, "[]") == "[]":
+            return
+        sharded = axes - _DATA_AXES
+        has_experts = self._get("num_experts", parsers.whole(1, 10**5), 1) > 1
+        weights = (*_DENSE, _EXPERTS) if has_experts else _DENSE
+        rules = {names[-2]: sharded - _TENSOR_AXES for names in weights}
+        rules |= {names[-1]: _TENSOR_AXES for names in weights}
+        if own and not own.is_default:  # A list in the run's file replaces base.yml's.
+            rules = maxtext_files.axis_rules(own)
+        replaces = self._get("override_logical_axis_rules", parsers.switch, False)
+        for entry in filter(None, later):
+            rules = ({} if replaces else rules) | maxtext_files.axis_rules(entry)
+        for names in weights:
+            along = {axis for name in names for axis in rules.get(name, ())}
+            if other := sorted(along & axes ^ sharded):
+                origins = [entry.origin for entry in self._rules if entry and not entry.is_default]
+                raise InputError(
+                    f"{' and '.join(origins)}: {_RULES} shards the weights of {' by '.join(names)} "
+                    f"along {' and '.join(other)} in a way that hpcckpt does not measure. "
+                    f"Add '{_RULES}=[]' to measure MaxText's usual sharding."
+                )
 
     def line(self, file: str | None, words: Sequence[str]) -> MaxTextLine:
         """Of those of the `words` that MaxText itself takes."""
@@ -195,7 +219,8 @@ class MaxTextRun:
     def _refuse_unknown(self, known: Collection[str]) -> None:
         for key, entry in self._entries.items():
             table, _, name = key.rpartition(".")
-            if key not in known and not (table.partition(".")[0] in known and name in known):
+            is_known = name in known or re.fullmatch(_IN_A_FREE_TABLE, key)
+            if key not in known and not (table.partition(".")[0] in known and is_known):
                 typed = name if table in known else entry.typed_key
                 raise InputError(f"{entry.origin}: {unknown('key', typed, known)}")
             if key in ("lora", _STUDENT[:-1]) and _as_word(entry.value) not in ("", "{}"):
@@ -216,22 +241,19 @@ class MaxTextRun:
         return found
 
     def _check_way_to_save(self) -> None:
-        for key in _OTHER_WAYS_TO_SAVE:
-            if self._get(key, parsers.switch, False):
+        for key, off in _NOT_MEASURED.items():
+            if self._get(key, _as_word, "").lower() not in ("", "false", "0", "no", "off"):
                 raise InputError(
                     f"{self._entries[key].origin}: with {key}, MaxText saves in a way that "
-                    f"hpcckpt does not measure. Add {key}=false to measure its usual saves."
+                    f"hpcckpt does not measure. Add {key}={off} to measure its usual saves."
                 )
+        if self._get("dataset_type", _as_word, "") == "grain":
+            self._notes.append("Grain's iterator, a small file for each process, is left out.")
         if self._is_post_training():
             self._notes.append(
                 "MaxText's post-training saves through Tunix. This run saves the same model as its "
                 "pre-training would."
             )
-        for key, instead in _NOT_FOLLOWED.items():
-            self._used.add(key)
-            entry = self._entries.get(key)
-            if entry and not entry.is_default and _as_word(entry.value) not in _OFF:
-                self._notes.append(f"MaxText's {key} is not followed: {instead}.")
 
     def _platform(self) -> Table:
         hardware = self._get("hardware", _HARDWARE, "tpu")
@@ -345,11 +367,12 @@ def _as_word(value: object) -> str:
         word = json.dumps(value)
     if word.startswith("["):
         return re.sub(r"""['"](\w+)['"]""", r"\1", re.sub(r",\s+", ",", word))
-    if word.lower() in NULLS:
+    if word.lower() in (*NULLS, "''", '""'):
         return ""
     if word.lower() in ("true", "false"):
         return word.lower()
-    return word.replace("_", "") if re.fullmatch(r"[\d_]+", word) else word
+    number = re.fullmatch(r"([\d_]+)(\.0*)?", word)
+    return number[1].replace("_", "") if number else word
 
 
 def _filled(axes: dict[str, int], total: int) -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
-from hpcckpt.parsing.files import read_yaml
+from hpcckpt.parsing.files import read_text, read_yaml
 from hpcckpt.parsing.keys import located, plain_key
 
 MAX_BASE_CONFIGS = 8
@@ -67,6 +67,22 @@ def dotted(entries: Entries) -> Entries:
         else:
             found[key] = entry
     return found
+
+
+def axis_rules(entry: Entry) -> dict[str, set[str]]:
+    """The mesh's axes for each name of a dimension. Of several rules for one, the first counts."""
+    import yaml
+
+    try:
+        if is_yaml(entry.origin):  # read_yaml has left out what is nested.
+            rules = yaml.load(read_text(Path(entry.origin)), yaml.BaseLoader)[entry.typed_key]
+        else:
+            rules = yaml.load(str(entry.value), yaml.BaseLoader)
+        return {name: {to} if isinstance(to, str) else set(to) for name, to in reversed(rules)}
+    except (yaml.YAMLError, RecursionError, KeyError, TypeError, ValueError):
+        raise InputError(
+            f"{entry.origin}: {entry.typed_key} must be a list such as [[embed,[fsdp]]]."
+        ) from None
 
 
 def variables(keys: Collection[str]) -> Entries:

@@ -8,16 +8,15 @@ from typing import TypeVar
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
-from hpcckpt.workload.maxtext_models import EXPERT_BLOCKS
+from hpcckpt.workload.maxtext_models import EXPERT_BLOCKS, MaxTextModel
 from hpcckpt.workload.tensors import Shape, Tensor
 from hpcckpt.workload.train_state import Precision
 
 T = TypeVar("T")
 WEIGHTS = "params/params/"
 _LENGTH = parsers.whole(1, 10**7)
-_EXPERTS = {"mixtral": "MoeBlock_0", "qwen3_moe": "moe_block"}
 # The module of a layer that holds its random number generators, if not its attention.
-_GENERATORS = {"mistral": ""} | {block: f"{name}/" for block, name in _EXPERTS.items()}
+_GENERATORS = {"mistral": ""} | {block: f"{name}/" for block, name in EXPERT_BLOCKS.items()}
 _NOT_FOR_MUON = re.compile(r"scale$|bias$|embedding$|logits_dense")
 _ADAPTED = re.compile(r"(self_attention|mlp)/\w+/kernel$")
 
@@ -72,7 +71,7 @@ def _layer(keys: Mapping[str, str], emb: int) -> dict[str, Shape]:
     matrices = {"wi_0": (emb, mlp), "wi_1": (emb, mlp), "wo": (mlp, emb)}
     if block not in EXPERT_BLOCKS:
         return shapes | {f"mlp/{name}/kernel": shape for name, shape in matrices.items()}
-    experts, module = read(keys, "num_experts", parsers.whole(1, 10**5)), _EXPERTS[block]
+    experts, module = read(keys, "num_experts", parsers.whole(1, 10**5)), EXPERT_BLOCKS[block]
     shapes[f"{module}/gate/kernel"] = (emb, experts)
     return shapes | {f"{module}/{name}": (experts, *shape) for name, shape in matrices.items()}
 
@@ -114,7 +113,9 @@ def generators(keys: Mapping[str, str], stacked: bool) -> list[Tensor]:
     return [Tensor(f"nnx_aux/model/{name}", shape, "uint32") for name, shape in shapes.items()]
 
 
-def optimizer_state(trained: Sequence[Tensor], precision: Precision, is_pax: bool) -> list[Tensor]:
+def optimizer_state(
+    model: MaxTextModel, trained: list[Tensor], precision: Precision
+) -> list[Tensor]:
     """With the step, and with the master copy that hpcckpt's own precision may ask for."""
     first, second = precision.mu_dtype or precision.optimizer_dtype, precision.optimizer_dtype
 
@@ -130,6 +131,7 @@ def optimizer_state(trained: Sequence[Tensor], precision: Precision, is_pax: boo
     if precision.optimizer == "sgd":
         return [*state, *counts("opt_state/1/")]
     if precision.optimizer == "adam":
+        is_pax = model.is_adam_pax(precision.optimizer)
         adam = "opt_state/" if is_pax else "opt_state/0/"
         state += counts(adam) if is_pax else counts(adam, "opt_state/2/")
         state += copies(f"{adam}mu/params/", second if is_pax else first)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hpcckpt.errors import InputError, unknown
 
 PREFIX = "maxtext:"
-EXPERT_BLOCKS = ("mixtral", "qwen3_moe")
+EXPERT_BLOCKS = {"mixtral": "MoeBlock_0", "qwen3_moe": "moe_block"}  # With the experts' module.
 BLOCKS = ("llama2", "mistral", "qwen2", "qwen3", *EXPERT_BLOCKS)  # Those that are mapped.
 _NEXT_KEY = re.compile(r",(?=[\w.]+=)")
 
@@ -43,11 +43,11 @@ UNMAPPED = {
     "attention_type": "global",
     "prng_impl": "unsafe_rbg",
     "muon_type": "optax_muon",
-    **dict.fromkeys(("quantization", "weight_sparsity_n"), ""),
+    **dict.fromkeys(("quantization", "weight_sparsity_n", "padded_base_moe_mlp_dim"), ""),
     **dict.fromkeys(("trainable_parameters_mask", "engram_layers"), "[]"),
     **dict.fromkeys(("trainable_position_size", "attention_output_dim"), "-1"),
     **dict.fromkeys(("moe_expert_input_dim", "moe_router_input_dim"), "-1"),
-    **dict.fromkeys(("mtp_num_layers", "shared_experts"), "0"),
+    **dict.fromkeys(("mtp_num_layers", "shared_experts", "dropout_rate"), "0"),
     **dict.fromkeys(("inhomogeneous_layer_cycle_interval", "mhc_expansion_rate"), "1"),
     **dict.fromkeys(("qk_norm_with_scale", "muon_include_routers"), "true"),
     **dict.fromkeys(("use_multimodal", "use_audio", "use_m3_model", "use_indexer"), "false"),

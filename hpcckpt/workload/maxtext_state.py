@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.workload import maxtext_install, maxtext_mapping
-from hpcckpt.workload.maxtext_mapping import WEIGHTS, read
+from hpcckpt.workload.maxtext_mapping import WEIGHTS, optimizer_state, read
 from hpcckpt.workload.maxtext_models import UNSUPPORTED, MaxTextModel
 from hpcckpt.workload.scaling import scaled_to
 from hpcckpt.workload.tensors import ITEM_SIZES, Tensor, count_parameters
@@ -55,12 +55,16 @@ def _arrays(
     model: MaxTextModel, stacked: bool, precision: Precision, python: str
 ) -> tuple[list[Tensor], tuple[str, ...]]:
     reason, notes = model.why_unmapped(), []
+    if precision.weight_dtype.startswith("float8"):  # MaxText adds scales to such weights.
+        reason = InputError(
+            f"hpcckpt does not map MaxText's weight_dtype={precision.weight_dtype}."
+        )
     if read(model.keys, "lora.enable_lora", parsers.switch):
         if reason:
             raise InputError(f"{reason} Leave out lora.enable_lora, or {_OTHER_MODEL}.")
         adapters = maxtext_mapping.adapters(model.keys, stacked, precision.weight_dtype)
         note = "With lora.enable_lora, only the adapters and their optimizer's state are saved."
-        return adapters + _optimizer_state(model, adapters, precision), (note,)
+        return adapters + optimizer_state(model, adapters, precision), (note,)
     if maxtext_install.package_folder(python):
         try:
             return _asked(model, stacked, precision, python), ("The tree is MaxText's own.",)
@@ -73,20 +77,19 @@ def _arrays(
             f"{reason} Give --python an interpreter that has MaxText, or {_OTHER_MODEL}."
         )
     weights = maxtext_mapping.weights(model.keys, stacked, precision.weight_dtype)
-    state = _optimizer_state(model, weights, precision)
+    state = optimizer_state(model, weights, precision)
     return weights + state + maxtext_mapping.generators(model.keys, stacked), tuple(notes)
 
 
 def _asked(model: MaxTextModel, stacked: bool, precision: Precision, python: str) -> list[Tensor]:
-    is_adamw = precision.optimizer == "adam" and not model.is_adam_pax(precision.optimizer)
-    optimizers = {"adam": "adamw" if is_adamw else "adam_pax"}
+    adam = "adam_pax" if model.is_adam_pax(precision.optimizer) else "adamw"
     keys = {
         "model_name": model.base,
         **model.changes,
         "scan_layers": str(stacked),
         "weight_dtype": precision.weight_dtype,
         "mu_dtype": precision.mu_dtype or precision.weight_dtype,
-        "opt_type": optimizers.get(precision.optimizer, precision.optimizer),
+        "opt_type": adam if precision.optimizer == "adam" else precision.optimizer,
         "shard_optimizer_over_data": "false",  # It changes no shape, and wants a real mesh.
     }
     arrays = maxtext_install.saved_arrays(python, *map("=".join, keys.items()))
@@ -94,14 +97,7 @@ def _asked(model: MaxTextModel, stacked: bool, precision: Precision, python: str
         return arrays
     # MaxText has no keys for such a precision.
     of_model = [array for array in arrays if array.name.startswith((WEIGHTS, "nnx_aux/"))]
-    return of_model + _optimizer_state(model, _weights_of(arrays), precision)
-
-
-def _optimizer_state(
-    model: MaxTextModel, weights: Sequence[Tensor], precision: Precision
-) -> list[Tensor]:
-    is_pax = model.is_adam_pax(precision.optimizer)
-    return maxtext_mapping.optimizer_state(weights, precision, is_pax)
+    return of_model + optimizer_state(model, _weights_of(arrays), precision)
 
 
 def _weights_of(arrays: Sequence[Tensor]) -> list[Tensor]:

@@ -134,11 +134,34 @@ def test_it_runs_and_its_report_repeats_it_without_the_files(configs):
         ("hardware=tpu", 1, 1),
         ("hardware=tpu ici_data_parallelism=-1 ici_fsdp_parallelism=2", 8, 1),
         ("--replicas 2", 2, 1),
+        ("hardware=tpu ici_context_autoregressive_parallelism=2", 2, 1),
+        ("logical_axis_rules=[[norm,fsdp],[activation_embed,[]]]", 4, 1),
+        ("logical_axis_rules=[[mlp,[]],[embed,[fsdp]]]", 4, 1),  # The tensor axis has size 1.
     ],
 )
 def test_the_parallelism(configs, words, replicas, tensor):
     found = settings(f"configs/gpu/run.yml --nodes 4 {words}")
     assert (found["replicas"], found["tensor_parallel"]) == (replicas, tensor)
+
+
+def test_rules_that_copy_the_weights_are_refused_and_the_cure_works(configs):
+    rules = "logical_axis_rules: [[embed, fsdp], [embed_attn, [fsdp]], [embed_vocab, [%s]]]"
+    Path("mine.yml").write_text(rules % "fsdp")
+    line = "datasize mine.yml --nodes 1 --ranks-per-node 4"
+    hpcckpt(line).expect(0)
+    hpcckpt(f"{line} ici_tensor_parallelism=2").expect(2, "embed by mlp along tensor")
+    Path("mine.yml").write_text(rules % "")
+    hpcckpt(line).expect(2, "embed_vocab by vocab along fsdp", "'logical_axis_rules=[]'")
+    hpcckpt(f"{line} logical_axis_rules=[]").expect(0)
+    hpcckpt(f"{line} logical_axis_rules=[[embed_vocab,fsdp]]").expect(0)
+
+
+def test_a_key_that_is_turned_off_is_not_refused():
+    Path("mine.yml").write_text(
+        "custom_mesh_and_rule: ep-as-dp\nparameter_memory_host_offload: true"
+    )
+    cures = "custom_mesh_and_rule=\"''\" parameter_memory_host_offload=False dropout_rate=0.0"
+    assert sizes(f"mine.yml model_name=llama3-8b {cures}")["parameters"] == 8_030_261_248
 
 
 def test_a_real_runs_steps_are_cut_short_and_it_says_so(configs):
@@ -242,6 +265,7 @@ def test_the_mapping_gives_the_arrays_that_maxtext_wrote(case):
         ("model_name=llama3.1-8b-Instruct", "model", "maxtext:llama3.1-8b"),
         ("src/maxtext/configs/base.yml", "model", "maxtext:default"),
         ("model_name=qwen3-4b student_overrides.model_name=qwen3-8b", "model", "maxtext:qwen3-8b"),
+        ("model_name=qwen3-4b generation_configs.greedy=x", "model", "maxtext:qwen3-4b"),
         ("standalone_checkpointer_per_step_interval=1.0", "per_step_interval", 1),
         ("ici_data_parallelism=2", "replica_parallel", True),
         ("ici_data_parallelism=2 --no-replica-parallel", "replica_parallel", False),
@@ -289,6 +313,14 @@ def test_lora_saves_only_the_adapters():
         ("enable_diloco=true", "enable_diloco=true"),
         ("ici_pipeline_parallelism=2", "ici_pipeline_parallelism=2"),
         ("enable_emergency_checkpoint=true", "with enable_emergency_checkpoint"),
+        ("enable_continuous_checkpointing=true", "Add enable_continuous_checkpointing=false"),
+        ("optimizer_memory_host_offload=true", "Add optimizer_memory_host_offload=false"),
+        ("custom_mesh_and_rule=ep-as-dp", "Add custom_mesh_and_rule=\"''\""),
+        ("use_2d_fsdp_sharding=true", "Add use_2d_fsdp_sharding=false"),
+        ("logical_axis_rules=[embed]", "must be a list such as"),
+        ("dropout_rate=0.1", "dropout_rate=0.1"),
+        ("padded_base_moe_mlp_dim=1024", "padded_base_moe_mlp_dim=1024"),
+        ("weight_dtype=float8_e4m3fn", "weight_dtype=float8_e4m3fn"),
         ("src/maxtext/configs/post_train/sft.yml", "MaxText is not installed"),
     ],
 )
