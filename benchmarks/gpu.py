@@ -18,8 +18,8 @@ from hpcckpt import text
 from hpcckpt.engines import ENGINES
 from hpcckpt.plan import estimates
 from hpcckpt.plan.plan import Plan
-from hpcckpt.records.history import History
 from hpcckpt.records.metadata import Metadata
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 
 _TRAIN_STEP = "100ms"
@@ -107,7 +107,7 @@ def run_engine(workload: Workload, rounds: int, backend: str, engine: str, more:
             errors = [each["message"] for each in report["findings"] if each["severity"] == "error"]
             raise RunFailed("\n".join([*errors, *report["log_tail"]]) or report["headline"])
         run = RunDir.open(folder)
-        return Run(run.plan, report, [each.record for each in History.of(run).launches])
+        return Run(run.plan, report, [each.record for each in RunRecords.of(run).launches])
     finally:
         if folder.exists():
             clear(folder)

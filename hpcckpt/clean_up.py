@@ -12,7 +12,7 @@ from mpi4py import MPI
 from hpcckpt.ranks.guard import Guard
 from hpcckpt.ranks.trees import remove_together
 from hpcckpt.ranks.world import World
-from hpcckpt.records.history import History
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.results.collect import read_is_final
 from hpcckpt.storage.locks import exclusively
@@ -29,7 +29,7 @@ def main(run: RunDir) -> None:
         def may_remove() -> bool:
             is_free = held.enter_context(exclusively(run.launch_lock))
             is_ours = run.owns_checkpoints and folder.is_ours()
-            return is_free and is_ours and read_is_final(History.of(run))
+            return is_free and is_ours and read_is_final(RunRecords.of(run))
 
         if world.from_first(may_remove):
             remove_together(world, folder, folder.on_disk)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpcckpt.commands import Reply
-from hpcckpt.records.history import History
 from hpcckpt.records.launch import Ending, Launch
 from hpcckpt.records.metadata import Cause, Checkpoint, Step, now
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
 from tests.synthetic import record_of
@@ -142,7 +142,7 @@ class MadeUpSlurm:
         (job.launch.path / "job-name").write_text(f"{job.name}\n")
         (job.launch.path / "job-cluster").write_text(f"{job.cluster}\n")
         record = record_of(job.launch, run.plan.layout(job.phase), now(), "lustre")
-        series = History.of(run).complete("write")
+        series = RunRecords.of(run).complete("write")
         record.job_id, record.series = job.id, job.launch.name
         if job.phase == "write":
             run.checkpoints.claim()

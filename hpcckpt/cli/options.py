@@ -76,7 +76,7 @@ def request_from(options: dict[str, Any], here: bool = False) -> Request:
     request = gather(given_flags(options), options["assignments"], options["config"], here)
     if not request.settings.restore_from:
         return request
-    from hpcckpt.records.kept_run import with_kept_run
+    from hpcckpt.records.restore_from import with_kept_run
 
     return with_kept_run(request)
 

@@ -1,8 +1,8 @@
 """--avoid-writers: keeps the read job off the nodes that wrote, if enough others remain."""
 
 from hpcckpt.errors import Failure
-from hpcckpt.jobs.survey import survey
-from hpcckpt.records.history import History
+from hpcckpt.jobs.poll import poll
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.schedulers.states import State
 
@@ -11,7 +11,7 @@ def avoidable_writers(run: RunDir) -> list[str]:
     """The writers' hosts, if the read job can certainly run without them."""
     if run.plan.settings.nodelist:
         return []  # The read job names nodes of its own.
-    writes = History.of(run).series_writes
+    writes = RunRecords.of(run).series_writes
     hosts = sorted({node.host for each in writes for node in each.record.hosts})
     if hosts and run.scheduler.can_run_without(hosts, run.script("read"), run.plan.read.nodes):
         return hosts
@@ -22,7 +22,7 @@ def move_queued_read(run: RunDir) -> str:
     """For the end of the write job. Says what it did."""
     if run.plan.settings.nodelist:
         return "the read job has nodes of its own in --nodelist."
-    live_jobs = survey(run).live_jobs
+    live_jobs = poll(run).live_jobs
     jobs = [job.id for job in live_jobs if job.script == "read" and job.state.state is State.QUEUED]
     if not jobs and any(job.state.state is State.UNKNOWN for job in live_jobs):
         return "the scheduler does not list a read job, so one may use the writers' nodes."

@@ -2,16 +2,16 @@
 
 import shlex
 
-from hpcckpt.jobs.ledger import Ledger
+from hpcckpt.jobs.jobs_file import JobsFile
+from hpcckpt.jobs.poll import Snapshot, poll_all
 from hpcckpt.jobs.submit import Say, Unfinished, cancel_job
-from hpcckpt.jobs.survey import Survey, survey_all
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.records.standing import Job
+from hpcckpt.records.status import Job
 from hpcckpt.records.study import Study, is_study
 from hpcckpt.schedulers.states import Reason, State
 
 
-def cancel(seen: Survey, say: Say) -> None:
+def cancel(seen: Snapshot, say: Say) -> None:
     if seen.unasked and not seen.live_jobs:
         raise Unfinished(
             f"nothing was cancelled, since the scheduler cannot be asked here ({seen.unasked}). "
@@ -19,7 +19,7 @@ def cancel(seen: Survey, say: Say) -> None:
         )
     if not seen.live_jobs:
         say("No job of this run is queued or running.")
-    run, left_alone, behind = seen.history.run, [], _runs_behind(seen)
+    run, left_alone, behind = seen.records.run, [], _runs_behind(seen)
     # The read goes first, so that it cannot start in between.
     for job in sorted(seen.live_jobs, key=lambda job: job.script != "read"):
         if obstacle := _obstacle(seen, job):
@@ -37,9 +37,9 @@ def cancel(seen: Survey, say: Say) -> None:
         raise Unfinished("\n".join(left_alone))
 
 
-def _runs_behind(seen: Survey) -> list[str]:
+def _runs_behind(seen: Snapshot) -> list[str]:
     """Those of its study that are lost if a job of this run is removed before it has started."""
-    run = seen.history.run
+    run = seen.records.run
     is_waiting = any(job.state.state is State.QUEUED for job in seen.live_jobs)
     if not (is_waiting and run.scheduler.failure_spreads and is_study(run.path.parent)):
         return []
@@ -49,22 +49,22 @@ def _runs_behind(seen: Survey) -> list[str]:
     later = [(m, other) for m, other in later if not _is_cancelled(other)]
     return [
         member.name
-        for (member, _), each in zip(later, survey_all([other for _, other in later]), strict=True)
+        for (member, _), each in zip(later, poll_all([other for _, other in later]), strict=True)
         if any(job.state.state is State.QUEUED for job in each.live_jobs)
     ]
 
 
 def _place_in_queue(run: RunDir) -> tuple[float, str]:
-    """Runs that were queued by hand have no ledger, and go in the order of their folders."""
-    return max((job.queued_at for job in Ledger.load(run).jobs), default=0), run.path.name
+    """Runs that were queued by hand have no jobs_file, and go in the order of their folders."""
+    return max((job.queued_at for job in JobsFile.load(run).jobs), default=0), run.path.name
 
 
 def _is_cancelled(run: RunDir) -> bool:
-    ledger = Ledger.load(run)
-    return bool(ledger.jobs) and ledger.was_cancelled(ledger.jobs[-1].id_in(run))
+    jobs_file = JobsFile.load(run)
+    return bool(jobs_file.jobs) and jobs_file.was_cancelled(jobs_file.jobs[-1].id_in(run))
 
 
-def _obstacle(seen: Survey, job: Job) -> str | None:
+def _obstacle(seen: Snapshot, job: Job) -> str | None:
     number, name, state = job.id.number, job.id.name, job.state
     if not number:
         return (
@@ -76,7 +76,7 @@ def _obstacle(seen: Survey, job: Job) -> str | None:
             f"job {number} was not cancelled, since it is unknown whose it is: {state.detail}. "
             "Try again later."
         )
-    if name not in seen.history.run.job_names:
+    if name not in seen.records.run.job_names:
         return (
             f"job {number} was not cancelled: it runs a script of this run, but its name is "
             f"{name!r}, so it may do more. Cancel it by hand."

@@ -7,21 +7,21 @@ import socket
 
 from hpcckpt import text
 from hpcckpt.errors import Failure, InputError
-from hpcckpt.jobs.ledger import Ledger
+from hpcckpt.jobs.jobs_file import JobsFile
+from hpcckpt.jobs.poll import Snapshot
 from hpcckpt.jobs.submit import Say
-from hpcckpt.jobs.survey import Survey
-from hpcckpt.records.history import History
 from hpcckpt.records.launch import Launch
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.records.standing import Job
+from hpcckpt.records.status import Job
 from hpcckpt.schedulers.states import State
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import mount_of
 from hpcckpt.storage.locks import exclusively
 
 
-def clean(seen: Survey, say: Say) -> None:
-    run = seen.history.run
+def clean(seen: Snapshot, say: Say) -> None:
+    run = seen.records.run
     check_owns_checkpoints(run)
     way_out = f"Wait, or first: hpcckpt cancel {shlex.quote(str(run.path))}"
     if seen.unasked and os.path.lexists(run.checkpoints.path):
@@ -34,15 +34,15 @@ def clean(seen: Survey, say: Say) -> None:
     if live := [_describe(job) for job in seen.live_jobs]:
         raise Failure(f"nothing was removed, since {' and '.join(live)}. {way_out}")
     with exclusively(run.launch_lock) as free:
-        has_changed = _launches(History.of(run)) != _launches(seen.history)
-        if not free or has_changed or Ledger.load(run) != seen.ledger or seen.history.running:
+        has_changed = _launches(RunRecords.of(run)) != _launches(seen.records)
+        if not free or has_changed or JobsFile.load(run) != seen.jobs_file or seen.records.running:
             raise Failure(f"nothing was removed, since a job or its ranks are at work. {way_out}")
-        _check_they_are_not_elsewhere(seen.history)
+        _check_they_are_not_elsewhere(seen.records)
         say(remove_checkpoints(run))
 
 
-def _launches(history: History) -> list[Launch]:
-    return [each.launch for each in history.launches]
+def _launches(records: RunRecords) -> list[Launch]:
+    return [each.launch for each in records.launches]
 
 
 def _describe(job: Job) -> str:
@@ -51,10 +51,10 @@ def _describe(job: Job) -> str:
     return f"{job.script} job {job.id.number} is {job.state.state.name.lower()}"
 
 
-def _check_they_are_not_elsewhere(history: History) -> None:
+def _check_they_are_not_elsewhere(records: RunRecords) -> None:
     """A folder that is missing here may be on a node's own disk, or on a mount that is not here."""
-    run, writes = history.run, history.series_writes
-    was_removed = history.complete("read") and not run.plan.settings.keep
+    run, writes = records.run, records.series_writes
+    was_removed = records.complete("read") and not run.plan.settings.keep
     if not writes or was_removed or os.path.lexists(run.checkpoints.path) or run.plan.site.mount:
         return
     launch, record = writes[-1]
@@ -87,7 +87,7 @@ def remove_checkpoints(run: RunDir) -> str:
         mounted = " It is mounted only in jobs; mount it here first." if run.plan.site.mount else ""
         return f"There is no {folder.path}.{mounted}"
     left = [str(path.relative_to(folder.path)) for path in folder.remove_all()]
-    for write in History.of(run).series_writes:
+    for write in RunRecords.of(run).series_writes:
         with contextlib.suppress(OSError):
             write.launch.cleaned_mark.touch()
     if left:

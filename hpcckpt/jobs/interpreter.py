@@ -17,7 +17,7 @@ from hpcckpt import __version__
 from hpcckpt.commands import call
 from hpcckpt.errors import InputError, needs_extra
 from hpcckpt.jobs.gpu_plugin import check_gpu_plugin
-from hpcckpt.jobs.launchers import NO_MPI
+from hpcckpt.jobs.launch_command import NO_MPI
 from hpcckpt.jobs.render import expanding
 from hpcckpt.plan.plan import Plan
 
@@ -83,7 +83,9 @@ def run_probe(plan: Plan, really_import: bool) -> Probe:
         script += [f"export {name}={expanding(value)}" for name, value in site.environment.items()]
         script.append(f'cd / && {python} -c "$PROBE_SOURCE" {shlex.join(arguments)}')
         shell = ["bash", "-c"] if site.is_local else ["bash", "-l", "-c"]
-        env = os.environ | {"PROBE_SOURCE": Path(__file__).with_name("probe.py").read_text()}
+        env = os.environ | {
+            "PROBE_SOURCE": Path(__file__).with_name("interpreter_report.py").read_text()
+        }
         reply = call(*shell, "\n".join(["set +eu", *script]), env=env, timeout=600)
         failed_lines = {
             line: " ".join(Path(folder, f"{number}.said").read_text(errors="replace").split())[

@@ -12,7 +12,7 @@ from hpcckpt import text
 from hpcckpt.config.settings import flag
 from hpcckpt.errors import InputError
 from hpcckpt.jobs.interpreter import Probe, check_interpreter, run_probe
-from hpcckpt.jobs.launchers import bundled_mpiexec, check_fits, find_launcher
+from hpcckpt.jobs.launch_command import bundled_mpiexec, check_fits, find_launcher
 from hpcckpt.jobs.render import scripts
 from hpcckpt.parsing.keys import located
 from hpcckpt.plan import estimates, space

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from hpcckpt import data_folder, masking, text
 from hpcckpt.config.settings_file import SETTINGS_FILE
 from hpcckpt.errors import InputError
-from hpcckpt.jobs.launchers import FoundLauncher, find_launcher, launcher_line
+from hpcckpt.jobs.launch_command import FoundLauncher, find_launcher, launcher_line
 from hpcckpt.plan.plan import FORMAT, Phase, Plan, Script
 from hpcckpt.records.close import EXIT_CODES
 from hpcckpt.records.rundir import RunDir

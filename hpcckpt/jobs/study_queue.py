@@ -6,12 +6,12 @@ from pathlib import Path
 
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.jobs import waiting
+from hpcckpt.jobs.poll import Snapshot, poll_all
 from hpcckpt.jobs.submit import Say, StillEnding, Submission, Unfinished, cancel_job
-from hpcckpt.jobs.survey import Survey, survey_all
 from hpcckpt.plan.study import Member
 from hpcckpt.records.next_step import Action, next_step
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.records.standing import Job
+from hpcckpt.records.status import Job
 from hpcckpt.records.study import Study, is_study
 from hpcckpt.schedulers.base import Refused
 from hpcckpt.schedulers.pbs_states import ORPHANED
@@ -24,7 +24,7 @@ class StudyQueue:
 
     def __init__(self, study: Study, say: Say) -> None:
         self._study, self._say = study, say
-        self._seen: dict[Path, Survey] = {}
+        self._seen: dict[Path, Snapshot] = {}
         self._live_jobs: dict[Path, list[str]] = {}
         self._tried: set[Path] = set()
         self._has_queued = False  # Since the last look.
@@ -73,7 +73,7 @@ class StudyQueue:
         """A read job goes on after its phase is complete, to remove the checkpoints."""
         self._has_queued = False
         runs = [run for _, run in self._study.runs if not self._is_over(run)]
-        for run, seen in zip(runs, survey_all(runs, even_if_complete=True), strict=True):
+        for run, seen in zip(runs, poll_all(runs, even_if_complete=True), strict=True):
             self._seen[run.path] = seen
             self._live_jobs[run.path] = [job.id.number for job in seen.live_jobs if job.id.number]
 
@@ -91,9 +91,9 @@ class StudyQueue:
             self._look()
 
     def _check_none_has_vanished(self) -> None:
-        """Without history, a job that PBS has removed along with another is only not listed."""
+        """Without records, a job that PBS has removed along with another is only not listed."""
         for member, run in self._study.runs:
-            for each in self._seen[run.path].standings if run.scheduler.failure_spreads else ():
+            for each in self._seen[run.path].status if run.scheduler.failure_spreads else ():
                 is_unlisted = each.in_doubt and each.reason is Reason.NOT_LISTED
                 if is_unlisted and not each.has_started and run.path not in self._tried:
                     raise Unfinished(
@@ -102,28 +102,28 @@ class StudyQueue:
 
     def _is_over(self, run: RunDir) -> bool:
         seen = self._seen.get(run.path)
-        return seen is not None and seen.standings.read.done and not self._is_live(run)
+        return seen is not None and seen.status.read.done and not self._is_live(run)
 
     def _is_live(self, run: RunDir) -> bool:
         seen = self._seen.get(run.path)
         if seen is None:
             return False
-        return bool(self._live_jobs[run.path]) or any(each.live for each in seen.standings)
+        return bool(self._live_jobs[run.path]) or any(each.live for each in seen.status)
 
     def _waits_for_another(self, run: RunDir) -> bool:
-        live = [each for each in self._seen[run.path].standings if each.live]
+        live = [each for each in self._seen[run.path].status if each.live]
         return bool(live) and live[0].reason is Reason.DEPENDENCY
 
     def _has_failed(self, run: RunDir) -> bool:
-        return any(each.failed for each in self._seen[run.path].standings)
+        return any(each.failed for each in self._seen[run.path].status)
 
     def _lacks_jobs(self, run: RunDir) -> bool:
         seen = self._seen[run.path]
-        write, read = seen.standings
+        write, read = seen.status
         if read.done or run.path in self.refusals:
             return False
         if self._has_failed(run):
-            is_worth_it = next_step(seen.history, seen.standings).action is not Action.NEW_RUN
+            is_worth_it = next_step(seen.records, seen.status).action is not Action.NEW_RUN
             return is_worth_it and run.path not in self._tried
         if write.in_doubt or read.in_doubt:
             return not (read.job_id and write.job_id)
@@ -172,8 +172,8 @@ class StudyQueue:
         self._say(self.refusals[run.path])
 
 
-def _dead_ends(seen: Survey) -> list[Job]:
-    run, (write, read) = seen.history.run, seen.standings
+def _dead_ends(seen: Snapshot) -> list[Job]:
+    run, (write, read) = seen.records.run, seen.status
     stale = read.job if run.scheduler.failure_spreads and write.failed and read.is_stuck else None
     own = [job for job in seen.live_jobs if job.id.name in run.job_names]
     return [job for job in own if job.state == ORPHANED or job == stale]
@@ -185,12 +185,12 @@ def check_may_go_alone(run: RunDir) -> None:
         return
     study = Study.open(run.path.parent)
     others = [(member, other) for member, other in study.runs if other.path != run.path]
-    own, *surveys = survey_all([run, *(other for _, other in others)])
-    write, read = own.standings
+    own, *snapshots = poll_all([run, *(other for _, other in others)])
+    write, read = own.status
     if read.done or (read.live and not write.failed):
         return
-    for (member, _), seen in zip(others, surveys, strict=True):
-        if any(each.live for each in seen.standings):
+    for (member, _), seen in zip(others, snapshots, strict=True):
+        if any(each.live for each in seen.status):
             raise InputError(
                 f"nothing was submitted: this run would overlap {member.name} of its study. To "
                 f"queue it after the others: hpcckpt submit {shlex.quote(str(study.path))}"

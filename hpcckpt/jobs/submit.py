@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.jobs.avoid_writers import avoidable_writers
-from hpcckpt.jobs.ledger import Ledger, Queued
-from hpcckpt.jobs.survey import Survey, survey
+from hpcckpt.jobs.jobs_file import JobsFile, SubmittedJob
+from hpcckpt.jobs.poll import Snapshot, poll
 from hpcckpt.plan.plan import Script
-from hpcckpt.records.folder import folder_to_read
-from hpcckpt.records.history import History
+from hpcckpt.records.checkpoint_folder import folder_to_read
 from hpcckpt.records.next_step import must_write_again
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.records.standing import Job, Progress, Standing, Standings
+from hpcckpt.records.status import Job, PhaseState, PhaseStatus, RunStatus
 from hpcckpt.schedulers.base import Refused, Waits
 from hpcckpt.schedulers.states import JobId, Reason, State
 from hpcckpt.storage.locks import exclusively
@@ -39,21 +39,21 @@ def lines_to_type(run: RunDir) -> list[str]:
     return run.scheduler.by_hand(*run.scripts_to_type())
 
 
-def before_any_job(run: RunDir) -> Survey:
+def before_any_job(run: RunDir) -> Snapshot:
     """Of a run that this very command has rendered, about which no scheduler need be asked."""
-    return Survey(History(run), Standings.of(History(run)), [], Ledger())
+    return Snapshot(RunRecords(run), RunStatus.of(RunRecords(run)), [], JobsFile())
 
 
 def cancel_job(run: RunDir, job: Job) -> None:
     run.scheduler.cancel(job.id)
-    ledger = Ledger.load(run)
-    is_in_ledger = any(each.id_in(run).number == job.id.number for each in ledger.jobs)
+    jobs_file = JobsFile.load(run)
+    is_in_ledger = any(each.id_in(run).number == job.id.number for each in jobs_file.jobs)
     if not (is_in_ledger or job.launches):
-        ledger.jobs.append(Queued.now(run, job.script).of(job.id))
-    ledger.cancelled.append(job.id.number)
-    ledger.cancelled_at = time.time()
+        jobs_file.jobs.append(SubmittedJob.now(run, job.script).of(job.id))
+    jobs_file.cancelled.append(job.id.number)
+    jobs_file.cancelled_at = time.time()
     with contextlib.suppress(OSError):  # A full disk must not keep the other jobs alive.
-        ledger.save(run)
+        jobs_file.save(run)
 
 
 class Submission:
@@ -65,7 +65,7 @@ class Submission:
         self.queued: list[str] = []  # The ids of the jobs that it has queued.
         self.cancelled: list[str] = []
 
-    def queue_missing(self, seen: Survey | None = None, read_only: bool = False) -> bool:
+    def queue_missing(self, seen: Snapshot | None = None, read_only: bool = False) -> bool:
         """False if both phases have run already. `seen` saves asking the scheduler again.
 
         Raises Refused if nothing could be queued, and Unfinished if only the write could.
@@ -79,16 +79,16 @@ class Submission:
         with exclusively(run.path / ".submit.lock") as free:
             if not free:
                 raise Unfinished(f"another hpcckpt is submitting {run.path} right now.")
-            if seen is None or seen.ledger != Ledger.load(run):
-                seen = survey(run)
+            if seen is None or seen.jobs_file != JobsFile.load(run):
+                seen = poll(run)
             seen = seen if read_only else self._after_ending_jobs(seen)
-            write, read = seen.standings
+            write, read = seen.status
             if read.done:
                 return False
-            _check_states_are_known(seen.standings)
+            _check_states_are_known(seen.status)
             if not read_only and not read.live:
                 self._tell_of_ignored_variables()
-            if not read_only and must_write_again(seen.history, seen.standings):
+            if not read_only and must_write_again(seen.records, seen.status):
                 self._say("Without --hpc a read must follow its write at once, so both run again.")
                 self._queue_both(read)
             elif write.done or write.live:
@@ -97,17 +97,17 @@ class Submission:
                 self._queue_both(read)
             return True
 
-    def _after_ending_jobs(self, seen: Survey) -> Survey:
+    def _after_ending_jobs(self, seen: Snapshot) -> Snapshot:
         """Waits for jobs that are on their way out: a read that is queued behind one never runs."""
         pauses = list(_PAUSES_WHILE_ENDING)
-        while ending := next((each for each in seen.standings if each.is_ending), None):
+        while ending := next((each for each in seen.status if each.is_ending), None):
             what = f"{ending.phase} job {ending.job_id} is {ending.detail}"
             if not pauses:
                 raise StillEnding(f"nothing was submitted: {what}. Try again when it has ended.")
             if len(pauses) == len(_PAUSES_WHILE_ENDING):
                 self._say(f"The {what}. Waiting for it, up to {sum(pauses)} s.")
             time.sleep(pauses.pop(0))
-            seen = survey(self._run)
+            seen = poll(self._run)
         return seen
 
     def _tell_of_ignored_variables(self) -> None:
@@ -118,16 +118,16 @@ class Submission:
                 "use an option of hpcckpt, or extra_directives or launcher_args in a profile."
             )
 
-    def _queue_both(self, stale_read: Standing) -> None:
+    def _queue_both(self, stale_read: PhaseStatus) -> None:
         run = self._run
-        is_waiting = stale_read.progress in (Progress.QUEUED, Progress.HELD)
+        is_waiting = stale_read.state in (PhaseState.QUEUED, PhaseState.HELD)
         if is_waiting and self._behind and run.scheduler.failure_spreads:
             # Cancelling it would cost the later runs their jobs. It will start, and end at once.
             self._behind = [*self._behind, stale_read.job_id]
         elif stale_read.live and stale_read.job:
             if (
                 stale_read.job.id.name not in run.job_names
-                or stale_read.progress is Progress.RUNNING
+                or stale_read.state is PhaseState.RUNNING
             ):
                 raise Unfinished(
                     f"nothing was submitted: read job {stale_read.job_id} has no write to read. "
@@ -141,12 +141,12 @@ class Submission:
             return
         if not run.plan.site.is_local:
             self._queue_read_after(job_id, write_runs=False)
-        elif (ended := survey(run).standings).write.done and not ended.read.has_started:
+        elif (ended := poll(run).status).write.done and not ended.read.has_started:
             self._queue("read", after=None)
 
-    def _queue_read(self, write: Standing, read: Standing, check: bool) -> None:
+    def _queue_read(self, write: PhaseStatus, read: PhaseStatus, check: bool) -> None:
         if read.live:
-            states = f"the write is {write.progress}, and the read is {read.progress}"
+            states = f"the write is {write.state}, and the read is {read.state}"
             self._say(f"Nothing is missing: {states}.")
         elif write.done:
             if check:
@@ -155,7 +155,7 @@ class Submission:
         elif self._run.plan.site.is_local or not write.job_id:
             raise Unfinished("the write is still running. Submit this run again when it has ended.")
         else:
-            self._queue_read_after(write.job_id, write.progress is Progress.RUNNING)
+            self._queue_read_after(write.job_id, write.state is PhaseState.RUNNING)
 
     def _queue_read_after(self, write_id: str, write_runs: bool) -> None:
         queue, when = self._run.plan.queue, "ended"
@@ -189,27 +189,27 @@ class Submission:
                 run.script(script), run.job_name(script), waits, avoid
             ).number
 
-        ledger, entry = Ledger.load(run), Queued.now(run, script)
-        replace(ledger, jobs=[*ledger.jobs, entry]).save(run)
+        jobs_file, entry = JobsFile.load(run), SubmittedJob.now(run, script)
+        replace(jobs_file, jobs=[*jobs_file.jobs, entry]).save(run)
         try:
             job = run.scheduler.submit(run.script(script), run.job_name(script), waits, avoid)
         except Refused as refusal:
             if not refusal.may_have_queued:
-                ledger.save(run)
+                jobs_file.save(run)
             if not (found := _find_by_name(run, script) if refusal.may_have_queued else None):
                 raise
             job = found
-        ledger.jobs.append(entry.of(job))
-        ledger.cancelled = [each for each in ledger.cancelled if each != job.number]  # Reused.
-        ledger.save(run)
+        jobs_file.jobs.append(entry.of(job))
+        jobs_file.cancelled = [each for each in jobs_file.cancelled if each != job.number]
+        jobs_file.save(run)
         what = "one job for both phases:" if script == "job" else f"the {script} job:"
         self._say(f"Queued {what} {job.number}" + (f", after {after}" if after else ""))
         self.queued.append(job.number)
         return job.number
 
 
-def _check_states_are_known(standings: Standings) -> None:
-    write, read = standings
+def _check_states_are_known(status: RunStatus) -> None:
+    write, read = status
     if write.is_ending:
         raise Unfinished(f"write job {write.job_id} is {write.detail}.")
     # A read that is not listed yet can be cancelled all the same, once its write has failed.
@@ -224,7 +224,7 @@ def _check_states_are_known(standings: Standings) -> None:
 def _find_by_name(run: RunDir, script: Script) -> JobId | None:
     found = [
         job.id
-        for job in survey(run, even_if_complete=True).live_jobs
+        for job in poll(run, even_if_complete=True).live_jobs
         if job.id.name == run.job_name(script)
         and job.state.state is not State.UNKNOWN
         and job.state.reason is not Reason.CANCELLED
@@ -233,7 +233,7 @@ def _find_by_name(run: RunDir, script: Script) -> JobId | None:
 
 
 def _check_checkpoints(run: RunDir) -> None:
-    series = History.of(run).series
+    series = RunRecords.of(run).series
     if run.plan.site.mount or not series:
         return
     folder = folder_to_read(run.plan) if run.plan.source else run.checkpoints

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hpcckpt import text
-from hpcckpt.jobs.ledger import Ledger
+from hpcckpt.jobs.jobs_file import JobsFile
 from hpcckpt.plan.plan import SCRIPTS, Script
-from hpcckpt.records.history import History, Recorded, presumed_ending
 from hpcckpt.records.launch import Ending, Launch
 from hpcckpt.records.metadata import Cause, Status
+from hpcckpt.records.run_records import RecordedLaunch, RunRecords, presumed_ending
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.records.standing import Job
+from hpcckpt.records.status import Job
 from hpcckpt.schedulers.states import JobId, JobState, ListedJob, Listing, Reason, State
 
 LONGEST_LAG = 120.0  # Of a scheduler's answer. Some sites serve theirs from a cache a minute old.
@@ -32,10 +32,10 @@ class _Known:
     launches_before: int = 0
     has_had_its_id_before: bool = False
     precedes_a_write: bool = False  # A write was queued after it, and has not been cancelled.
-    launches: list[Recorded] = field(default_factory=list)
+    launches: list[RecordedLaunch] = field(default_factory=list)
 
     @property
-    def last(self) -> Recorded | None:
+    def last(self) -> RecordedLaunch | None:
         return self.launches[-1] if self.launches else None
 
     @property
@@ -48,12 +48,12 @@ class _Known:
 
 
 class Tracker:
-    """A run's records and its ledger, as they are at one moment."""
+    """A run's records and its jobs_file, as they are at one moment."""
 
     def __init__(self, run: RunDir, asked_about: Sequence[JobId] = ()) -> None:
-        self.run, self.ledger = run, Ledger.load(run)
+        self.run, self.jobs_file = run, JobsFile.load(run)
         self._asked_about = {job.number for job in asked_about}
-        self.history = History.of(run, endings={})
+        self.records = RunRecords.of(run, endings={})
         self._known = self._known_jobs()
 
     @property
@@ -62,23 +62,23 @@ class Tracker:
 
     def _known_jobs(self) -> list[_Known]:
         """Oldest first. Of each script, the last that was queued; and those that matter still."""
-        run, history, queued = self.run, self.history, self.ledger.jobs
+        run, records, queued = self.run, self.records, self.jobs_file.jobs
         jobs = []
         for index, entry in enumerate(queued):
             is_reused = any(earlier.job_id == entry.job_id for earlier in queued[:index])
             later = [each.id_in(run) for each in queued[index + 1 :] if each.script != "read"]
-            is_passed = any(job.number and not self.ledger.was_cancelled(job) for job in later)
+            is_passed = any(job.number and not self.jobs_file.was_cancelled(job) for job in later)
             jobs.append(_Known(entry.id_in(run), entry.script, *entry[2:], is_reused, is_passed))
         latest = list({job.script: job for job in jobs}.values())
-        for each in history.launches:
+        for each in records.launches:
             if each.record.job_id:
                 self._job_of_launch(each, jobs).launches.append(each)
-        needed = [*history.running, history.write, history.read]
+        needed = [*records.running, records.write, records.read]
         jobs.sort(key=lambda job: job.last.launch.number if job.last else job.launches_before + 0.5)
         return [job for job in jobs if job in latest or any(e in needed for e in job.launches)]
 
-    def _job_of_launch(self, recorded: Recorded, jobs: list[_Known]) -> _Known:
-        """It adds one that was queued by hand, or whose id never reached the ledger."""
+    def _job_of_launch(self, recorded: RecordedLaunch, jobs: list[_Known]) -> _Known:
+        """It adds one that was queued by hand, or whose id never reached the jobs_file."""
         launch, record = recorded
         for job in reversed(jobs):
             is_unseen = not job.id.number and job.script in (record.phase, "job")
@@ -168,7 +168,7 @@ class Tracker:
         forgotten = JobState(State.ENDED, detail=f"{title} no longer knows it")
         if self._log_says_out_of_time(known):
             return forgotten._replace(reason=Reason.OUT_OF_TIME)
-        is_cancelled = self.ledger.was_cancelled(known.id)
+        is_cancelled = self.jobs_file.was_cancelled(known.id)
         if self._has_closed_its_record(known) or (is_cancelled and not known.is_at_work):
             return forgotten
         if self.run.path.stat().st_uid != os.getuid():
@@ -210,9 +210,9 @@ class Tracker:
 
     def _is_cancelled(self, job: JobId, state: JobState, listing: Listing) -> bool:
         """One that is queued or running long after it was cancelled has been requeued."""
-        is_long_ago = listing.as_of - self.ledger.cancelled_at >= LONGEST_LAG
+        is_long_ago = listing.as_of - self.jobs_file.cancelled_at >= LONGEST_LAG
         is_back = is_long_ago and state.state in (State.QUEUED, State.RUNNING)
-        return self.ledger.was_cancelled(job) and not is_back
+        return self.jobs_file.was_cancelled(job) and not is_back
 
     def _with_its_cause(self, known: _Known, state: JobState, listing: Listing) -> JobState:
         if state.state is not State.UNKNOWN and self._is_cancelled(known.id, state, listing):
@@ -225,7 +225,7 @@ class Tracker:
         """What the jobs' states add to the records. A job that is killed leaves its record open."""
         job_of = {launch: job for job in jobs for launch in job.launches}
         endings = {}
-        for recorded in self.history.launches:
+        for recorded in self.records.launches:
             launch, record = recorded
             job = job_of.get(launch)
             if job is None or job.state.reason is Reason.CANNOT_ASK:
@@ -236,13 +236,13 @@ class Tracker:
                 endings[launch] = ending
         return endings
 
-    def _ending_of(self, recorded: Recorded, job: Job, listing: Listing) -> Ending | None:
+    def _ending_of(self, recorded: RecordedLaunch, job: Job, listing: Listing) -> Ending | None:
         (launch, record), state = recorded, job.state
         noted, is_last = launch.job_ending(record), launch == job.launches[-1]
         if record.status == "running" and launch.success_mark.exists():
             return presumed_ending(launch, record)  # This node still sees an older record.
         if record.status == "running" and state.may_live:
-            later = [each for each in self.history.launches if each.launch.number > launch.number]
+            later = [each for each in self.records.launches if each.launch.number > launch.number]
             has_begun_again = any(each.began and each.launch in job.launches for each in later)
             is_silent = listing.as_of - launch.changed_at >= LONGEST_LAG
             if not (has_begun_again or (state.state is State.QUEUED and is_silent)):
@@ -261,7 +261,7 @@ class Tracker:
         launch.note_job_ending(record, ending)
         return ending
 
-    def _out_of_time(self, recorded: Recorded, state: JobState) -> Ending:
+    def _out_of_time(self, recorded: RecordedLaunch, state: JobState) -> Ending:
         """The ranks see only a signal, the same as after a cancel."""
         record, limit = recorded.record, state.time_limit or self.run.plan.settings.walltime
         error = f"walltime exceeded ({text.clock(limit)}). Start a new run with a longer --walltime"

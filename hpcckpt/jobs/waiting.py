@@ -4,10 +4,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpcckpt.jobs.poll import Snapshot, poll
 from hpcckpt.jobs.submit import Say, Submission, Unfinished
-from hpcckpt.jobs.survey import Survey, survey
-from hpcckpt.records.history import History
 from hpcckpt.records.next_step import stuck_phase, what_holds_it
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.schedulers.base import Refused
 from hpcckpt.schedulers.states import Reason
@@ -24,9 +24,9 @@ class Watch:
         self._last_seen, self._silent_polls = "", 0
         self._stuck: set[str] = set()
 
-    def has_changed(self, seen: Survey, name: str = "", others: Sequence[Survey] = ()) -> bool:
+    def has_changed(self, seen: Snapshot, name: str = "", others: Sequence[Snapshot] = ()) -> bool:
         """Only `seen` is shown. The `others` are a study's live runs, which are waited for too."""
-        summary = (name and f"{name}: ") + seen.standings.summary
+        summary = (name and f"{name}: ") + seen.status.summary
         has_changed, self._last_seen = summary != self._last_seen, summary
         if has_changed:
             self._say(f"{time.strftime('%H:%M:%S')}  {summary}")
@@ -34,17 +34,17 @@ class Watch:
         self._check_scheduler_answers([seen, *others])
         return has_changed
 
-    def _check_none_is_stuck(self, surveys: Sequence[Survey]) -> None:
-        stuck = [phase for each in surveys if (phase := stuck_phase(each.standings))]
+    def _check_none_is_stuck(self, snapshots: Sequence[Snapshot]) -> None:
+        stuck = [phase for each in snapshots if (phase := stuck_phase(each.status))]
         for phase in stuck:
             if phase.job_id in self._stuck:  # Twice, since it may last only a moment.
                 raise Unfinished(what_holds_it(phase, self._folder))
         self._stuck = {phase.job_id for phase in stuck}
 
-    def _check_scheduler_answers(self, surveys: Sequence[Survey]) -> None:
-        states = [job.state for each in surveys for job in each.live_jobs]
+    def _check_scheduler_answers(self, snapshots: Sequence[Snapshot]) -> None:
+        states = [job.state for each in snapshots for job in each.live_jobs]
         silences = [s.detail for s in states if s.reason in (Reason.NO_ANSWER, Reason.CANNOT_ASK)]
-        running = [launch for each in surveys for launch in each.history.running]
+        running = [launch for each in snapshots for launch in each.records.running]
         is_at_work = any(not each.record.is_overdue for each in running)
         self._silent_polls = self._silent_polls + 1 if silences and not is_at_work else 0
         if self._silent_polls > MOST_FAILED_POLLS:
@@ -53,12 +53,12 @@ class Watch:
             )
 
 
-def until_states_are_known(run: RunDir, say: Say) -> Survey:
+def until_states_are_known(run: RunDir, say: Say) -> Snapshot:
     """Or until a launch is seen at work. Before that, nobody can say what the run lacks."""
     pause, watch = 1.0, Watch(run.path, say)
     while True:
-        seen = survey(run)
-        if seen.history.running or not any(each.in_doubt for each in seen.standings):
+        seen = poll(run)
+        if seen.records.running or not any(each.in_doubt for each in seen.status):
             return seen
         watch.has_changed(seen)
         sleep_until_records_change(run, pause)
@@ -69,8 +69,8 @@ def wait(run: RunDir, say: Say, read_is_queued: bool) -> None:
     """It queues a missing read, but never a second try."""
     pause, refusals, watch = 1.0, 0, Watch(run.path, say)
     while True:
-        seen = survey(run)
-        write, read = seen.standings
+        seen = poll(run)
+        write, read = seen.status
         if write.failed or read.done or (read_is_queued and not write.live and not read.live):
             return
         has_changed = watch.has_changed(seen)
@@ -94,7 +94,7 @@ def sleep_until_records_change(run: RunDir, seconds: float) -> None:
     """Looking at files costs the scheduler nothing."""
 
     def statuses() -> list[str]:
-        return [each.record.status for each in History.of(run).launches]
+        return [each.record.status for each in RunRecords.of(run).launches]
 
     before, deadline = statuses(), time.monotonic() + seconds
     while time.monotonic() < deadline and statuses() == before:

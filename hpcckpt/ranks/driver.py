@@ -28,7 +28,7 @@ from hpcckpt.ranks.recorder import Recorder
 from hpcckpt.ranks.training import TrainingLoop, cpu_of_the_save, no_steps_yet, summarise
 from hpcckpt.ranks.trees import list_together
 from hpcckpt.ranks.world import World
-from hpcckpt.records.folder import CheckpointFolder, folder_to_read
+from hpcckpt.records.checkpoint_folder import CheckpointFolder, folder_to_read
 from hpcckpt.records.metadata import Checkpoint, Kind, TrainingSteps, now
 from hpcckpt.storage.stages import Stage
 from hpcckpt.workload import state, values

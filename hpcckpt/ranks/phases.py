@@ -9,9 +9,9 @@ from pathlib import Path
 from hpcckpt.ranks.driver import Driver, release_memory
 from hpcckpt.ranks.placement import Familiarity
 from hpcckpt.ranks.trees import remove_together
-from hpcckpt.records.folder import CheckpointFolder
-from hpcckpt.records.history import Series
+from hpcckpt.records.checkpoint_folder import CheckpointFolder
 from hpcckpt.records.metadata import Checkpoint, Kind, Rehearsal
+from hpcckpt.records.run_records import Series
 from hpcckpt.workload import state
 from hpcckpt.workload.layout import lay_out
 from hpcckpt.workload.tensors import Tensor

@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from hpcckpt.plan.plan import Phase, Plan
 from hpcckpt.ranks.world import World
-from hpcckpt.records.folder import folder_to_read
+from hpcckpt.records.checkpoint_folder import folder_to_read
 from hpcckpt.records.metadata import Client, Metadata, Node
 from hpcckpt.workload.layout import Layout, source_ranks
 

@@ -14,10 +14,10 @@ from hpcckpt.errors import Failure
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.refusals import lock_problem
 from hpcckpt.plan.space import shortage
-from hpcckpt.records.folder import CheckpointFolder, SourceFolder
-from hpcckpt.records.history import History, Series
+from hpcckpt.records.checkpoint_folder import CheckpointFolder, SourceFolder
 from hpcckpt.records.launch import Launch
 from hpcckpt.records.metadata import Metadata
+from hpcckpt.records.run_records import RunRecords, Series
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import Mount, mount_of
@@ -37,22 +37,22 @@ class Opened(NamedTuple):
     superseded: frozenset[str] = frozenset()  # Earlier series, which the write removes.
 
 
-def open_for_writing(history: History, launch: Launch, folder: CheckpointFolder) -> Opened:
-    plan = history.run.plan
+def open_for_writing(records: RunRecords, launch: Launch, folder: CheckpointFolder) -> Opened:
+    plan = records.run.plan
     mount = check_filesystem(plan, folder)
     folder.claim()
     if problem := lock_problem(plan, folder.path):
         raise Failure(problem)
 
-    resumed = _resumable(history, folder)
+    resumed = _resumable(records, folder)
     series = resumed or Series(launch.name)
-    kept = history.complete_series_names if plan.settings.keep else set()
-    superseded = history.series_names - kept - {series.name}
+    kept = records.complete_series_names if plan.settings.keep else set()
+    superseded = records.series_names - kept - {series.name}
     if not resumed:
         _check_room(plan, folder, superseded)
     return Opened(
         series,
-        fsynced=resumed is not None and history.was_fsynced,
+        fsynced=resumed is not None and records.was_fsynced,
         striping=kind_of(mount).stripe(folder.path, plan.settings.striping),
         superseded=frozenset(superseded),
     )
@@ -73,16 +73,16 @@ def wait_for_the_write(run: RunDir) -> None:
     """Gives the write's last record a bounded time to become visible on this node."""
     started = time.monotonic()
     while True:
-        history = History.of(run)
-        may_be_ending = history.damaged or any(r.record.phase == "write" for r in history.running)
+        records = RunRecords.of(run)
+        may_be_ending = records.damaged or any(r.record.phase == "write" for r in records.running)
         patience = LONGEST_LAG if may_be_ending else _USUAL_LAG
-        if history.complete("write") or time.monotonic() - started > patience:
+        if records.complete("write") or time.monotonic() - started > patience:
             return
         time.sleep(0.5)
 
 
-def open_source(history: History, folder: SourceFolder) -> Opened:
-    plan, series = history.run.plan, history.series
+def open_source(records: RunRecords, folder: SourceFolder) -> Opened:
+    plan, series = records.run.plan, records.series
     assert plan.source and series
     check_filesystem(plan, folder)
     if problem := folder.read_problem(series.name, plan.kept_of(series.last)):
@@ -94,21 +94,23 @@ def launches_of_source(plan: Plan) -> list[Metadata]:
     """Those that handled the checkpoints of the run that is restored, as far as they are known."""
     with contextlib.suppress(Failure, OSError):
         if plan.source and plan.source.run_dir:
-            return [each.record for each in History.of(RunDir.open(plan.source.run_dir)).in_series]
+            return [
+                each.record for each in RunRecords.of(RunDir.open(plan.source.run_dir)).in_series
+            ]
     return []
 
 
-def open_for_reading(history: History, folder: CheckpointFolder) -> Opened:
-    write, series = history.write, history.series
-    if write is None and history.foreign:
-        other_run = history.foreign[-1].record.run_id
+def open_for_reading(records: RunRecords, folder: CheckpointFolder) -> Opened:
+    write, series = records.write, records.series
+    if write is None and records.foreign:
+        other_run = records.foreign[-1].record.run_id
         raise Failure(f"the write record belongs to run {other_run}, not to this one.")
-    if not (series and history.complete("write")):
+    if not (series and records.complete("write")):
         state = f"has status {write.record.status!r}" if write else "has left no readable record"
         raise Failure(f"the write job did not finish (it {state}), so there is nothing to read.")
-    check_filesystem(history.run.plan, folder)
+    check_filesystem(records.run.plan, folder)
     deadline = time.monotonic() + _USUAL_LAG
-    numbers = history.run.plan.kept_of(series.last)
+    numbers = records.run.plan.kept_of(series.last)
     while problem := folder.read_problem(series.name, numbers):
         if not folder.is_ours() or time.monotonic() > deadline:
             raise Failure(
@@ -116,7 +118,7 @@ def open_for_reading(history: History, folder: CheckpointFolder) -> Opened:
                 "folder shared between nodes? Run write.sh again."
             )
         time.sleep(0.5)
-    return Opened(series, history.was_fsynced, write.record.striping if write else "")
+    return Opened(series, records.was_fsynced, write.record.striping if write else "")
 
 
 def check_filesystem(plan: Plan, folder: CheckpointFolder | SourceFolder) -> Mount:
@@ -129,8 +131,8 @@ def check_filesystem(plan: Plan, folder: CheckpointFolder | SourceFolder) -> Mou
     return mount
 
 
-def _resumable(history: History, folder: CheckpointFolder) -> Series | None:
-    write, series = history.write, history.series
+def _resumable(records: RunRecords, folder: CheckpointFolder) -> Series | None:
+    write, series = records.write, records.series
     if not (write and series and write.record.status == "stopped"):
         return None
     was_cleaned = not (folder.path / series.name).exists()

@@ -21,8 +21,8 @@ from hpcckpt.ranks.observer import Observer
 from hpcckpt.ranks.recorder import Recorder
 from hpcckpt.ranks.trees import remove_together
 from hpcckpt.ranks.world import World, unlink_shared_memory
-from hpcckpt.records.folder import CheckpointFolder, SourceFolder, folder_to_read
-from hpcckpt.records.history import History
+from hpcckpt.records.checkpoint_folder import CheckpointFolder, SourceFolder, folder_to_read
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.samples import Eviction
 from hpcckpt.storage.filesystems.kinds import kind_of
@@ -58,18 +58,18 @@ def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
             guard.doing(checking, check_limit)
             if world.rank == 0 and not held.enter_context(exclusively(run.launch_lock)):
                 raise Failure("another launch of this run is at work. Wait for it, or cancel it.")
-            history = History.of(run) if world.rank == 0 else History(run)
+            records = RunRecords.of(run) if world.rank == 0 else RunRecords(run)
             if isinstance(folder, SourceFolder):
-                opened = world.from_first(lambda: series.open_source(history, folder))
+                opened = world.from_first(lambda: series.open_source(records, folder))
             elif phase == "write":
-                opened = world.from_first(lambda: series.open_for_writing(history, launch, folder))
+                opened = world.from_first(lambda: series.open_for_writing(records, launch, folder))
             else:
-                opened = world.from_first(lambda: series.open_for_reading(history, folder))
+                opened = world.from_first(lambda: series.open_for_reading(records, folder))
             mount = _shared_mount(plan, world, folder)
 
             guard.doing("placing the ranks", plan.slow_task_timeout)
             earlier = series.launches_of_source(plan) if world.rank == 0 else []
-            earlier += [each.record for each in history.in_series]
+            earlier += [each.record for each in records.in_series]
             world, familiarity = placement.place(plan, phase, world, earlier)
             guard.rank = world.rank
 

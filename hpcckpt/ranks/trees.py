@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mpi4py import MPI
 
 from hpcckpt.ranks.world import World
-from hpcckpt.records.folder import CheckpointFolder, name_pattern
+from hpcckpt.records.checkpoint_folder import CheckpointFolder, name_pattern
 
 _PARTS_PER_RANK = 4  # Parts differ in size, and several each even that out.
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hpcckpt.errors import InputError
 from hpcckpt.plan.plan import SCRIPTS, Phase, Plan, Script
-from hpcckpt.records.folder import CheckpointFolder
+from hpcckpt.records.checkpoint_folder import CheckpointFolder
 from hpcckpt.records.launch import Launch
 from hpcckpt.records.metadata import Metadata, now
 from hpcckpt.records.stored import DamagedRecord, decode

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcckpt.errors import Failure, InputError
-from hpcckpt.jobs.survey import survey_all
+from hpcckpt.jobs.poll import poll_all
 from hpcckpt.records.study import is_study
 from hpcckpt.results.collect import collect_mlperf
 from hpcckpt.results.document.blocks import Document
@@ -20,7 +20,7 @@ from hpcckpt.results.worded.many_runs import comparison_report, history_report
 from hpcckpt.results.worded.run import report_of
 from hpcckpt.workflows.folders import Folder
 from hpcckpt.workflows.output import Output
-from hpcckpt.workflows.reports import judge_surveyed, output_of
+from hpcckpt.workflows.reports import judge_snapshots, output_of
 
 
 class View(NamedTuple):
@@ -38,7 +38,7 @@ def compare(given: Sequence[Folder | Path], threshold: float | None) -> View:
     """A study stands for all of its runs, and so does a path, which holds MLPerf's results."""
     folders = [each for each in given if isinstance(each, Folder)]
     missing = [problem for folder in folders for problem in folder.lost]
-    own = iter(judge_surveyed(survey_all([r for folder in folders for r in folder.runs]), True))
+    own = iter(judge_snapshots(poll_all([r for folder in folders for r in folder.runs]), True))
     entrants: list[Entrant] = []
     for index, each in enumerate(given):
         if isinstance(each, Path):
@@ -63,7 +63,7 @@ def history(top: Path, threshold: float | None, baselines: Sequence[Folder] = ()
         raise Failure("\n".join([*lost, "Name each of its other runs with a --baseline."]))
     found, unreadable = runs_below(top)
     named = {run.plan.run_id: run for folder in baselines for run in folder.runs}
-    runs = judge_surveyed(survey_all([*found, *named.values()]))
+    runs = judge_snapshots(poll_all([*found, *named.values()]))
     trend = trend_of(runs[: len(found)], unreadable, threshold, runs[len(found) :])
     report = history_report(trend, str(top))
     page = history_page.document(report)

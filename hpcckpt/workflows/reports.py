@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from hpcckpt.jobs.survey import Survey, survey_all
+from hpcckpt.jobs.poll import Snapshot, poll_all
 from hpcckpt.results import collect as collector
 from hpcckpt.results.document.blocks import Document
 from hpcckpt.results.document.html import as_html
@@ -39,10 +39,13 @@ def output_of(report: object, document: Document) -> Output:
     return Output(lambda: as_json(report), lambda: as_text(document), document.exit_code)
 
 
-def judge_surveyed(
-    surveys: Sequence[Survey], look_beside: bool = False, mtbf: int = 0, has_no_jobs: bool = False
+def judge_snapshots(
+    snapshots: Sequence[Snapshot],
+    look_beside: bool = False,
+    mtbf: int = 0,
+    has_no_jobs: bool = False,
 ) -> list[JudgedRun]:
-    seen = [(each.history, each.standings) for each in surveys]
+    seen = [(each.records, each.status) for each in snapshots]
     return collector.collect(seen, look_beside, mtbf, has_no_jobs)
 
 
@@ -53,14 +56,14 @@ def members_of(folder: Folder, runs: Sequence[JudgedRun]) -> Members:
 
 def collect(folder: Folder, mtbf: int = 0, has_no_jobs: bool = False) -> Collected:
     """With `has_no_jobs`, a run that is not finished has failed."""
-    surveys = survey_all(folder.runs)
-    runs = judge_surveyed(surveys, True, mtbf, has_no_jobs)
+    snapshots = poll_all(folder.runs)
+    runs = judge_snapshots(snapshots, True, mtbf, has_no_jobs)
     if not folder.study:
         report = report_of(runs[0])
         return Collected(
             output_of(report, run_page.summary(report)),
             lambda: _files_of(runs[0], report),
-            partial(_export, Exported([("", runs[0])]), surveys),
+            partial(_export, Exported([("", runs[0])]), snapshots),
         )
     study = judge_study(members_of(folder, runs), folder.lost)
     runs = [run for _, run in study.runs]  # With the causes that only the curves show.
@@ -75,14 +78,14 @@ def collect(folder: Folder, mtbf: int = 0, has_no_jobs: bool = False) -> Collect
         return own
 
     exported = Exported(list(zip(folder.names, runs, strict=True)), study.verdict, folder.lost)
-    return Collected(output_of(whole, document), files, partial(_export, exported, surveys))
+    return Collected(output_of(whole, document), files, partial(_export, exported, snapshots))
 
 
-def _export(exported: Exported, surveys: Sequence[Survey], form: Format) -> str:
+def _export(exported: Exported, snapshots: Sequence[Snapshot], form: Format) -> str:
     from hpcckpt.results.exports import junit, nodes_csv, prometheus  # `status` needs none.
 
     if form == "nodes_csv":  # The samples are loaded again, one run at a time.
-        sampled = (measure(each.history, each.standings) for each in surveys)
+        sampled = (measure(each.records, each.status) for each in snapshots)
         return nodes_csv.as_nodes_csv(zip((run for _, run in exported.runs), sampled, strict=True))
     return junit.as_junit(exported) if form == "junit" else prometheus.as_prometheus(exported)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hpcckpt import text
-from hpcckpt.jobs.survey import Survey, survey_all
+from hpcckpt.jobs.poll import Snapshot, poll_all
 from hpcckpt.plan.plan import FORMAT
 from hpcckpt.records.next_step import (
     Action,
@@ -29,17 +29,17 @@ class _Verdict(NamedTuple):
 
 def status(folder: Folder) -> Output:
     """Its exit code is the one that `collect` would give."""
-    surveys = survey_all(folder.runs)
-    whole, verdicts = _verdicts(folder, surveys)
-    runs = [_as_json(*each) for each in zip(surveys, verdicts, strict=True)]
+    snapshots = poll_all(folder.runs)
+    whole, verdicts = _verdicts(folder, snapshots)
+    runs = [_as_json(*each) for each in zip(snapshots, verdicts, strict=True)]
     record: dict[str, object]
     if folder.study:
         for entry, (member, _) in zip(runs, folder.study.runs, strict=True):
             entry["varied"] = member.varied
         record = {"run_dir": str(folder.path), "runs": runs, "verdict": whole.word}
-        lines = _lines_of_study(folder, surveys, verdicts)
+        lines = _lines_of_study(folder, snapshots, verdicts)
     else:
-        record, lines = runs[0], _lines_of_run(surveys[0], whole)
+        record, lines = runs[0], _lines_of_run(snapshots[0], whole)
     return Output(
         lambda: json.dumps({"format": FORMAT, **record}, indent=2) + "\n",
         lambda: "\n".join(lines),
@@ -47,17 +47,17 @@ def status(folder: Folder) -> Output:
     )
 
 
-def _verdicts(folder: Folder, surveys: Sequence[Survey]) -> tuple[_Verdict, list[_Verdict]]:
+def _verdicts(folder: Folder, snapshots: Sequence[Snapshot]) -> tuple[_Verdict, list[_Verdict]]:
     """On the whole folder, and on each of its runs."""
-    has_records = any(h.launches or h.damaged or h.foreign or s.finished for h, s, *_ in surveys)
+    has_records = any(h.launches or h.damaged or h.foreign or s.finished for h, s, *_ in snapshots)
     if not (has_records or folder.lost):
-        return _Verdict(), [_Verdict()] * len(surveys)
+        return _Verdict(), [_Verdict()] * len(snapshots)
     # These are slow to import, and status is typed often while jobs are queued.
     from hpcckpt.results.judged.study import verdict_on_study
     from hpcckpt.results.worded.sentences import outcome_word, verdict_word, words
-    from hpcckpt.workflows.reports import judge_surveyed, members_of
+    from hpcckpt.workflows.reports import judge_snapshots, members_of
 
-    runs = judge_surveyed(surveys)
+    runs = judge_snapshots(snapshots)
     whole = (
         verdict_on_study(members_of(folder, runs), folder.lost) if folder.study else runs[0].verdict
     )
@@ -73,46 +73,46 @@ def _verdicts(folder: Folder, surveys: Sequence[Survey]) -> tuple[_Verdict, list
     return first, others
 
 
-def _as_json(seen: Survey, verdict: _Verdict) -> dict[str, object]:
+def _as_json(seen: Snapshot, verdict: _Verdict) -> dict[str, object]:
     jobs = [
         {
-            "phase": standing.phase,
-            "job_id": standing.job_id,
-            "state": standing.progress,
-            "detail": standing.detail,
-            "log": str(standing.log or ""),
+            "phase": phase_status.phase,
+            "job_id": phase_status.job_id,
+            "state": phase_status.state,
+            "detail": phase_status.detail,
+            "log": str(phase_status.log or ""),
         }
-        for standing in seen.standings
+        for phase_status in seen.status
     ]
-    return {"run_dir": str(seen.history.run.path), "jobs": jobs, "verdict": verdict.word}
+    return {"run_dir": str(seen.records.run.path), "jobs": jobs, "verdict": verdict.word}
 
 
-def _lines_of_run(seen: Survey, verdict: _Verdict) -> list[str]:
-    run, standings = seen.history.run, seen.standings
-    rows = [[s.phase, s.job_id or "-", s.progress, s.detail] for s in standings]
+def _lines_of_run(seen: Snapshot, verdict: _Verdict) -> list[str]:
+    run, status = seen.records.run, seen.status
+    rows = [[s.phase, s.job_id or "-", s.state, s.detail] for s in status]
     lines = [text.table([["phase", "job", "state", ""], *rows])]
-    lines += [f"Log of the {s.phase}: {s.log}" for s in standings if s.log and not s.done]
-    if standings.read.done:
+    lines += [f"Log of the {s.phase}: {s.log}" for s in status if s.log and not s.done]
+    if status.read.done:
         ending = f": {verdict.first_error}" if verdict.first_error else "."
         lines.append(f"{verdict.outcome}{ending}")
-    if standings.finished and (left := _left_on_disk(run)):
+    if status.finished and (left := _left_on_disk(run)):
         lines.append(left)
-    if stuck := stuck_phase(standings):
+    if stuck := stuck_phase(status):
         lines.append(f"The {what_holds_it(stuck, run.path)}")
-    elif command := next_step(seen.history, standings).command:
+    elif command := next_step(seen.records, status).command:
         lines.append(f"Next: {command}")
     return lines
 
 
 def _lines_of_study(
-    folder: Folder, surveys: Sequence[Survey], verdicts: Sequence[_Verdict]
+    folder: Folder, snapshots: Sequence[Snapshot], verdicts: Sequence[_Verdict]
 ) -> list[str]:
     rows = [["run", "write", "read", "outcome", ""]]
-    for name, seen, verdict in zip(folder.names, surveys, verdicts, strict=True):
-        detail = next((each.detail for each in seen.standings if each.detail), "")
-        rows.append([name, *(each.progress for each in seen.standings), verdict.outcome, detail])
+    for name, seen, verdict in zip(folder.names, snapshots, verdicts, strict=True):
+        detail = next((each.detail for each in seen.status if each.detail), "")
+        rows.append([name, *(each.state for each in seen.status), verdict.outcome, detail])
     lines = [text.table(rows), *folder.lost]
-    steps = [next_step(each.history, each.standings) for each in surveys]
+    steps = [next_step(each.records, each.status) for each in snapshots]
     for name, step in zip(folder.names, steps, strict=True):
         if step.action is Action.NEW_RUN:
             instead = step.command and f" In its place: {step.command}"

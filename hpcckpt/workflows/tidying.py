@@ -4,24 +4,24 @@ from collections.abc import Callable
 
 from hpcckpt.errors import Failure
 from hpcckpt.jobs.clean import check_owns_checkpoints, remove_checkpoints
+from hpcckpt.jobs.poll import Snapshot, poll_all
 from hpcckpt.jobs.submit import Say
-from hpcckpt.jobs.survey import Survey, survey_all
-from hpcckpt.records.history import History
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.storage.locks import exclusively
 from hpcckpt.workflows.folders import Folder
 
 
-def for_each_run(folder: Folder, act: Callable[[Survey, Say], None], say: Say) -> int:
+def for_each_run(folder: Folder, act: Callable[[Snapshot, Say], None], say: Say) -> int:
     """Returns the exit code. One run of a study that fails does not stop the others.
 
     The last goes first, so that none starts when the one before it is cancelled.
     """
-    codes, surveys = [], survey_all(folder.runs, even_if_complete=True)
+    codes, snapshots = [], poll_all(folder.runs, even_if_complete=True)
     if not folder.study:
-        act(surveys[0], say)
+        act(snapshots[0], say)
         return 0
-    for name, seen in reversed(list(zip(folder.names, surveys, strict=True))):
+    for name, seen in reversed(list(zip(folder.names, snapshots, strict=True))):
         lines: list[str] = []
         try:
             act(seen, lines.append)
@@ -39,6 +39,6 @@ def clean_after_read(run: RunDir) -> str:
 
     check_owns_checkpoints(run)
     with exclusively(run.launch_lock) as free:
-        if free and read_is_final(History.of(run)):
+        if free and read_is_final(RunRecords.of(run)):
             return remove_checkpoints(run)
     return f"The checkpoints stay in {run.checkpoints.path}, so that the read can be repeated."

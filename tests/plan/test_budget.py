@@ -6,11 +6,11 @@ from hpcckpt.config.sources import gather
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
 from hpcckpt.plan.build import build_plan
-from hpcckpt.records.history import History
 from hpcckpt.records.launch import Ending
 from hpcckpt.records.metadata import Checkpoint
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.records.standing import Standings
+from hpcckpt.records.status import RunStatus
 from hpcckpt.results.judged.statements import too_noisy
 from hpcckpt.results.measured.asked import asked_by
 from hpcckpt.results.measured.records import measure
@@ -94,7 +94,7 @@ def test_the_report_counts_from_the_records_and_tells_of_an_unused_budget(words,
 def test_a_write_that_failed_before_its_first_save_is_still_a_write():
     run = RunDir.open(rendered("--time-budget 1m"))
     run.new_launch("write").close(Ending("failed", "no luck"))
-    [launch] = measure(history := History.of(run), Standings.of(history)).launches
+    [launch] = measure(history := RunRecords.of(run), RunStatus.of(history)).launches
     assert (launch.writes, launch.does) == (0, (True, False))
 
 

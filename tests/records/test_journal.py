@@ -5,8 +5,8 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from hpcckpt.records.history import History
 from hpcckpt.records.launch import Ending
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.samples import NodeSample
 from hpcckpt.records.stored import DamagedRecord
@@ -17,7 +17,7 @@ from tests.synthetic import make_run
 class Running:
     def __init__(self):
         self.run = RunDir.open(make_run("run", "checkpoints=1"))
-        self.step = History.of(self.run).write.record.steps[0]
+        self.step = RunRecords.of(self.run).write.record.steps[0]
         self.launch = self.run.new_launch("write")
         self.record, self.journal = self.launch.load(), self.launch.path / "steps.jsonl"
         self.add(1, 2)

@@ -11,9 +11,9 @@ import pytest
 
 from hpcckpt.errors import Failure
 from hpcckpt.plan import changes
-from hpcckpt.records.history import History
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.records.standing import Standings
+from hpcckpt.records.status import RunStatus
 from hpcckpt.results.collect import collect
 from tests.support import collected, edit_json, hpcckpt, severities
 from tests.synthetic import START, make_run
@@ -164,8 +164,8 @@ def test_damaged_records_never_change_a_valid_result():
     run = make_run("run", "checkpoints=2 size=1GiB hpc=true")
 
     def figures():
-        history = History.of(RunDir.open(run))
-        [judged] = collect([(history, Standings.of(history))])
+        history = RunRecords.of(RunDir.open(run))
+        [judged] = collect([(history, RunStatus.of(history))])
         write, read = judged.variants[0].write, judged.variants[0].read
         return judged.verdict.valid and (write.timings.headline, read.timings.headline, read.cache)
 

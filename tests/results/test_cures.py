@@ -11,10 +11,10 @@ from hypothesis import HealthCheck, Phase, assume, event, given, settings
 from hypothesis import strategies as st
 
 from hpcckpt.errors import InputError
-from hpcckpt.records.history import History
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.samples import Eviction
-from hpcckpt.records.standing import Standings
+from hpcckpt.records.status import RunStatus
 from hpcckpt.results.collect import collect
 from hpcckpt.results.exports.json import as_json
 from hpcckpt.results.worded.run import report_of
@@ -92,8 +92,8 @@ def test_every_cure_plans(words, seconds, cpu, stage, files, has_slow_node, cach
     except InputError:
         assume(False)
     edit_json(run / "invocations/001-write/metadata.json", lambda r: r.update(striping=STRIPING))
-    history = History.of(RunDir.open(run))
-    [judged] = collect([(history, Standings.of(history))])
+    history = RunRecords.of(RunDir.open(run))
+    [judged] = collect([(history, RunStatus.of(history))])
     for cure in cures_in(json.loads(as_json(report_of(judged)))):
         event(cure.split()[0])
         again = hpcckpt("configview --json --config", run / "settings.toml", *shlex.split(cure))

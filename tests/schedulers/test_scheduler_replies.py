@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hpcckpt.commands import Reply
-from hpcckpt.jobs.ledger import Ledger, Queued
+from hpcckpt.jobs.jobs_file import JobsFile, SubmittedJob
 from hpcckpt.records.metadata import Cause
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.schedulers.base import Refused, Waits
@@ -379,7 +379,7 @@ def test_one_call_serves_all_the_jobs_of_a_study(slurm):
 def test_a_ledger_of_an_earlier_release_is_read(slurm):
     write, _ = submitted(slurm)
     Path("run/jobs.json").write_text('{"format": 1, "jobs": [["write", "7"], ["read", "8;home"]]}')
-    assert Ledger.load(RunDir.open("run")).jobs[0] == Queued("write", "7")
+    assert JobsFile.load(RunDir.open("run")).jobs[0] == SubmittedJob("write", "7")
     write.state = "FAILED"
     assert states(1) == ["failed", "held"]
 

@@ -9,7 +9,7 @@ from hpcckpt.config.settings import flag
 from hpcckpt.plan.division import breaches, doubt_about_processes
 from hpcckpt.plan.plan import MAX_GAP, PHASES
 from hpcckpt.records.samples import Eviction
-from hpcckpt.records.standing import Progress
+from hpcckpt.records.status import PhaseState
 from hpcckpt.results.judged.cures import larger_size, without_nodes
 from hpcckpt.results.judged.run import JudgedRun, JudgedVariant
 from hpcckpt.results.judged.server_cache import server_cache_findings
@@ -89,43 +89,43 @@ def absent_chunks(run: JudgedRun) -> Found:
 def failed_phase(run: JudgedRun) -> Found:
     """A launch that failed is an error until its phase has been repeated."""
     measured = run.measured
-    write, read = measured.standings or (None, None)
+    write, read = measured.status or (None, None)
     for index, launch in enumerate(measured.launches):
         if launch.status not in ("failed", "stopped"):
             continue
         is_write, _ = launch.does
-        standing, later = write if is_write else read, measured.launches[index + 1 :]
+        phase_status, later = write if is_write else read, measured.launches[index + 1 :]
         mended = measured.read in later or (is_write and measured.write in later)
         how = launch.status
-        if standing:
-            mended = not standing.failed
-            if standing.progress is Progress.CANCELLED and str(standing.log) == launch.log:
+        if phase_status:
+            mended = not phase_status.failed
+            if phase_status.state is PhaseState.CANCELLED and str(phase_status.log) == launch.log:
                 how = "was cancelled"
         cause = (launch.error or "no cause").rstrip(".")
         words = "{launch} {how}: {cause}. Log: {log}"
         found = Statement(words, launch=launch.name, how=how, cause=cause, log=launch.log)
         yield ("warning" if mended else "error"), found
     # A read that follows a failed write has nothing to add.
-    failed = next((each for each in measured.standings or () if each.failed), None)
+    failed = next((each for each in measured.status or () if each.failed), None)
     if failed and not failed.has_started:
         job = f"{failed.phase} job {failed.job_id}"
         words = "{job}: {state}, {detail}."
-        yield "error", Statement(words, job=job, state=failed.progress, detail=failed.detail)
+        yield "error", Statement(words, job=job, state=failed.state, detail=failed.detail)
 
 
 @check
 def missing_phase(run: JudgedRun) -> Found:
-    measured, standings = run.measured, run.measured.standings or ()
-    if standings:
-        has_failed = any(standing.failed for standing in standings)
+    measured, status = run.measured, run.measured.status or ()
+    if status:
+        has_failed = any(phase_status.failed for phase_status in status)
     else:
         has_failed = bool(measured.launches) and measured.launches[-1].status != "ok"
     if has_failed:
         return  # failed_phase says why.
-    if live := [standing for standing in standings if standing.live]:
+    if live := [phase_status for phase_status in status if phase_status.live]:
         states = " and ".join(
-            f"the {each.phase} job is {'still ' * (each.progress is Progress.RUNNING)}"
-            + (f"{each.progress} ({each.detail})" if each.detail else each.progress)
+            f"the {each.phase} job is {'still ' * (each.state is PhaseState.RUNNING)}"
+            + (f"{each.state} ({each.detail})" if each.detail else each.state)
             for each in live
         )
         advice = "Collect again when the jobs have ended."

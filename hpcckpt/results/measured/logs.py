@@ -5,17 +5,17 @@ import re
 from pathlib import Path
 
 from hpcckpt.masking import OutputMask
-from hpcckpt.records.standing import Standings
+from hpcckpt.records.status import RunStatus
 
 _LOG_LINES, _LOG_BYTES = 20, 2**14
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-def failed_log_tail(standings: Standings, mask: OutputMask) -> list[str]:
+def failed_log_tail(status: RunStatus, mask: OutputMask) -> list[str]:
     """The last lines of the log of the first phase that failed."""
-    for standing in standings:
-        if standing.failed and standing.log:
-            return mask("\n".join(_tail(standing.log))).splitlines()
+    for phase_status in status:
+        if phase_status.failed and phase_status.log:
+            return mask("\n".join(_tail(phase_status.log))).splitlines()
     return []
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcckpt.errors import Failure
-from hpcckpt.records.history import History
 from hpcckpt.records.launch import Launch
 from hpcckpt.records.metadata import Metadata
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.study import STUDY_FILE, is_study
 from hpcckpt.storage.filesystems.kinds import kind_of
 
@@ -26,22 +26,22 @@ class _Activity(NamedTuple):
     spans: list[tuple[float, float]]
 
 
-def find_overlaps(histories: Sequence[History], look_beside: bool) -> list[dict[str, float]]:
+def find_overlaps(runs: Sequence[RunRecords], look_beside: bool) -> list[dict[str, float]]:
     """For each run, the seconds that it shared with others, by their folders.
 
     With `look_beside`, the runs that lie next to these count too.
     """
-    everyones = [each for history in histories for each in _activities(history, every_launch=True)]
+    everyones = [each for records in runs for each in _activities(records, every_launch=True)]
     if look_beside and everyones:
-        folders = {history.run.path for history in histories}
+        folders = {records.run.path for records in runs}
         everyones += _beside(folders, since=min(each.spans[0][0] for each in everyones))
     everyones.sort(key=lambda each: each.spans[0])
     starts = [each.spans[0][0] for each in everyones]
     longest = max((each.spans[-1][1] - each.spans[0][0] for each in everyones), default=0)
     found = []
-    for history in histories:
+    for records in runs:
         seconds: dict[str, float] = {}
-        for activity in _activities(history):
+        for activity in _activities(records):
             start, end = activity.spans[0][0], activity.spans[-1][1]
             for other in everyones[bisect_left(starts, start - longest) : bisect_left(starts, end)]:
                 if common := _seconds_in_common(activity, other):
@@ -50,11 +50,11 @@ def find_overlaps(histories: Sequence[History], look_beside: bool) -> list[dict[
     return found
 
 
-def _activities(history: History, every_launch: bool = False) -> Iterator[_Activity]:
-    counting = [*history.series_writes, *filter(None, [history.read])]
-    for _, record in history.launches if every_launch else counting:
+def _activities(records: RunRecords, every_launch: bool = False) -> Iterator[_Activity]:
+    counting = [*records.series_writes, *filter(None, [records.read])]
+    for _, record in records.launches if every_launch else counting:
         if record.steps:
-            yield _activity(history.run.path, record)
+            yield _activity(records.run.path, record)
 
 
 def _activity(run_dir: Path, record: Metadata) -> _Activity:

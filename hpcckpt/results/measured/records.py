@@ -7,10 +7,10 @@ from datetime import timedelta
 
 from hpcckpt.config.settings_file import SETTINGS_FILE
 from hpcckpt.masking import mask_passwords
-from hpcckpt.records.history import History, Mishap, Recorded
 from hpcckpt.records.metadata import Kind, Metadata
 from hpcckpt.records.next_step import next_step
-from hpcckpt.records.standing import Standings
+from hpcckpt.records.run_records import FailedRestore, RecordedLaunch, RunRecords
+from hpcckpt.records.status import RunStatus
 from hpcckpt.records.stored import DamagedRecord
 from hpcckpt.records.study import is_study
 from hpcckpt.results.measured.asked import shared_command
@@ -22,20 +22,20 @@ from hpcckpt.storage.filesystems.mounts import Mount
 
 
 def measure(
-    history: History, standings: Standings, overlaps: Mapping[str, float] | None = None
+    records: RunRecords, status: RunStatus, overlaps: Mapping[str, float] | None = None
 ) -> MeasuredRun:
-    """`standings` adds what the scheduler says to what the records do."""
-    run, plan, loader = history.run, history.run.plan, _StepLoader(history)
+    """`status` adds what the scheduler says to what the records do."""
+    run, plan, loader = records.run, records.run.plan, _StepLoader(records)
     variants = [loader.variant(index) for index in range(len(plan.variants))]
-    damaged = list(dict.fromkeys(history.damaged + loader.damaged))
-    is_spoiled = bool(damaged or history.foreign) and not history.running
-    summaries = {each.launch: _summary(each) for each in history.launches}
-    write, read = history.complete("write"), history.complete("read")
-    reads = [e for e in history.in_series if e.record.phase == "read" and e.is_complete]
-    started = [each.record for each in history.launches if each.record.versions]
-    machine = _machine(history)
-    on_storage = [history.write.record] if history.write and machine else started
-    next_command = "" if standings.read.done else next_step(history, standings).command
+    damaged = list(dict.fromkeys(records.damaged + loader.damaged))
+    is_spoiled = bool(damaged or records.foreign) and not records.running
+    summaries = {each.launch: _summary(each) for each in records.launches}
+    write, read = records.complete("write"), records.complete("read")
+    reads = [e for e in records.in_series if e.record.phase == "read" and e.is_complete]
+    started = [each.record for each in records.launches if each.record.versions]
+    machine = _machine(records)
+    on_storage = [records.write.record] if records.write and machine else started
+    next_command = "" if status.read.done else next_step(records, status).command
     return MeasuredRun(
         run_dir=str(run.path),
         run_id=plan.run_id,
@@ -45,29 +45,29 @@ def measure(
         read=summaries[read.launch] if read else None,
         earlier_reads=[summaries[each.launch] for each in reads if read and each != read],
         variants=variants,
-        standings=standings,
-        is_finished=standings.finished or is_spoiled,
-        write_loop_seconds=sum(each.record.loop_seconds for each in history.series_writes),
-        hpc=any(each.record.args.get("hpc") is True for each in history.launches),
-        fsync=history.was_fsynced,
+        status=status,
+        is_finished=status.finished or is_spoiled,
+        write_loop_seconds=sum(each.record.loop_seconds for each in records.series_writes),
+        hpc=any(each.record.args.get("hpc") is True for each in records.launches),
+        fsync=records.was_fsynced,
         storage=_storage(on_storage[-1]) if on_storage else None,
         machine=machine,
         direct_above=next((each.direct_above for each in started if each.direct_above), None),
         node_memory_bytes=machine.memory_bytes if machine and (write or read) else 0,
         results_on_same_filesystem=write is not None and write.record.results_on_same_filesystem,
         versions=_versions(started[-1]) if started else {},
-        clients=[client for each in history.launches for client in each.record.clients],
+        clients=[client for each in records.launches for client in each.record.clients],
         overlaps=overlaps or {},
         damaged=damaged,
         foreign=[
             f"{launch.name} belongs to run {record.run_id}, and plan.json to run {plan.run_id}."
-            for launch, record in history.foreign
+            for launch, record in records.foreign
         ],
-        wrong_bytes=list(map(_describe, history.wrong_bytes)),
-        unreadable=list(map(_describe, history.unreadable)),
-        no_invocations={e.launch.name for e in history.launches}
-        - {e.launch.name for e in history.in_series},
-        log_tail=failed_log_tail(standings, plan.mask),
+        wrong_bytes=list(map(_describe, records.wrong_bytes)),
+        unreadable=list(map(_describe, records.unreadable)),
+        no_invocations={e.launch.name for e in records.launches}
+        - {e.launch.name for e in records.in_series},
+        log_tail=failed_log_tail(status, plan.mask),
         next_command=shared_command(next_command),
         has_settings_file=(run.path / SETTINGS_FILE).exists(),
         rendered_at=(run.path / "plan.json").stat().st_mtime,
@@ -79,17 +79,17 @@ def measure(
 class _StepLoader:
     """Loads the steps' samples, and notes what is wrong with them on the way."""
 
-    history: History
+    records: RunRecords
     damaged: list[str] = field(default_factory=list)
 
     def variant(self, index: int) -> Variant:
-        history, plan = self.history, self.history.run.plan
-        write, read = history.complete("write"), history.complete("read")
+        records, plan = self.records, self.records.run.plan
+        write, read = records.complete("write"), records.complete("read")
         written = _stamped_count(write.record, "write") if write else 0
         kept = _stamped_count(read.record, "read") if read else 0
         last = plan.source.last if plan.source else written
         every, newest = range(1, written + 1), range(last - kept + 1, last + 1)
-        writes, reads = history.series_writes, [history.read] if history.read else []
+        writes, reads = records.series_writes, [records.read] if records.read else []
 
         saves = self._timings(writes, "save", index, write, every)
         in_loop, train_step = plan.settings.restore_in_loop, plan.settings.train_step
@@ -106,28 +106,28 @@ class _StepLoader:
 
     def _timings(
         self,
-        launches: list[Recorded],
+        launches: list[RecordedLaunch],
         kind: Kind,
         variant: int,
-        complete: Recorded | None,
+        complete: RecordedLaunch | None,
         numbers: range,
     ) -> Timings:
         """A phase that is `complete` must have one step for each of these checkpoints."""
         timed = [each for recorded in launches for each in self._steps(recorded, kind, variant)]
         found = sorted(each.step.checkpoint for each in timed)
         has_all = 0 < len(found) == len(numbers) and found == list(numbers)
-        if complete and not (has_all or self.damaged or self.history.damaged):
+        if complete and not (has_all or self.damaged or self.records.damaged):
             name = complete.launch.name
             self.damaged.append(f"{name} holds {len(timed)} of {len(numbers)} timings.")
-        is_verified = not self.history.wrong_bytes and all(
-            each.step.verified or self.history.run.plan.reads_anothers_checkpoint for each in timed
+        is_verified = not self.records.wrong_bytes and all(
+            each.step.verified or self.records.run.plan.reads_anothers_checkpoint for each in timed
         )
         rehearsals = (each for recorded in launches for each in recorded.record.rehearsals)
         firsts = (
             each.seconds for each in rehearsals if (each.kind, each.variant) == (kind, variant)
         )
         return Timings(
-            bytes_per_checkpoint=self.history.run.plan.bytes_per_checkpoint,
+            bytes_per_checkpoint=self.records.run.plan.bytes_per_checkpoint,
             seconds=[each.step.seconds for each in timed],
             is_whole=bool(complete) and has_all and (kind == "save" or is_verified),
             timed=timed,
@@ -135,7 +135,7 @@ class _StepLoader:
             mount=launches[-1].record.filesystem if launches else Mount(),
         )
 
-    def _steps(self, recorded: Recorded, kind: Kind, variant: int) -> list[TimedStep]:
+    def _steps(self, recorded: RecordedLaunch, kind: Kind, variant: int) -> list[TimedStep]:
         found, (launch, record) = [], recorded
         for step in record.steps:
             if step.kind != kind or step.variant != variant:
@@ -147,7 +147,7 @@ class _StepLoader:
                 continue
             if len(samples) != len(record.hosts):
                 self.damaged.append(f"the hosts of {launch.name} do not match its steps.")
-            elif step.logical_bytes != self.history.run.plan.bytes_per_checkpoint:
+            elif step.logical_bytes != self.records.run.plan.bytes_per_checkpoint:
                 self.damaged.append(f"plan.json and {launch.name} disagree on the size.")
             else:
                 found.append(TimedStep(step, samples, record.hosts))
@@ -161,8 +161,8 @@ def _stamped_count(record: Metadata, phase: str) -> int:
     return stamped if isinstance(stamped, int) and 0 <= stamped < sys.maxsize else 0
 
 
-def _describe(mishap: Mishap) -> str:
-    return f"checkpoint {mishap.checkpoint.number} in {mishap.launch.name}"
+def _describe(restore: FailedRestore) -> str:
+    return f"checkpoint {restore.checkpoint.number} in {restore.launch.name}"
 
 
 def _versions(record: Metadata) -> dict[str, str]:
@@ -174,9 +174,9 @@ def _storage(record: Metadata) -> Storage:
     return Storage(record.filesystem.type, f"/{export}" * bool(is_remote), record.filesystem.point)
 
 
-def _machine(history: History) -> Machine | None:
-    write, read = (each.record if each else None for each in (history.write, history.read))
-    first = read if history.run.plan.source else write
+def _machine(records: RunRecords) -> Machine | None:
+    write, read = (each.record if each else None for each in (records.write, records.read))
+    first = read if records.run.plan.source else write
     if first is None or not first.hosts:
         return None
     return Machine(
@@ -191,7 +191,7 @@ def _machine(history: History) -> Machine | None:
     )
 
 
-def _summary(recorded: Recorded) -> LaunchSummary:
+def _summary(recorded: RecordedLaunch) -> LaunchSummary:
     launch, record = recorded
     last = record.steps[-1] if record.steps else None
     try:

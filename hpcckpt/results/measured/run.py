@@ -12,7 +12,7 @@ from hpcckpt.engines import ENGINES
 from hpcckpt.engines.spec import EngineSpec
 from hpcckpt.plan.plan import PHASES, Phase, Source
 from hpcckpt.records.metadata import Client, TracedStep
-from hpcckpt.records.standing import Standings
+from hpcckpt.records.status import RunStatus
 from hpcckpt.results.measured.timings import Timings
 from hpcckpt.storage.filesystems.base import DirectAbove, FileSystem
 from hpcckpt.storage.filesystems.kinds import kind_of
@@ -167,7 +167,7 @@ class MeasuredRun:
     read: LaunchSummary | None = None  # The complete read that is bound to it.
     earlier_reads: Sequence[LaunchSummary] = ()  # Complete ones, which that has replaced.
     variants: Sequence[Variant]
-    standings: Standings | None = None
+    status: RunStatus | None = None
     is_finished: bool = True  # Nothing that is queued or running can change its verdict.
 
     write_loop_seconds: float = 0  # What a time budget counts.

@@ -6,7 +6,7 @@ from hpcckpt.config.sources import Request
 from hpcckpt.errors import InputError
 from hpcckpt.plan.plan import Source
 from hpcckpt.plan.source import KeptRun
-from hpcckpt.records.history import History
+from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.study import is_study
 
@@ -23,8 +23,8 @@ def with_kept_run(request: Request) -> Request:
         raise InputError(
             f"--restore-from: {path} wrote nothing. It read {run.plan.settings.restore_from}."
         )
-    history, folder = History.of(run), run.checkpoints
-    write, series = history.complete("write"), history.series
+    records, folder = RunRecords.of(run), run.checkpoints
+    write, series = records.complete("write"), records.series
     if not (write and series):
         raise InputError(
             f"--restore-from: {path} has no complete write. Wait for it, or repeat it."

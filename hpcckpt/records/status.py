@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from hpcckpt import text
 from hpcckpt.plan.plan import PHASES, Phase, Script
-from hpcckpt.records.history import History, Recorded
 from hpcckpt.records.launch import Launch
 from hpcckpt.records.metadata import Cause
+from hpcckpt.records.run_records import RecordedLaunch, RunRecords
 from hpcckpt.schedulers.states import JobId, JobState, Reason, State
 
 
-class Progress(enum.StrEnum):
+class PhaseState(enum.StrEnum):
     NOT_SUBMITTED = "not submitted"
     QUEUED = "queued"
     HELD = "held"
@@ -35,9 +35,9 @@ class Job(NamedTuple):
     launches: tuple[Launch, ...] = ()
 
 
-class Standing(NamedTuple):
+class PhaseStatus(NamedTuple):
     phase: Phase
-    progress: Progress
+    state: PhaseState
     detail: str = ""
     job: Job | None = None  # The one that runs the phase, or last did.
     job_id: str = ""
@@ -56,61 +56,66 @@ class Standing(NamedTuple):
 
     @property
     def done(self) -> bool:
-        return self.progress in (Progress.OK, Progress.NONE)
+        return self.state in (PhaseState.OK, PhaseState.NONE)
 
     @property
     def live(self) -> bool:
-        return self.progress in (Progress.QUEUED, Progress.HELD, Progress.RUNNING, Progress.UNKNOWN)
+        return self.state in (
+            PhaseState.QUEUED,
+            PhaseState.HELD,
+            PhaseState.RUNNING,
+            PhaseState.UNKNOWN,
+        )
 
     @property
     def in_doubt(self) -> bool:
-        return self.progress is Progress.UNKNOWN
+        return self.state is PhaseState.UNKNOWN
 
     @property
     def failed(self) -> bool:
-        return self.progress in (Progress.FAILED, Progress.STOPPED, Progress.CANCELLED)
+        return self.state in (PhaseState.FAILED, PhaseState.STOPPED, PhaseState.CANCELLED)
 
 
-class Standings(NamedTuple):
-    write: Standing
-    read: Standing
+class RunStatus(NamedTuple):
+    write: PhaseStatus
+    read: PhaseStatus
 
     @classmethod
-    def of(cls, history: History, jobs: Sequence[Job] = ()) -> "Standings":
+    def of(cls, records: RunRecords, jobs: Sequence[Job] = ()) -> "RunStatus":
         """`jobs` come oldest first. Without them, the records alone decide."""
-        write, read = (_standing(history, phase, _job_of(history, phase, jobs)) for phase in PHASES)
-        if history.run.plan.source:
-            return cls(Standing("write", Progress.NONE), read)
+        write, read = (_standing(records, phase, _job_of(records, phase, jobs)) for phase in PHASES)
+        if records.run.plan.source:
+            return cls(PhaseStatus("write", PhaseState.NONE), read)
         shares_its_job = read.live and read.job is not None and read.job is write.job
-        if shares_its_job and write.progress is Progress.RUNNING and not write.is_ending:
-            read = read._replace(progress=Progress.HELD, detail="follows the write in the same job")
+        if shares_its_job and write.state is PhaseState.RUNNING and not write.is_ending:
+            read = read._replace(state=PhaseState.HELD, detail="follows the write in the same job")
         return cls(write, read)
 
     @property
     def summary(self) -> str:
         return "; ".join(
-            f"{s.phase} {s.progress}" + (s.detail and f": {s.detail}")
+            f"{s.phase} {s.state}" + (s.detail and f": {s.detail}")
             for s in self
-            if s.progress is not Progress.NONE
+            if s.state is not PhaseState.NONE
         )
 
     @property
     def finished(self) -> bool:
         """Nothing that is queued or running can still make the run valid."""
-        if self.write.live or self.read.progress is Progress.RUNNING:
+        if self.write.live or self.read.state is PhaseState.RUNNING:
             return False
         return self.write.failed or self.read.failed or self.read.done
 
 
-def _job_of(history: History, phase: Phase, jobs: Sequence[Job]) -> Job | None:
+def _job_of(records: RunRecords, phase: Phase, jobs: Sequence[Job]) -> Job | None:
     """The phase's live job; failing that, its last one."""
-    launches = {each.launch for each in history.launches if each.record.phase == phase}
-    running = launches & {each.launch for each in history.running}
-    counting = history.counting(phase)
+    launches = {each.launch for each in records.launches if each.record.phase == phase}
+    running = launches & {each.launch for each in records.running}
+    counting = records.counting(phase)
     own = [job for job in jobs if job.script in (phase, "job") or launches & set(job.launches)]
     at_work = [job for job in own if running & set(job.launches)]
     unstarted = [job for job in own if not launches & set(job.launches)]
-    if history.complete(phase):  # Only a repeat of it is of interest, and only a certain one.
+    if records.complete(phase):  # Only a repeat of it is of interest, and only a certain one.
         repeats = [j for j in unstarted if j.state.state in (State.QUEUED, State.RUNNING)]
         return next(iter(at_work + repeats), None)
     # A job that has run this phase for an earlier write says nothing of the present one.
@@ -120,40 +125,40 @@ def _job_of(history: History, phase: Phase, jobs: Sequence[Job]) -> Job | None:
     return next(iter(at_work + live + own[::-1]), None)
 
 
-def _standing(history: History, phase: Phase, job: Job | None) -> Standing:
-    running = [each for each in history.running if each.record.phase == phase]
-    shown = running[-1] if running else history.counting(phase)
+def _standing(records: RunRecords, phase: Phase, job: Job | None) -> PhaseStatus:
+    running = [each for each in records.running if each.record.phase == phase]
+    shown = running[-1] if running else records.counting(phase)
     record = shown.record if shown else None
     state = job.state if job else JobState(State.ENDED)
     ran_it = bool(job and shown and shown.launch in job.launches)
 
-    progress, detail, cause = Progress.NOT_SUBMITTED, "", None
+    progress, detail, cause = PhaseState.NOT_SUBMITTED, "", None
     is_ending = _is_ending(state, shown if ran_it else None)
     if is_ending:
-        progress = Progress.RUNNING
+        progress = PhaseState.RUNNING
         detail = (
             "cancelled, and still ending" if state.reason is Reason.CANCELLED else "still ending"
         )
     elif record and running:
-        progress, detail = Progress.RUNNING, f"{text.count(len(record.steps), 'step')} done"
+        progress, detail = PhaseState.RUNNING, f"{text.count(len(record.steps), 'step')} done"
         if state.state is State.UNKNOWN:
-            progress, detail = Progress.UNKNOWN, f"{detail}; {state.detail}"
+            progress, detail = PhaseState.UNKNOWN, f"{detail}; {state.detail}"
     elif state.may_live:
         progress, detail = _progress_of(state), state.detail
-    elif history.complete(phase):
-        progress, detail = Progress.OK, _later_failure(history, phase)
+    elif records.complete(phase):
+        progress, detail = PhaseState.OK, _later_failure(records, phase)
     elif state.reason is Reason.CANCELLED:
-        progress = Progress.CANCELLED
+        progress = PhaseState.CANCELLED
         detail = (record.error or "") if record and ran_it else "before it started"
     elif record and record.status in ("failed", "stopped"):
-        progress, detail, cause = Progress(record.status), record.error or "", record.cause
+        progress, detail, cause = PhaseState(record.status), record.error or "", record.cause
     elif job:
-        progress = Progress.FAILED
+        progress = PhaseState.FAILED
         detail = f"the job ended without starting this phase ({state.detail})"
 
-    run = history.run
+    run = records.run
     log = shown.launch.log if shown else run.scheduler_log(run.plan.script_of(phase))
-    return Standing(
+    return PhaseStatus(
         phase,
         progress,
         detail,
@@ -166,14 +171,14 @@ def _standing(history: History, phase: Phase, job: Job | None) -> Standing:
     )
 
 
-def _progress_of(state: JobState) -> Progress:
+def _progress_of(state: JobState) -> PhaseState:
     if state.state is State.QUEUED:
         is_held = state.reason in (Reason.DEPENDENCY, Reason.HELD)
-        return Progress.HELD if is_held else Progress.QUEUED
-    return Progress.UNKNOWN if state.state is State.UNKNOWN else Progress.RUNNING
+        return PhaseState.HELD if is_held else PhaseState.QUEUED
+    return PhaseState.UNKNOWN if state.state is State.UNKNOWN else PhaseState.RUNNING
 
 
-def _is_ending(state: JobState, own: Recorded | None) -> bool:
+def _is_ending(state: JobState, own: RecordedLaunch | None) -> bool:
     """Schedulers call a job running for some seconds after its end has begun."""
     status = own.record.status if own else None
     if status == "ok" or state.state in (State.ENDED, State.UNKNOWN):
@@ -182,9 +187,9 @@ def _is_ending(state: JobState, own: Recorded | None) -> bool:
     return has_failed or state.state is State.ENDING or state.reason is Reason.CANCELLED
 
 
-def _later_failure(history: History, phase: Phase) -> str:
+def _later_failure(records: RunRecords, phase: Phase) -> str:
     """Of a launch that was refused before it began, and so has left the earlier one good."""
-    launch, record = [each for each in history.launches if each.record.phase == phase][-1]
+    launch, record = [each for each in records.launches if each.record.phase == phase][-1]
     if record.status == "ok":
         return ""
     job = f"job {record.job_id}" if record.job_id else "launch"

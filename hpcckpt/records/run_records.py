@@ -16,7 +16,7 @@ from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.stored import DamagedRecord
 
 
-class Recorded(NamedTuple):
+class RecordedLaunch(NamedTuple):
     """A launch, with its record."""
 
     launch: Launch
@@ -54,32 +54,32 @@ class Series(NamedTuple):
         return kept
 
 
-class Mishap(NamedTuple):
+class FailedRestore(NamedTuple):
     launch: Launch
     checkpoint: Checkpoint
 
 
 @dataclass
-class History:
+class RunRecords:
     run: RunDir
-    launches: list[Recorded] = field(default_factory=list)  # Oldest first.
+    launches: list[RecordedLaunch] = field(default_factory=list)  # Oldest first.
     damaged: list[str] = field(default_factory=list)  # Why a launch's record is left out.
-    foreign: list[Recorded] = field(default_factory=list)  # Launches of another run.
+    foreign: list[RecordedLaunch] = field(default_factory=list)  # Launches of another run.
 
     @classmethod
-    def of(cls, run: RunDir, endings: Mapping[Launch, Ending] | None = None) -> "History":
+    def of(cls, run: RunDir, endings: Mapping[Launch, Ending] | None = None) -> "RunRecords":
         """`endings` has all that the scheduler's answer adds to the records.
 
         Without it, what a scheduler has said earlier counts, and so does a launch's time limit.
         """
-        history = cls(run)
+        records = cls(run)
         for launch in run.launches():
             if not launch.is_opened:
                 continue
             try:
                 record = launch.load()
             except DamagedRecord as error:
-                history.damaged.append(str(error))
+                records.damaged.append(str(error))
                 continue
             ending = presumed_ending(launch, record) if endings is None else endings.get(launch)
             if ending and record.status != "ok":
@@ -87,15 +87,17 @@ class History:
             # The file `ending` is not masked, nor is the record of an earlier release.
             record.error = record.error and run.plan.mask(record.error)
             is_ours = record.run_id == run.plan.run_id
-            (history.launches if is_ours else history.foreign).append(Recorded(launch, record))
-        return history
+            (records.launches if is_ours else records.foreign).append(
+                RecordedLaunch(launch, record)
+            )
+        return records
 
     @property
-    def write(self) -> Recorded | None:
+    def write(self) -> RecordedLaunch | None:
         return _newest([each for each in self.launches if each.record.phase == "write"])
 
     @property
-    def read(self) -> Recorded | None:
+    def read(self) -> RecordedLaunch | None:
         write = self.write
         later = self.launches[self.launches.index(write) + 1 :] if write else self.launches
         reads = [each for each in later if each.record.phase == "read"]
@@ -106,27 +108,27 @@ class History:
         source, write = self.run.plan.source, self.write
         return source.series if source else write.record.series if write else ""
 
-    def counting(self, phase: Phase) -> Recorded | None:
+    def counting(self, phase: Phase) -> RecordedLaunch | None:
         return self.write if phase == "write" else self.read
 
-    def complete(self, phase: Phase) -> Recorded | None:
+    def complete(self, phase: Phase) -> RecordedLaunch | None:
         """The launch that counts, if it is complete. A read is so only after a complete write."""
         write, counting = self.write, self.counting(phase)
         is_written = self.run.plan.source or (write and write.is_complete)
         return counting if is_written and counting and counting.is_complete else None
 
     @property
-    def running(self) -> list[Recorded]:
+    def running(self) -> list[RecordedLaunch]:
         return [each for each in self.launches if each.record.status == "running"]
 
     @property
-    def in_series(self) -> list[Recorded]:
+    def in_series(self) -> list[RecordedLaunch]:
         """The launches that have handled the checkpoints of the write that counts."""
         name = self._series_name
         return [each for each in self.launches if each.began and each.record.series == name]
 
     @property
-    def series_writes(self) -> list[Recorded]:
+    def series_writes(self) -> list[RecordedLaunch]:
         return [each for each in self.in_series if each.record.phase == "write"]
 
     @property
@@ -161,25 +163,25 @@ class History:
         return all(record.args.get("fsync") is True for record in saving)
 
     @property
-    def wrong_bytes(self) -> list[Mishap]:
+    def wrong_bytes(self) -> list[FailedRestore]:
         """Restores that gave other bytes than were saved. Nothing clears one."""
         return [
-            Mishap(each.launch, step.subject)
+            FailedRestore(each.launch, step.subject)
             for each in self.launches
             for step in each.record.steps
             if step.verified is False
         ]
 
     @property
-    def unreadable(self) -> list[Mishap]:
+    def unreadable(self) -> list[FailedRestore]:
         """Checkpoints that could not be restored, and that no later launch has read back."""
-        pending: dict[tuple[str, Checkpoint], Mishap] = {}
+        pending: dict[tuple[str, Checkpoint], FailedRestore] = {}
         for launch, record in self.launches:
             for step in record.steps:
                 if step.kind == "restore" and step.verified is not False:
                     pending.pop((record.series, step.subject), None)
             if record.unreadable:
-                pending[record.series, record.unreadable] = Mishap(launch, record.unreadable)
+                pending[record.series, record.unreadable] = FailedRestore(launch, record.unreadable)
         return list(pending.values())
 
 
@@ -189,7 +191,7 @@ def presumed_ending(launch: Launch, record: Metadata) -> Ending | None:
     return launch.job_ending(record) or (OVERDUE if is_overdue else None)
 
 
-def _newest(launches: list[Recorded]) -> Recorded | None:
+def _newest(launches: list[RecordedLaunch]) -> RecordedLaunch | None:
     """The newest that began; failing that, the newest at all, which tells why none did."""
     candidates = [each for each in launches if each.began] or launches
     return candidates[-1] if candidates else None
