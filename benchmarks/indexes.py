@@ -43,7 +43,7 @@ def measure(scratch: Path, rounds: int) -> list[list[str]]:
 
 def _indexes(scratch: Path, writers: int) -> Path:
     folder, length = scratch / f"{writers}-writers", _SHARD_BYTES + CHECKSUM_BYTES
-    places = [ocdbt.Stretch("d/values", n * 2 * _SHARD_BYTES, length) for n in range(len(_NAMES))]
+    places = [ocdbt.Location("d/values", n * 2 * _SHARD_BYTES, length) for n in range(len(_NAMES))]
     for writer in range(writers):
         own = folder / own_folder_name(writer)
         (own / "d").mkdir(parents=True)

@@ -97,7 +97,7 @@ def _sampler_cost(scratch: Path, threads: int) -> float:
     done = threading.Event()
     for _ in range(threads):
         threading.Thread(target=done.wait).start()
-    sampler, start = Sampler([scratch], leads_node=True), time.process_time()
+    sampler, start = Sampler([scratch], is_node_leader=True), time.process_time()
     sampler.start()
     time.sleep(_SAMPLED_SECONDS)
     sampler.stop()

@@ -13,7 +13,7 @@ from benchmarks.patches.backed_memory import touch_and_free
 from hpcckpt.direct.restoring import assemble
 from hpcckpt.engines.engine import RuntimeSetup
 from hpcckpt.engines.jax_common import runtime as jax_runtime
-from hpcckpt.ranks.meeting import find_meeting_point
+from hpcckpt.ranks.rendezvous import find_rendezvous
 from hpcckpt.ranks.world import World
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.storage import page_cache
@@ -21,7 +21,7 @@ from hpcckpt.workload import state
 
 run, phase, world = RunDir.open(sys.argv[1]), sys.argv[2], World(MPI.COMM_WORLD)
 plan, layout = run.plan, run.plan.write
-jax_runtime.start(world, RuntimeSetup(find_meeting_point(world, ""), True, False, 1, "none", ()))
+jax_runtime.start(world, RuntimeSetup(find_rendezvous(world, ""), True, False, 1, "none", ()))
 like = [
     jax.ShapeDtypeStruct(leaf.shape, np.dtype(leaf.dtype), sharding=sharding)
     for leaf, sharding in zip(layout.leaves, jax_runtime.shardings(layout), strict=True)
@@ -49,7 +49,7 @@ with context:
             for file in filter(lambda file: file.is_file(), path.rglob("*")):
                 page_cache.evict(file)
         touch_and_free(2 * layout.rank_bytes)
-        world.start_together()
+        world.spinning_barrier()
         start = time.perf_counter()
         if phase == "write":
             ocp.save_async(path, tree).result()

@@ -9,8 +9,8 @@ import sys
 
 from mpi4py import MPI
 
-from hpcckpt.ranks.guard import Guard
-from hpcckpt.ranks.trees import remove_together
+from hpcckpt.ranks.parallel_files import remove_in_parallel
+from hpcckpt.ranks.watchdog import Watchdog
 from hpcckpt.ranks.world import World
 from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
@@ -20,10 +20,10 @@ from hpcckpt.storage.locks import exclusively
 
 def main(run: RunDir) -> None:
     limit, folder = run.plan.slow_task_timeout, run.checkpoints
-    with Guard("read", None, False, limit) as guard, contextlib.ExitStack() as held:
-        guard.abort_job, guard.rank = MPI.COMM_WORLD.Abort, MPI.COMM_WORLD.rank
-        guard.take_signals()
-        guard.doing("removing the checkpoints", limit)
+    with Watchdog("read", None, False, limit) as watchdog, contextlib.ExitStack() as held:
+        watchdog.abort_job, watchdog.rank = MPI.COMM_WORLD.Abort, MPI.COMM_WORLD.rank
+        watchdog.take_signals()
+        watchdog.begin_task("removing the checkpoints", limit)
         world = World(MPI.COMM_WORLD)
 
         def may_remove() -> bool:
@@ -31,8 +31,8 @@ def main(run: RunDir) -> None:
             is_ours = run.owns_checkpoints and folder.is_ours()
             return is_free and is_ours and read_is_final(RunRecords.of(run))
 
-        if world.from_first(may_remove):
-            remove_together(world, folder, folder.on_disk)
+        if world.run_on_root(may_remove):
+            remove_in_parallel(world, folder, folder.on_disk)
 
 
 if __name__ == "__main__":

@@ -17,11 +17,11 @@ from orbax.checkpoint.experimental.v1._src.loading.loading import (
     _standardize_abstract_checkpointables,
 )
 
-from hpcckpt.direct import seal
+from hpcckpt.direct import file_checksums
 from hpcckpt.direct.context import DirectPyTreeHandler, direct_context
 from hpcckpt.direct.metadata import TREE_METADATA
 from hpcckpt.direct.options import DirectOptions
-from hpcckpt.direct.trees import all_processes
+from hpcckpt.direct.tree_handler import all_processes
 
 
 class DirectCheckpointer:
@@ -135,7 +135,9 @@ def _tree_folder(checkpoint: Path) -> Path | None:
         return None
     for place in ("", "*/"):  # The seal marks a tree of ours that has lost its metadata.
         files = [
-            file for name in (TREE_METADATA, seal.FILE) for file in checkpoint.glob(place + name)
+            file
+            for name in (TREE_METADATA, file_checksums.FILE)
+            for file in checkpoint.glob(place + name)
         ]
         if len(trees := {file.parent for file in files}) == 1:
             return trees.pop()

@@ -14,7 +14,7 @@ from pathlib import Path
 from orbax.checkpoint._src.path import async_path
 from orbax.checkpoint._src.path.atomicity_types import COMMIT_SUCCESS_FILE, TMP_DIR_SUFFIX
 
-from hpcckpt.direct import seal
+from hpcckpt.direct import file_checksums
 from hpcckpt.storage import durable, ocdbt
 from hpcckpt.storage.transfer import in_parallel
 
@@ -48,7 +48,9 @@ def make_durable() -> None:
 
 def _commits_ours(folder: Path) -> bool:
     """An item of a step that is still temporary is left to that step's commit."""
-    has_our_tree = (folder / seal.FILE).exists() or any(folder.glob(f"*/{seal.FILE}"))
+    has_our_tree = (folder / file_checksums.FILE).exists() or any(
+        folder.glob(f"*/{file_checksums.FILE}")
+    )
     return has_our_tree and not folder.parent.name.endswith(TMP_DIR_SUFFIX)
 
 

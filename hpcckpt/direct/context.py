@@ -10,10 +10,10 @@ from orbax.checkpoint import v1
 from orbax.checkpoint.experimental.v1._src.context.context import get_context
 from orbax.checkpoint.experimental.v1._src.handlers.pytree_handler import create_v0_restore_args
 
-from hpcckpt.direct import leaves
+from hpcckpt.direct import type_handlers
+from hpcckpt.direct.fast_restore import restore_tree
 from hpcckpt.direct.options import DirectOptions
-from hpcckpt.direct.shortcut import restore_tree
-from hpcckpt.direct.trees import DirectTrees
+from hpcckpt.direct.tree_handler import DirectTreeHandler
 
 _STOCK = v1.handlers.PyTreeHandler
 
@@ -58,9 +58,9 @@ class DirectPyTreeHandler(v1.handlers.PyTreeHandler):  # type: ignore[misc]
         registry = stock._type_handler_registry
         for of_type in {handler._leaf_handler for _, handler in registry._type_registry}:
             if hasattr(of_type, "_handler_impl"):
-                of_type._handler_impl = leaves.wrapped(of_type._handler_impl, options)
+                of_type._handler_impl = type_handlers.wrapped(of_type._handler_impl, options)
         arrays = registry.get(jax.Array)._leaf_handler._handler_impl
-        self.trees = self._handler_impl = DirectTrees(stock, arrays, options)
+        self.trees = self._handler_impl = DirectTreeHandler(stock, arrays, options)
 
     async def save(self, directory: v1.path.PathAwaitingCreation, checkpointable: object) -> Any:
         if self.trees.save_limit:  # It may write before it returns, which is when v1 would begin.

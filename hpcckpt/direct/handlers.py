@@ -9,9 +9,9 @@ import orbax.checkpoint as ocp
 from orbax.checkpoint._src.serialization import jax_array_handlers
 from orbax.checkpoint._src.serialization.type_handler_registry import GLOBAL_TYPE_HANDLER_REGISTRY
 
-from hpcckpt.direct import leaves
+from hpcckpt.direct import type_handlers
 from hpcckpt.direct.options import DirectOptions
-from hpcckpt.direct.trees import DirectTrees, all_processes
+from hpcckpt.direct.tree_handler import DirectTreeHandler, all_processes
 
 
 def pytree_handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
@@ -21,7 +21,7 @@ def pytree_handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
 
 def pytree_handler_with(own: DirectOptions, **of_orbax: Any) -> ocp.PyTreeCheckpointHandler:
     """The same, for a caller that has arguments for Orbax's handler too."""
-    wrap = functools.cache(lambda stock: leaves.wrapped(stock, own))
+    wrap = functools.cache(lambda stock: type_handlers.wrapped(stock, own))
     registry = copy.copy(GLOBAL_TYPE_HANDLER_REGISTRY)  # With the types that a script has added.
     registry._type_registry = [(takes, wrap(stock)) for takes, stock in registry._type_registry]
     registry._typestr_registry = {n: wrap(stock) for n, stock in registry._typestr_registry.items()}
@@ -33,7 +33,7 @@ def pytree_handler_with(own: DirectOptions, **of_orbax: Any) -> ocp.PyTreeCheckp
         type_handler_registry=registry,
         multiprocessing_options=all_processes(),
     )
-    handler._handler_impl = DirectTrees(handler._handler_impl, registry.get(jax.Array), own)
+    handler._handler_impl = DirectTreeHandler(handler._handler_impl, registry.get(jax.Array), own)
     return handler
 
 

@@ -8,23 +8,23 @@ from typing import Any
 import jax
 from orbax.checkpoint._src.metadata.metadata_manager import MetadataManager
 
-from hpcckpt.direct import catalogue, seal
-from hpcckpt.direct.leaves import is_local
+from hpcckpt.direct import catalogue, file_checksums
 from hpcckpt.direct.stores import check_writers
+from hpcckpt.direct.type_handlers import is_local
 from hpcckpt.storage import ocdbt
 from hpcckpt.storage.stages import BeginStage, Stage
 
 TREE_METADATA = "_METADATA"
 
 
-class SealedMetadata(MetadataManager):  # type: ignore[misc]
+class CheckedMetadataManager(MetadataManager):  # type: ignore[misc]
     def __init__(self, stock: MetadataManager, on_stage: BeginStage) -> None:
         self.__dict__ = dict(vars(stock))
         self._on_stage = on_stage
 
     async def read_metadata_file(self, directory: Path, **options: Any) -> Any:
         if is_local(directory):
-            await asyncio.to_thread(seal.verify, Path(directory))
+            await asyncio.to_thread(file_checksums.verify, Path(directory))
         try:
             return await super().read_metadata_file(directory, **options)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -40,4 +40,4 @@ class SealedMetadata(MetadataManager):  # type: ignore[misc]
         else:
             await super().finalize_async(directory)
         if is_local(directory):
-            await asyncio.to_thread(seal.write, Path(directory))
+            await asyncio.to_thread(file_checksums.write, Path(directory))

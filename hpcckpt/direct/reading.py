@@ -10,11 +10,11 @@ import numpy as np
 
 from hpcckpt.direct.stores import SavedTree
 from hpcckpt.storage import checksums
+from hpcckpt.storage.batches import batched_by_bytes
 from hpcckpt.storage.boxes import Box, cut, extent, overlap, whole, within
-from hpcckpt.storage.chunks import Chunk, Mirror, Task, copying_tasks, mirrors
-from hpcckpt.storage.groups import in_groups
+from hpcckpt.storage.chunks import Chunk, CoalescedRead, Task, coalesce, copying_tasks
 from hpcckpt.storage.memory import JAX_ALIGNMENT, Array, allocate, packed
-from hpcckpt.storage.ocdbt import Stretch
+from hpcckpt.storage.ocdbt import Location
 from hpcckpt.storage.transfer import Transfer
 from hpcckpt.storage.zarr import Trailer, ZarrArray
 
@@ -48,7 +48,7 @@ class Reader:
         path_of = functools.cache(tree.folder.joinpath)
         self._chunks: dict[str, Chunk | bytes] = {}  # The index holds the smallest itself.
         for key, place in tree.locate(lengths, writers).items():
-            if isinstance(place, Stretch):
+            if isinstance(place, Location):
                 array, box = wanted[key]
                 nbytes = block = place.length - (array.trailer or 0)
                 if array.trailer is not Trailer.CHECKSUM:
@@ -84,15 +84,15 @@ class Reader:
     ) -> list[Array]:
         """Into fresh memory, or into the page-aligned bytes that `buffer(a length)` gives."""
         same = [self._chunk_that_is(shard) for shard in shards]
-        areas: list[Mirror | Shard] = [*mirrors(filter(None, same), _ARENA_BYTES)]
+        areas: list[CoalescedRead | Shard] = [*coalesce(filter(None, same), _ARENA_BYTES)]
         areas += [shard for shard, chunk in zip(shards, same, strict=True) if not chunk]
         found: dict[str | Shard, tuple[Array, int]] = {}  # Some memory, and an offset in it.
         tasks: list[Task] = []
-        for arena in in_groups(areas, math.inf if buffer else _ARENA_BYTES):
+        for arena in batched_by_bytes(areas, math.inf if buffer else _ARENA_BYTES):
             offsets, size = packed([area.nbytes for area in arena])
             memory = (buffer or allocate)(size)
             for area, at in zip(arena, offsets, strict=True):
-                if isinstance(area, Mirror):
+                if isinstance(area, CoalescedRead):
                     found |= {c.key: (memory, at + c.offset - area.offset) for c in area.chunks}
                     tasks += area.tasks(memory[at : at + area.nbytes], transfer)
                 else:

@@ -12,12 +12,12 @@ from jax._src.interpreters import pxla
 from jax.sharding import AbstractMesh
 
 from hpcckpt.direct import devices
+from hpcckpt.direct.chunking import PLAIN_DTYPES
 from hpcckpt.direct.options import DirectOptions
-from hpcckpt.direct.pieces import PLAIN_DTYPES
 from hpcckpt.direct.reading import Reader, Shard
 from hpcckpt.direct.stores import SavedTree
+from hpcckpt.storage.batches import batched_by_bytes
 from hpcckpt.storage.boxes import Box, extent, from_slices
-from hpcckpt.storage.groups import in_groups
 from hpcckpt.storage.memory import Array, allocate
 from hpcckpt.storage.transfer import Transfer, in_parallel
 from hpcckpt.storage.zarr import ZarrArray
@@ -162,7 +162,7 @@ class _Ring:
             for shard, holding in wanted.items()
             for box in self._reader.parts(shard, self._buffer_bytes)
         )
-        in_parallel(self._move, in_groups(parts, self._buffer_bytes), _RING_BUFFERS)
+        in_parallel(self._move, batched_by_bytes(parts, self._buffer_bytes), _RING_BUFFERS)
         shards: dict[str, list[jax.Array]] = {name: [] for name in kinds}
         for shard, holding in wanted.items():
             shards[shard.array.name] += [self._uploaded[shard, device] for device in holding]

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from hpcckpt.direct import devices
-from hpcckpt.direct.pieces import Cut
-from hpcckpt.direct.plans import Plan
+from hpcckpt.direct.chunking import OwnChunk
+from hpcckpt.direct.save_plan import SavePlan
 from hpcckpt.direct.stores import OwnStore
+from hpcckpt.storage.batches import batched_by_bytes
 from hpcckpt.storage.boxes import extent, within
-from hpcckpt.storage.groups import in_groups
 from hpcckpt.storage.memory import Array
 from hpcckpt.storage.transfer import Transfer
 
@@ -23,7 +23,7 @@ _NO_MESH = jax.sharding.Mesh(np.empty((), object), ())
 class _Part(NamedTuple):
     key: str
     value: jax.Array
-    cut: Cut
+    cut: OwnChunk
 
     @property
     def nbytes(self) -> int:
@@ -34,14 +34,14 @@ class Save:
     """One save of one process: `write_early` if `must_write_early`, `copy_rest`, `write_rest`."""
 
     def __init__(
-        self, plan: Plan, values: Sequence[jax.Array], store: OwnStore, transfer: Transfer
+        self, plan: SavePlan, values: Sequence[jax.Array], store: OwnStore, transfer: Transfer
     ) -> None:
         self._store, self._transfer = store, transfer
         parts = [_Part(key, values[number], cut) for key, number, cut in plan.parts]
         # As much as the limit allows is kept for the background, and so comes last.
         limit = plan.rules.bytes_in_flight or math.inf
-        self._rest = next(in_groups(reversed(parts), limit), [])[::-1]
-        self._early = list(in_groups(parts[: len(parts) - len(self._rest)], limit / 2))
+        self._rest = next(batched_by_bytes(reversed(parts), limit), [])[::-1]
+        self._early = list(batched_by_bytes(parts[: len(parts) - len(self._rest)], limit / 2))
         self._on_host: dict[str, Array] = {}
 
     @property
@@ -77,7 +77,7 @@ def _to_host(parts: Sequence[_Part]) -> dict[str, Array]:
     return {part.key: np.asarray(copy) for part, copy in zip(parts, copies, strict=True)}
 
 
-def _begin_copy(value: jax.Array, part: Cut) -> jax.Array | Array:
+def _begin_copy(value: jax.Array, part: OwnChunk) -> jax.Array | Array:
     """The part in host memory, or on its way to pinned memory."""
     shard, is_whole = value.addressable_data(part.shard_number), part.box == part.shard_box
     if not part.copied_bytes:

@@ -9,10 +9,10 @@ import tensorstore
 
 from hpcckpt.direct.catalogue import Catalogue
 from hpcckpt.storage import ocdbt
+from hpcckpt.storage.batches import batched_by_bytes
 from hpcckpt.storage.checksums import CHECKSUM_BYTES
-from hpcckpt.storage.groups import in_groups
 from hpcckpt.storage.memory import Array
-from hpcckpt.storage.ocdbt import Stretch, Value
+from hpcckpt.storage.ocdbt import Location, Value
 from hpcckpt.storage.transfer import Transfer, in_parallel
 from hpcckpt.storage.zarr import HEADER_NAMES, ZarrArray, key_prefix
 
@@ -37,13 +37,13 @@ class OwnStore:
         """Their memory is free once it returns."""
         keys, trailer = iter(chunks), CHECKSUM_BYTES if self._checksums else 0
         (self._folder / _VALUES_FILE).parent.mkdir(parents=True, exist_ok=True)
-        for group in in_groups(chunks.values(), self._most_file_bytes):
+        for group in batched_by_bytes(chunks.values(), self._most_file_bytes):
             file = self._file_with_room(sum(chunk.nbytes for chunk in group))
             offsets, self._sizes[file] = transfer.append(
                 self._folder / file, self._sizes.get(file, 0), group, self._checksums
             )
             for chunk, offset in zip(group, offsets, strict=True):
-                self._index[next(keys)] = Stretch(file, offset, chunk.nbytes + trailer)
+                self._index[next(keys)] = Location(file, offset, chunk.nbytes + trailer)
 
     def finish(self, headers: dict[str, bytes], fingerprint: int, transfer: Transfer) -> None:
         """Makes all of it durable."""
@@ -65,7 +65,7 @@ def check_writers(tree: Path, primary: int) -> None:
 
     def fingerprint(process: int) -> int:
         try:
-            return ocdbt.label_of(tree / own_folder_name(process))
+            return ocdbt.tag_of(tree / own_folder_name(process))
         except FileNotFoundError:
             raise ValueError(
                 f"process {process} has written none of its arrays to {tree}. Every process must "
@@ -102,7 +102,7 @@ class SavedTree:
     ) -> dict[str, Value]:
         """Where each chunk is, given the length that it should have, and who wrote some."""
         if not self._is_packed:
-            return {key: Stretch(key, 0, length) for key, length in lengths.items()}
+            return {key: Location(key, 0, length) for key, length in lengths.items()}
         found: dict[str, Value] = {}
         for own in in_parallel(lambda writer: self._look_up_own(writer, writers[writer]), writers):
             found |= own
@@ -110,7 +110,7 @@ class SavedTree:
             found |= ocdbt.look_up(self.folder, missing)
         for key, expected in lengths.items():
             value = found.get(key)
-            length = value.length if isinstance(value, Stretch) else len(value or b"")
+            length = value.length if isinstance(value, Location) else len(value or b"")
             if length != expected:
                 problem = f"chunk {key} holds {length} bytes, not {expected}"
                 raise OSError(errno.EIO, problem, str(self.folder / ocdbt.MANIFEST))

@@ -29,12 +29,12 @@ class Ranks(Protocol):
     local_rank: int
     local_size: int
 
-    def wait_for_all(self) -> None: ...
+    def barrier(self) -> None: ...
 
-    def from_first(self, work: Callable[[], T]) -> T: ...
+    def run_on_root(self, work: Callable[[], T]) -> T: ...
 
 
-class MeetingPoint(NamedTuple):
+class Rendezvous(NamedTuple):
     """A free port on rank 0's node, at an address that every node has been seen to reach."""
 
     host: str
@@ -55,7 +55,7 @@ def listen(host: str, port: int = 0) -> socket.socket:
 class RuntimeSetup(NamedTuple):
     """What a runtime needs to know to start."""
 
-    meeting_point: MeetingPoint
+    rendezvous: Rendezvous
     needs_collectives: bool  # Without them, no rank need connect to any but rank 0.
     on_gpus: bool
     devices_per_rank: int

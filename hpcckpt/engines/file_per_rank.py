@@ -30,7 +30,7 @@ class FilePerRank(Engine[Spec, State]):
 
     def write_draft(self, draft: Path, contents: dict[Entry, Array]) -> Moved:
         """Makes the folder, and fills it. Every rank calls it, with contents or without."""
-        self.ranks.from_first(draft.mkdir)
+        self.ranks.run_on_root(draft.mkdir)
         if not contents:
             return Moved(0)
         return self.write_file(self.file(draft, self.ranks.rank), contents)
@@ -74,7 +74,7 @@ class FilePerRank(Engine[Spec, State]):
         draft = path.with_name(f"{path.name}.incomplete")
         moved = self.write_draft(draft, contents)
         self.begin_stage(Stage.WAIT)
-        self.ranks.wait_for_all()
+        self.ranks.barrier()
         self.begin_stage(Stage.COMMIT)
         if self.ranks.rank == 0:
             durable.fsync(draft)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from hpcckpt.errors import Failure
-from hpcckpt.ranks.guard import Guard
+from hpcckpt.ranks.watchdog import Watchdog
 from hpcckpt.records.launch import Launch
 from hpcckpt.records.rundir import RunDir
 
@@ -38,11 +38,11 @@ def main() -> None:
             os.environ.setdefault(name, value)
     launch = Launch(args.launch) if args.launch else None
     elastic = run.plan.settings.elastic and args.restartable
-    with Guard(args.phase, launch, elastic, run.plan.start_up_timeout) as guard:
-        # Imported under the guard, so that a broken environment is a recorded cause.
+    with Watchdog(args.phase, launch, elastic, run.plan.start_up_timeout) as watchdog:
+        # Imported under the watchdog, so that a broken environment is a recorded cause.
         from hpcckpt.ranks.start import run_phase
 
-        run_phase(run, args.phase, guard)
+        run_phase(run, args.phase, watchdog)
 
 
 main()

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcckpt.ranks.needed import Needed
-from hpcckpt.ranks.placement import Familiarity
+from hpcckpt.ranks.placement import PriorAccess
+from hpcckpt.ranks.read_size import ReadSize
 from hpcckpt.ranks.world import World
 from hpcckpt.records.samples import CacheEvidence, Eviction, Network, sum_if_known
 from hpcckpt.storage import page_cache
@@ -43,18 +43,18 @@ def counts_own_read(traffic: Traffic | None) -> bool:
 
 def can_probe_afterwards(
     filesystem: FileSystem,
-    familiarity: Familiarity,
+    prior: PriorAccess,
     is_direct: bool,
     is_counted: bool,
     sees_pages: bool,
 ) -> bool:
-    if familiarity.wrote or familiarity.read_before or not filesystem.remote:
+    if prior.wrote or prior.read_before or not filesystem.remote:
         return False
     if is_direct and filesystem.direct_bypasses_cache:
         return True
     # What is cached afterwards, less what came over the network, was cached before. A node that
     # took part in the write may have read the files' indexes, which must be evicted.
-    return not familiarity.took_part and (is_counted or not sees_pages)
+    return not prior.took_part and (is_counted or not sees_pages)
 
 
 class NodeCache:
@@ -66,19 +66,19 @@ class NodeCache:
         """`control` is a small file on the same mount, on which the probes are tried."""
         self._world, self._eviction, self.filesystem = world, eviction, filesystem
         self._has_dropped = False
-        tried = _try_probes(control) if world.leads_node else None
-        world.wait_for_all()
-        self._working: _WorkingProbes = world.on_node.bcast(tried)
+        tried = _try_probes(control) if world.is_node_leader else None
+        world.barrier()
+        self._working: _WorkingProbes = world.node_comm.bcast(tried)
 
     def before_restore(
         self,
         list_files: Callable[[], FileRanges],
-        familiarity: Familiarity,
+        prior: PriorAccess,
         is_direct: bool,
         is_counted: bool,
     ) -> Probe | None:
         """Evicts and probes. None where that can wait until after the restore."""
-        facts = (self.filesystem, familiarity, is_direct, is_counted, self._working.pages)
+        facts = (self.filesystem, prior, is_direct, is_counted, self._working.pages)
         if can_probe_afterwards(*facts):
             self._has_dropped = self._drop_all() is Eviction.DROP_CACHES  # It opens no file.
             return None
@@ -104,20 +104,20 @@ class NodeCache:
         """What the node's ranks have fetched since each one's `fetched_so_far` gave `before`."""
         after = self.fetched_so_far()
         own = None if before is None or after is None else after - before
-        return sum_if_known(self._world.on_node.allgather(own))
+        return sum_if_known(self._world.node_comm.allgather(own))
 
     def evidence(
         self,
         probe: Probe,
         probed_first: bool,
-        familiarity: Familiarity,
-        needed: Needed,
+        prior: PriorAccess,
+        needed: ReadSize,
         fetched: int | None,
         traffic: Traffic | None,
     ) -> CacheEvidence:
         """After the restore, since opening a file may itself copy it to the node's disk."""
         own = [self.filesystem.is_on_node_disk(path) for path in probe.share]
-        held = set().union(*self._world.on_node.allgather(set(own)))
+        held = set().union(*self._world.node_comm.allgather(set(own)))
         network = self._network(probe.share, traffic)
         return CacheEvidence(
             probed_bytes=probe.probed_bytes,
@@ -125,24 +125,24 @@ class NodeCache:
             needed_bytes=needed.bytes,
             fetched_bytes=network.bytes if network and network.is_exact else fetched,
             eviction=probe.eviction,
-            wrote=familiarity.wrote,
-            read_before=familiarity.read_before,
+            wrote=prior.wrote,
+            read_before=prior.read_before,
             resident_before_eviction=probe.resident_before_eviction,
             least_bytes=needed.least_bytes,
             probed_first=probed_first,
             resident_after=None if probed_first else probe.resident_bytes,
-            took_part=familiarity.took_part,
+            took_part=prior.took_part,
             dropped_lookups=probe.eviction is Eviction.DROP_CACHES,
             on_node_disk=True if True in held else None if None in held else False,
             network=network,
-            read_nearby=familiarity.read_nearby,
+            read_nearby=prior.read_nearby,
         )
 
     def _network(self, share: FileRanges, traffic: Traffic | None) -> Network | None:
         if traffic is None:
             return None
         own = sum_if_known(self._uncounted(path, share[path], traffic) for path in share)
-        uncounted = sum_if_known(self._world.on_node.allgather(own))
+        uncounted = sum_if_known(self._world.node_comm.allgather(own))
         if uncounted is None:
             return None
         return Network(traffic.fetched_bytes, traffic.is_exact, traffic.read_bytes, uncounted)
@@ -161,17 +161,17 @@ class NodeCache:
         """If that was asked for. Returns the kind of eviction that this node can do."""
         if self._eviction is not Eviction.DROP_CACHES:
             return self._eviction
-        dropped = self._world.on_node.bcast(self._world.leads_node and page_cache.drop_all())
+        dropped = self._world.node_comm.bcast(self._world.is_node_leader and page_cache.drop_all())
         return Eviction.DROP_CACHES if dropped else Eviction.FADVISE
 
     def _share_out(self, own_files: FileRanges) -> FileRanges:
-        node = self._world.on_node
+        node = self._world.node_comm
         return dict(list(union(node.allgather(own_files)).items())[node.rank :: node.size])
 
     def _probe(self, share: FileRanges, eviction: Eviction) -> Probe:
         """Of the whole node, each of whose ranks gives its share of the files."""
         own = [_probe_file(path, ranges, eviction) for path, ranges in share.items()]
-        files = [each for part in self._world.on_node.allgather(own) for each in part]
+        files = [each for part in self._world.node_comm.allgather(own) for each in part]
         resident = sum_if_known(resident for _, resident in files) if self._working.pages else None
         return Probe(share, sum(size for size, _ in files), resident, eviction)
 

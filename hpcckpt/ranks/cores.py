@@ -27,7 +27,7 @@ class CoreTimes(NamedTuple):
 class Cores:
     def __init__(self, world: World) -> None:
         self._own = psutil.Process().cpu_affinity()
-        of_node = set().union(*world.on_node.allgather(set(self._own)))
+        of_node = set().union(*world.node_comm.allgather(set(self._own)))
         # Ranks may share cores, so each counts its even part of the node's.
         self.count = min(len(of_node), _containers_quota()) / world.local_size
 

@@ -20,13 +20,13 @@ from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.variants import Variant
 from hpcckpt.ranks.clock import Clock, Timing
 from hpcckpt.ranks.cores import Cores
-from hpcckpt.ranks.figures import Figures, step_of
-from hpcckpt.ranks.guard import Guard
 from hpcckpt.ranks.observer import Observer
-from hpcckpt.ranks.placement import Familiarity
+from hpcckpt.ranks.parallel_files import list_in_parallel
+from hpcckpt.ranks.placement import PriorAccess
 from hpcckpt.ranks.recorder import Recorder
+from hpcckpt.ranks.step_stats import StepStats, step_of
 from hpcckpt.ranks.training import TrainingLoop, cpu_of_the_save, no_steps_yet, summarise
-from hpcckpt.ranks.trees import list_together
+from hpcckpt.ranks.watchdog import Watchdog
 from hpcckpt.ranks.world import World
 from hpcckpt.records.checkpoint_folder import CheckpointFolder, folder_to_read
 from hpcckpt.records.metadata import Checkpoint, Kind, TrainingSteps, now
@@ -34,7 +34,7 @@ from hpcckpt.storage.stages import Stage
 from hpcckpt.workload import state, values
 from hpcckpt.workload.layout import Layout
 
-_ENGINE_PATIENCE = 30  # So that the guard, whose message says more, gives up first.
+_ENGINE_PATIENCE = 30  # So that the watchdog, whose message says more, gives up first.
 _STEP_PATIENCE = 3  # Times as long as training steps should take.
 _CHECKPOINTS_TRACED = 10
 
@@ -49,7 +49,7 @@ class Driver:
     plan: Plan
     layout: Layout  # Of this launch.
     world: World
-    guard: Guard
+    watchdog: Watchdog
     series: str
     observer: Observer
     recorder: Recorder | None  # Only rank 0 has one.
@@ -82,7 +82,7 @@ class Driver:
 
     def save(self, checkpoint: Checkpoint) -> None:
         engine = self.engines[checkpoint.variant]
-        self._doing("making", checkpoint, leeway=self.observer.patience)
+        self._doing("making", checkpoint, leeway=self.observer.tool_timeout)
         held = engine.prepare_save(
             state.make(engine.written, self.world.rank, self._seed(checkpoint))
         )
@@ -97,10 +97,10 @@ class Driver:
             self._doing("saving", checkpoint)
             start_time = self._start_clock(Stage.COPY)
             timing, moved = self._finish(self._begin(checkpoint, held))
-        self.world.wait_for_all()  # No rank's next task takes CPU or disk from a slower one.
-        self._doing("counting the files of", checkpoint, leeway=self.observer.patience)
+        self.world.barrier()  # No rank's next task takes CPU or disk from a slower one.
+        self._doing("counting the files of", checkpoint, leeway=self.observer.tool_timeout)
         figures = self.observer.after_save(engine, self.path(checkpoint), timing, moved)
-        files, name_patterns = list_together(self.world, self.path(checkpoint))
+        files, name_patterns = list_in_parallel(self.world, self.path(checkpoint))
         if self.world.rank == 0:
             CheckpointFolder(self.plan).list_files(self.path(checkpoint), name_patterns)
         self._record("save", checkpoint, start_time, figures, training=training, files=files)
@@ -121,7 +121,7 @@ class Driver:
             return None
         if work not in self._loops:
             limit = settings.timeout + _STEP_PATIENCE * CALIBRATION_STEPS * settings.train_step
-            self.guard.doing("calibrating the training step", limit)
+            self.watchdog.begin_task("calibrating the training step", limit)
             self._loops[work] = TrainingLoop(self.world, work, settings.train_step)
         return self._loops[work]
 
@@ -152,19 +152,19 @@ class Driver:
         training = summarise(before, through, after, checkpoint.number <= _CHECKPOINTS_TRACED)
         return start_time, _Saved(timing, moved), training
 
-    def restore(self, checkpoint: Checkpoint, familiarity: Familiarity) -> None:
+    def restore(self, checkpoint: Checkpoint, prior: PriorAccess) -> None:
         engine, path = self.engines[checkpoint.variant], self.path(checkpoint)
         self._doing("preparing to restore", checkpoint)
         target = engine.prepare_restore()
-        self._doing("evicting", checkpoint, reads=True, leeway=self.observer.patience)
-        before = self.observer.before_restore(engine, path, familiarity)
+        self._doing("evicting", checkpoint, reads=True, leeway=self.observer.tool_timeout)
+        before = self.observer.before_restore(engine, path, prior)
 
         self._doing("restoring", checkpoint, reads=True)
         start_time = self._start_clock(Stage.TRANSFER)
         restored = engine.restore(path, target)
         timing = self._stop_clock()
-        self.world.wait_for_all()
-        self._doing("probing", checkpoint, reads=True, leeway=self.observer.patience)
+        self.world.barrier()
+        self._doing("probing", checkpoint, reads=True, leeway=self.observer.tool_timeout)
         figures = self.observer.after_restore(engine, before, timing, restored.moved)
 
         self._doing("verifying", checkpoint)
@@ -174,7 +174,7 @@ class Driver:
             return
         rank, seed = self.world.rank, self._seed(checkpoint)
         wrong = state.wrong_leaves(restored.shards, engine.written, engine.reading, rank, seed)
-        self.world.wait_for_all()
+        self.world.barrier()
         first_wrong_rank = self.world.comm.allreduce(rank if wrong else self.world.size, MPI.MIN)
         verified = first_wrong_rank == self.world.size
         self._record("restore", checkpoint, start_time, figures, verified=verified)
@@ -183,13 +183,13 @@ class Driver:
                 f"{path} was restored with wrong bytes in {text.some(wrong)}, on rank {rank} "
                 f"({self.world.node.host}). The files are kept; check the storage."
             )
-        self.world.wait_for_all()
+        self.world.barrier()
 
     def _doing(
         self, verb: str, checkpoint: Checkpoint, reads: bool = False, leeway: float = 0
     ) -> None:
         name = self.plan.variants[checkpoint.variant].name
-        self.guard.doing(
+        self.watchdog.begin_task(
             f"{verb} checkpoint {checkpoint.number} ({name})",
             self.plan.settings.timeout + leeway,
             reading=checkpoint if reads else None,
@@ -202,9 +202,9 @@ class Driver:
         return values.seed_of(run_id, self.series, variant, checkpoint.number)
 
     def _start_clock(self, first_stage: Stage) -> datetime:
-        self.world.wait_for_all()
+        self.world.barrier()
         self._core_times_at_start = self._cores.times()
-        self.world.start_together()
+        self.world.spinning_barrier()
         start_time = now()
         self.clock.start(first_stage)
         return start_time
@@ -219,15 +219,15 @@ class Driver:
         kind: Kind,
         checkpoint: Checkpoint,
         start_time: datetime,
-        own: Figures,
+        own: StepStats,
         **more_fields: object,
     ) -> None:
-        nodes = self.world.by_node(own, Figures.combine)
+        nodes = self.world.gather_by_node(own, StepStats.combine)
         if self.recorder:
             nbytes = self.plan.bytes_per_checkpoint
             step = replace(step_of(kind, checkpoint, start_time, nbytes, nodes), **more_fields)
             self.recorder.add(step, [node.as_sample() for node in nodes])
-        self.world.wait_for_all()
+        self.world.barrier()
 
 
 def release_memory() -> None:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from hpcckpt.engines.engine import AnyEngine, Moved
 from hpcckpt.ranks.cache import NodeCache, Probe, counts_own_read
 from hpcckpt.ranks.clock import Timing
-from hpcckpt.ranks.figures import Figures
-from hpcckpt.ranks.needed import needed_by_node
-from hpcckpt.ranks.placement import Familiarity
+from hpcckpt.ranks.placement import PriorAccess
 from hpcckpt.ranks.progress import Trace, gather
+from hpcckpt.ranks.read_size import read_size_of_node
 from hpcckpt.ranks.sampler import Sampler
+from hpcckpt.ranks.step_stats import StepStats
 from hpcckpt.ranks.targets import survey
 from hpcckpt.ranks.traffic import TrafficMeter
 from hpcckpt.ranks.world import World
@@ -30,7 +30,7 @@ ListFiles = Callable[[], FileRanges]
 
 class BeforeRestore(NamedTuple):
     list_files: ListFiles
-    familiarity: Familiarity
+    prior: PriorAccess
     probe: Probe | None
     fetched_so_far: int | None
 
@@ -58,9 +58,9 @@ class Observer:
         self._meter = TrafficMeter(world, mount)
         self._meter.lap()
         self._sampler = Sampler(
-            [each for each in folders if mount_of(each) == mount], world.leads_node
+            [each for each in folders if mount_of(each) == mount], world.is_node_leader
         )
-        self.patience = 2 * self._filesystem.tool_patience  # What a call may wait for tools.
+        self.tool_timeout = 2 * self._filesystem.tool_timeout  # What a call may wait for tools.
 
     def close(self) -> None:
         self._sampler.stop()
@@ -69,36 +69,34 @@ class Observer:
         self._meter.lap()
         self._follow(engine)
 
-    def after_save(self, engine: AnyEngine, path: Path, timing: Timing, moved: Moved) -> Figures:
+    def after_save(self, engine: AnyEngine, path: Path, timing: Timing, moved: Moved) -> StepStats:
         own = self._with_progress("save", engine, timing, moved)
         # In the write job, the bytes that a rank would read are those that it has written.
         return self._with_targets(own, self._meter.lap(), lambda: engine.ranges_to_read(path))
 
-    def before_restore(
-        self, engine: AnyEngine, path: Path, familiarity: Familiarity
-    ) -> BeforeRestore:
+    def before_restore(self, engine: AnyEngine, path: Path, prior: PriorAccess) -> BeforeRestore:
         if not engine.spec.shares_a_file:
-            familiarity = familiarity._replace(read_nearby=False)
+            prior = prior._replace(read_nearby=False)
         list_files = functools.cache(lambda: engine.ranges_to_read(path))
         is_counted = counts_own_read(self._meter.lap()) and self._shows_in_counters(engine)
         is_direct = engine.reads_directly
-        probe = self._cache.before_restore(list_files, familiarity, is_direct, is_counted)
+        probe = self._cache.before_restore(list_files, prior, is_direct, is_counted)
         if probe:  # What it has fetched is no part of the restore.
             self._meter.lap()
-        self._world.wait_for_all()
+        self._world.barrier()
         self._follow(engine)
-        return BeforeRestore(list_files, familiarity, probe, self._cache.fetched_so_far())
+        return BeforeRestore(list_files, prior, probe, self._cache.fetched_so_far())
 
     def after_restore(
         self, engine: AnyEngine, before: BeforeRestore, timing: Timing, moved: Moved
-    ) -> Figures:
+    ) -> StepStats:
         own = self._with_progress("restore", engine, timing, moved)
         fetched = self._cache.fetched_since(before.fetched_so_far)
         probe = before.probe or self._cache.probe(before.list_files())
         # Only now, so that all that the probe has found in the cache has been counted.
-        traffic, needed = self._meter.lap(), needed_by_node(self._world, engine)
+        traffic, needed = self._meter.lap(), read_size_of_node(self._world, engine)
         evidence = self._cache.evidence(
-            probe, before.probe is not None, before.familiarity, needed, fetched, traffic
+            probe, before.probe is not None, before.prior, needed, fetched, traffic
         )
         return self._with_targets(own._replace(cache=evidence), traffic, before.list_files)
 
@@ -110,13 +108,13 @@ class Observer:
 
     def _with_progress(
         self, kind: Kind, engine: AnyEngine, timing: Timing, moved: Moved
-    ) -> Figures:
+    ) -> StepStats:
         trace = Trace(
             self._sampler.take(), self._first_counters, self._sampler.take_whether_it_saw_waits()
         )
         is_direct = moved.direct_bytes > 0 or (engine.spec.uses_o_direct and not moved.bytes)
         found = gather(self._world, trace, timing.start, timing.seconds, kind, is_direct)
-        return Figures.of_rank(timing, moved)._replace(progress=found)
+        return StepStats.of_rank(timing, moved)._replace(progress=found)
 
     def _shows_in_counters(self, engine: AnyEngine) -> bool:
         """Whether the bytes of files of the size that it writes do."""
@@ -127,7 +125,7 @@ class Observer:
         is_known = bool(self._layout) or not self._filesystem.stripes
         return is_known and uncounted_bytes(self._layout, size) <= _MOST_UNCOUNTED * size
 
-    def _with_targets(self, own: Figures, traffic: Traffic | None, files: ListFiles) -> Figures:
+    def _with_targets(self, own: StepStats, traffic: Traffic | None, files: ListFiles) -> StepStats:
         if not self._filesystem.stripes:
             return own
         used = files() if own.moved.bytes else {}

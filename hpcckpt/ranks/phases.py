@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from hpcckpt.ranks.driver import Driver, release_memory
-from hpcckpt.ranks.placement import Familiarity
-from hpcckpt.ranks.trees import remove_together
+from hpcckpt.ranks.parallel_files import remove_in_parallel
+from hpcckpt.ranks.placement import PriorAccess
 from hpcckpt.records.checkpoint_folder import CheckpointFolder
 from hpcckpt.records.metadata import Checkpoint, Kind, Rehearsal
 from hpcckpt.records.run_records import Series
@@ -34,7 +34,7 @@ def write(driver: Driver, series: Series) -> None:
             has_saved = True
         # A launch that stopped between a save and its restore has left the restore to this one.
         if settings.restore_in_loop and checkpoint not in series.restored_in_loop:
-            driver.restore(checkpoint, Familiarity(wrote=True, read_before=not must_save))
+            driver.restore(checkpoint, PriorAccess(wrote=True, read_before=not must_save))
             release_memory()
         outdated = checkpoint.number - plan.most_kept
         if must_save and outdated > 0:
@@ -48,18 +48,18 @@ def _rounds(driver: Driver, series: Series) -> Iterator[int]:
     deadline = time.monotonic() + settings.time_budget - series.seconds
     for number in itertools.islice(itertools.count(1), settings.checkpoints or None):
         may_stop = settings.time_budget and number > begun
-        if may_stop and driver.world.from_first(lambda: time.monotonic() >= deadline):
+        if may_stop and driver.world.run_on_root(lambda: time.monotonic() >= deadline):
             return
         yield number
 
 
-def read(driver: Driver, series: Series, familiarity: Familiarity) -> None:
+def read(driver: Driver, series: Series, prior: PriorAccess) -> None:
     _rehearse_restores(driver)
     read_so_far: set[Path] = set()  # Under --restore-from, several steps may read the same files.
     for checkpoint in _interleaved(driver, driver.plan.kept_of(series.last)):
         path = driver.path(checkpoint)
-        is_repeat = familiarity.read_before or path in read_so_far
-        driver.restore(checkpoint, familiarity._replace(read_before=is_repeat))
+        is_repeat = prior.read_before or path in read_so_far
+        driver.restore(checkpoint, prior._replace(read_before=is_repeat))
         read_so_far.add(path)
         release_memory()
     _note_device_memory(driver)
@@ -67,7 +67,7 @@ def read(driver: Driver, series: Series, familiarity: Familiarity) -> None:
 
 def _note_device_memory(driver: Driver) -> None:
     own = max(engine.peak_device_memory() or 0 for engine in driver.engines)
-    of_nodes = driver.world.by_node(own, max)
+    of_nodes = driver.world.gather_by_node(own, max)
     if driver.recorder:
         driver.recorder.note_device_memory(max(of_nodes) or None)
 
@@ -83,13 +83,17 @@ def _interleaved(driver: Driver, numbers: Iterable[int]) -> Iterator[Checkpoint]
 def _pause(driver: Driver) -> None:
     settings = driver.plan.settings
     if settings.per_step_interval:
-        driver.guard.doing("pausing", settings.per_step_interval + settings.timeout)
-        driver.world.from_first(lambda: time.sleep(settings.per_step_interval))
+        driver.watchdog.begin_task("pausing", settings.per_step_interval + settings.timeout)
+        driver.world.run_on_root(lambda: time.sleep(settings.per_step_interval))
 
 
 def _delete(driver: Driver, checkpoint: Checkpoint) -> None:
-    driver.guard.doing(f"deleting checkpoint {checkpoint.number}", driver.plan.slow_task_timeout)
-    remove_together(driver.world, CheckpointFolder(driver.plan), lambda: [driver.path(checkpoint)])
+    driver.watchdog.begin_task(
+        f"deleting checkpoint {checkpoint.number}", driver.plan.slow_task_timeout
+    )
+    remove_in_parallel(
+        driver.world, CheckpointFolder(driver.plan), lambda: [driver.path(checkpoint)]
+    )
 
 
 def _warm_up(driver: Driver) -> None:
@@ -102,7 +106,7 @@ def _warm_up(driver: Driver) -> None:
     mesh = (settings.devices_per_rank, settings.replicas, settings.tensor_parallel)
     tiny = lay_out([Tensor("warm_up", (1024,))], settings.nodes, settings.ranks_per_node, *mesh)
     for index, variant in enumerate(plan.variants):
-        driver.guard.doing(f"warming up {variant.name}", settings.timeout)
+        driver.watchdog.begin_task(f"warming up {variant.name}", settings.timeout)
         checkpoint = Checkpoint(index, _WARM_UP)
         is_full = plan.rehearses(variant)
         engine = driver.engines[index] if is_full else driver.new_engine(variant, tiny, tiny)
@@ -111,7 +115,7 @@ def _warm_up(driver: Driver) -> None:
             engine.begin_save(driver.path(checkpoint), held).wait()
         del held
         release_memory()
-        world.wait_for_all()
+        world.barrier()
         if not is_full:
             _delete(driver, checkpoint)
     if settings.restore_in_loop:
@@ -122,9 +126,9 @@ def _rehearse_restores(driver: Driver) -> None:
     for index, variant in enumerate(driver.plan.variants):
         if not driver.plan.rehearses(variant):
             continue
-        driver.guard.doing(f"warming up {variant.name}", driver.plan.settings.timeout)
+        driver.watchdog.begin_task(f"warming up {variant.name}", driver.plan.settings.timeout)
         engine, path = driver.engines[index], driver.path(Checkpoint(index, _WARM_UP))
-        if driver.world.from_first(path.exists):  # The write of an earlier release may leave none.
+        if driver.world.run_on_root(path.exists):  # The write of an earlier release may leave none.
             target = engine.prepare_restore()
             with _rehearsal(driver, "restore", index):
                 restored = engine.restore(path, target)
@@ -135,11 +139,11 @@ def _rehearse_restores(driver: Driver) -> None:
 @contextlib.contextmanager
 def _rehearsal(driver: Driver, kind: Kind, variant: int) -> Iterator[None]:
     """Records the slowest rank's seconds, apart from the steps."""
-    driver.world.start_together()
+    driver.world.spinning_barrier()
     start = time.perf_counter()
     yield
     own = time.perf_counter() - start
-    driver.world.wait_for_all()
-    of_nodes = driver.world.by_node(own, max)
+    driver.world.barrier()
+    of_nodes = driver.world.gather_by_node(own, max)
     if driver.recorder:
         driver.recorder.add_rehearsal(Rehearsal(kind=kind, variant=variant, seconds=max(of_nodes)))

@@ -16,7 +16,7 @@ from hpcckpt.records.metadata import Client, Metadata, Node
 from hpcckpt.workload.layout import Layout, source_ranks
 
 
-class Familiarity(NamedTuple):
+class PriorAccess(NamedTuple):
     """What this node did before with the data that it is about to read."""
 
     wrote: bool
@@ -41,27 +41,27 @@ class _Choices(NamedTuple):
 
 def clients(plan: Plan, world: World) -> list[Client]:
     """On rank 0, every node with its mount of the checkpoint folder; elsewhere, nothing."""
-    device = folder_to_read(plan).path.stat().st_dev if world.leads_node else None
-    return world.by_node(Client(world.node, device), lambda of_ranks: of_ranks[0])
+    device = folder_to_read(plan).path.stat().st_dev if world.is_node_leader else None
+    return world.gather_by_node(Client(world.node, device), lambda of_ranks: of_ranks[0])
 
 
 def place(
     plan: Plan, phase: Phase, world: World, earlier: Sequence[Metadata]
-) -> tuple[World, Familiarity]:
+) -> tuple[World, PriorAccess]:
     """Numbers each node's ranks in a row, however the launcher dealt them out.
 
     `earlier`, the launches that have handled these checkpoints, is rank 0's.
     """
     nodes = clients(plan, world)
     if phase == "write" or plan.reads_anothers_checkpoint:
-        first_ranks = world.from_first(lambda: _first_ranks(nodes))
-        has_read = world.from_first(
+        first_ranks = world.run_on_root(lambda: _first_ranks(nodes))
+        has_read = world.run_on_root(
             lambda: [any(roles) for roles in _earlier_roles(nodes, earlier)]
         )
-        familiarity = Familiarity(phase == "write", phase == "read" and has_read[world.node_index])
-        return world.renumbered(first_ranks[world.node_index]), familiarity
-    own = world.from_first(lambda: _choices(nodes, earlier))[world.node_index]
-    under_rotation = [_familiarity(plan, world, own.roles, first) for first in own.first_ranks]
+        prior = PriorAccess(phase == "write", phase == "read" and has_read[world.node_index])
+        return world.renumbered(first_ranks[world.node_index]), prior
+    own = world.run_on_root(lambda: _choices(nodes, earlier))[world.node_index]
+    under_rotation = [_prior_access(plan, world, own.roles, first) for first in own.first_ranks]
     familiar_ranks = np.array([each.wrote or each.read_before for each in under_rotation], np.int64)
     world.comm.Allreduce(MPI.IN_PLACE, familiar_ranks)
     best = int(familiar_ranks.argmin())
@@ -112,7 +112,7 @@ def _without_scalars(layout: Layout) -> Layout:
     return msgspec.structs.replace(layout, leaves=arrays or layout.leaves)
 
 
-def _familiarity(plan: Plan, world: World, roles: list[_Role], first_rank: int) -> Familiarity:
+def _prior_access(plan: Plan, world: World, roles: list[_Role], first_rank: int) -> PriorAccess:
     """Judged by whole files or parts of the writing ranks, which errs toward "handled before"."""
     shared = any(spec.replicas_share_writing for spec in plan.specs)
     layouts = {"write": _without_scalars(plan.write), "read": _without_scalars(plan.read)}
@@ -126,11 +126,11 @@ def _familiarity(plan: Plan, world: World, roles: list[_Role], first_rank: int) 
             ranks = range(role.ranks.start, min(role.ranks.stop, layouts[role.phase].ranks))
             for rank in ranks[world.local_rank :: world.local_size]:
                 read |= source_ranks(layouts["write"], layouts[role.phase], rank, shared)
-    read = set().union(*world.on_node.allgather(read))
+    read = set().union(*world.node_comm.allgather(read))
     own_rank = first_rank + world.local_rank
     needed = source_ranks(layouts["write"], layouts["read"], own_rank, shared) if roles else set()
-    of_ranks = world.on_node.allgather(Familiarity(bool(needed & written), bool(needed & read)))
-    return Familiarity(
+    of_ranks = world.node_comm.allgather(PriorAccess(bool(needed & written), bool(needed & read)))
+    return PriorAccess(
         wrote=any(each.wrote for each in of_ranks),
         read_before=any(each.read_before for each in of_ranks),
         took_part=bool(roles or plan.source),  # Other runs may have read a source.

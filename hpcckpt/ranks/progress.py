@@ -48,7 +48,7 @@ def gather(
     points = min(_MOST_POINTS, int(seconds / TICK))
     # The bytes at each point, then whether any node lacked the engine's counts, or is blind.
     sums, waits = np.zeros(points + 2), []
-    if traces := world.on_node.gather(own):
+    if traces := world.node_comm.gather(own):
         node = node_progress(traces, start, seconds, kind, is_direct)
         is_blind = not all(trace.saw_waits for trace in traces)
         sums[:points] = np.interp(np.linspace(0, seconds, points + 1)[1:], node.times, node.moved)

@@ -14,7 +14,7 @@ from hpcckpt.engines import ENGINES
 from hpcckpt.errors import Failure
 from hpcckpt.plan.plan import Plan
 from hpcckpt.ranks.cores import describe_cpu
-from hpcckpt.ranks.series import Opened
+from hpcckpt.ranks.folder_checks import OpenedSeries
 from hpcckpt.records.launch import Ending, Launch
 from hpcckpt.records.metadata import Client, Rehearsal, Step, now
 from hpcckpt.records.samples import NodeSample
@@ -30,7 +30,7 @@ class Recorder:
         self._all_fsynced = True
         self._last = 0  # The number of the series' newest checkpoint.
 
-    def begin(self, opened: Opened, clients: list[Client], mount: Mount) -> None:
+    def begin(self, opened: OpenedSeries, clients: list[Client], mount: Mount) -> None:
         """Comes before the first byte moves, so that even a killed read counts as one."""
         plan, record = self._plan, self._record
         record.args = plan.shared_settings | plan.stamped_args(record.phase)

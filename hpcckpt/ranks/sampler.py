@@ -41,9 +41,9 @@ class Sample(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, folders: Sequence[Path], leads_node: bool) -> None:
+    def __init__(self, folders: Sequence[Path], is_node_leader: bool) -> None:
         self.count_of_engine: Callable[[], int] = lambda: 0
-        self._calls, self._leads_node = BlockedCalls(folders), leads_node
+        self._calls, self._leads_node = BlockedCalls(folders), is_node_leader
         self._samples: list[Sample] = []
         self._was_suspended = False
         self._lock, self._stopping = threading.Lock(), threading.Event()

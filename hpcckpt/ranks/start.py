@@ -13,13 +13,13 @@ from hpcckpt import text
 from hpcckpt.engines.engine import RuntimeSetup, engine_class
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.plan.plan import Phase, Plan
-from hpcckpt.ranks import phases, placement, series
+from hpcckpt.ranks import folder_checks, phases, placement
 from hpcckpt.ranks.driver import Driver
-from hpcckpt.ranks.guard import Guard
-from hpcckpt.ranks.meeting import find_meeting_point
 from hpcckpt.ranks.observer import Observer
+from hpcckpt.ranks.parallel_files import remove_in_parallel
 from hpcckpt.ranks.recorder import Recorder
-from hpcckpt.ranks.trees import remove_together
+from hpcckpt.ranks.rendezvous import find_rendezvous
+from hpcckpt.ranks.watchdog import Watchdog
 from hpcckpt.ranks.world import World, unlink_shared_memory
 from hpcckpt.records.checkpoint_folder import CheckpointFolder, SourceFolder, folder_to_read
 from hpcckpt.records.run_records import RunRecords
@@ -36,85 +36,89 @@ _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 Seconds = dict[str, float]
 
 
-def run_phase(run: RunDir, phase: Phase, guard: Guard) -> None:
+def run_phase(run: RunDir, phase: Phase, watchdog: Watchdog) -> None:
     plan, layout = run.plan, run.plan.layout(phase)
     if phase not in plan.phases:
         raise InputError(f"this run has no {phase} phase.")
-    world = _join_world(plan, phase, guard, run)
-    launch = guard.launch
+    world = _join_world(plan, phase, watchdog, run)
+    launch = watchdog.launch
     assert launch is not None
-    start_up = {"python_and_mpi": time.monotonic() - guard.started}
+    start_up = {"python_and_mpi": time.monotonic() - watchdog.started}
     folder = folder_to_read(plan)
     check_limit = plan.settings.timeout + _MARK_WAIT
 
     with contextlib.ExitStack() as held:
         with _timed(start_up, "checks"):
             if phase == "read" and not plan.source:
-                guard.doing("waiting for the write's record", series.LONGEST_LAG + check_limit)
-                world.from_first(lambda: series.wait_for_the_write(run))
+                watchdog.begin_task(
+                    "waiting for the write's record", folder_checks.LONGEST_LAG + check_limit
+                )
+                world.run_on_root(lambda: folder_checks.wait_for_the_write(run))
             checking = f"checking the checkpoint folder {folder.path.parent}"
-            guard.doing(checking, check_limit)
-            check_limit += _TOOL_CALLS * kind_of(mount_of(folder.path)).tool_patience
-            guard.doing(checking, check_limit)
+            watchdog.begin_task(checking, check_limit)
+            check_limit += _TOOL_CALLS * kind_of(mount_of(folder.path)).tool_timeout
+            watchdog.begin_task(checking, check_limit)
             if world.rank == 0 and not held.enter_context(exclusively(run.launch_lock)):
                 raise Failure("another launch of this run is at work. Wait for it, or cancel it.")
             records = RunRecords.of(run) if world.rank == 0 else RunRecords(run)
             if isinstance(folder, SourceFolder):
-                opened = world.from_first(lambda: series.open_source(records, folder))
+                opened = world.run_on_root(lambda: folder_checks.open_source(records, folder))
             elif phase == "write":
-                opened = world.from_first(lambda: series.open_for_writing(records, launch, folder))
+                opened = world.run_on_root(
+                    lambda: folder_checks.open_for_writing(records, launch, folder)
+                )
             else:
-                opened = world.from_first(lambda: series.open_for_reading(records, folder))
+                opened = world.run_on_root(lambda: folder_checks.open_for_reading(records, folder))
             mount = _shared_mount(plan, world, folder)
 
-            guard.doing("placing the ranks", plan.slow_task_timeout)
-            earlier = series.launches_of_source(plan) if world.rank == 0 else []
+            watchdog.begin_task("placing the ranks", plan.slow_task_timeout)
+            earlier = folder_checks.launches_of_source(plan) if world.rank == 0 else []
             earlier += [each.record for each in records.in_series]
-            world, familiarity = placement.place(plan, phase, world, earlier)
-            guard.rank = world.rank
+            world, prior = placement.place(plan, phase, world, earlier)
+            watchdog.rank = world.rank
 
         clients = placement.clients(plan, world)
         recorder = Recorder(plan, launch) if world.rank == 0 else None
         if recorder:
             recorder.begin(opened, clients, mount)
         if phase == "write":
-            _prepare_folder(plan, world, guard, CheckpointFolder(plan), opened)
+            _prepare_folder(plan, world, watchdog, CheckpointFolder(plan), opened)
 
-        guard.doing("starting the engines", plan.start_up_timeout)
+        watchdog.begin_task("starting the engines", plan.start_up_timeout)
         gc.disable()  # Collections would take a quarter of the time of the imports.
         device = _start_engines(plan, phase, world, start_up)
-        guard.take_signals()
-        guard.doing(f"trying the cache probes in {folder.path.parent}", check_limit)
+        watchdog.take_signals()
+        watchdog.begin_task(f"trying the cache probes in {folder.path.parent}", check_limit)
         eviction = Eviction(plan.settings.evict)
         observer = Observer(world, [folder.path, run.path], folder.mark, eviction, opened.striping)
         held.callback(observer.close)
-        of_nodes = world.by_node(start_up, _slowest)
+        of_nodes = world.gather_by_node(start_up, _slowest)
         if recorder:
             recorder.started(device, _slowest(of_nodes))
 
         gc.freeze()  # Later collections then skip everything that the imports made.
         gc.enable()
-        guard.doing("setting up the engines", plan.start_up_timeout)
-        driver = Driver(plan, layout, world, guard, opened.series.name, observer, recorder)
+        watchdog.begin_task("setting up the engines", plan.start_up_timeout)
+        driver = Driver(plan, layout, world, watchdog, opened.series.name, observer, recorder)
         if phase == "write":
             phases.write(driver, opened.series)
         else:
-            phases.read(driver, opened.series, familiarity)
-        guard.doing("finishing", plan.settings.timeout)
+            phases.read(driver, opened.series, prior)
+        watchdog.begin_task("finishing", plan.settings.timeout)
         held.close()  # The read may start as soon as the record says ok.
         if recorder:
             recorder.finish()
-        world.wait_for_all()
+        world.barrier()
 
 
-def _join_world(plan: Plan, phase: Phase, guard: Guard, run: RunDir) -> World:
-    guard.abort_job, guard.rank = MPI.COMM_WORLD.Abort, MPI.COMM_WORLD.rank
-    guard.is_waiting = World.waiting.is_set
-    guard.take_signals()
+def _join_world(plan: Plan, phase: Phase, watchdog: Watchdog, run: RunDir) -> World:
+    watchdog.abort_job, watchdog.rank = MPI.COMM_WORLD.Abort, MPI.COMM_WORLD.rank
+    watchdog.is_waiting = World.waiting.is_set
+    watchdog.take_signals()
     world, planned = World(MPI.COMM_WORLD), plan.layout(phase).ranks
-    if plan.site.is_local and world.leads_node:
+    if plan.site.is_local and world.is_node_leader:
         unlink_shared_memory()
-    guard.launch = guard.launch or world.from_first(lambda: run.new_launch(phase))
+    watchdog.launch = watchdog.launch or world.run_on_root(lambda: run.new_launch(phase))
     if world.size != planned:
         raise InputError(_why_the_size_differs(world.size, planned))
     return world
@@ -136,9 +140,9 @@ def _why_the_size_differs(size: int, planned: int) -> str:
 
 def _shared_mount(plan: Plan, world: World, folder: CheckpointFolder | SourceFolder) -> Mount:
     """One rank of every node checks that it sees rank 0's folder, on the same kind of storage."""
-    first = world.from_first(lambda: series.check_filesystem(plan, folder))
-    if world.leads_node:
-        own = series.check_filesystem(plan, folder)
+    first = world.run_on_root(lambda: folder_checks.check_filesystem(plan, folder))
+    if world.is_node_leader:
+        own = folder_checks.check_filesystem(plan, folder)
         deadline = time.monotonic() + _MARK_WAIT
         while own.type == first.type and not folder.is_ours() and time.monotonic() < deadline:
             time.sleep(0.25)
@@ -148,22 +152,26 @@ def _shared_mount(plan: Plan, world: World, folder: CheckpointFolder | SourceFol
                 f"on {own.type} here, {first.type} there). Start a new run, with a "
                 "--checkpoint-folder that all nodes share."
             )
-    world.wait_for_all()
+    world.barrier()
     return first
 
 
 def _prepare_folder(
-    plan: Plan, world: World, guard: Guard, folder: CheckpointFolder, opened: series.Opened
+    plan: Plan,
+    world: World,
+    watchdog: Watchdog,
+    folder: CheckpointFolder,
+    opened: folder_checks.OpenedSeries,
 ) -> None:
     task, name = f"preparing {folder.path}", opened.series.name
-    guard.doing(task, plan.slow_task_timeout)
+    watchdog.begin_task(task, plan.slow_task_timeout)
     if world.rank == 0:
         for lost in folder.missing(name, opened.series.kept(plan)):
-            guard.doing(task, plan.slow_task_timeout, reading=lost)
+            watchdog.begin_task(task, plan.slow_task_timeout, reading=lost)
             path = folder.checkpoint(name, lost)
             raise Failure(f"{path} was committed, and is gone. Check the storage.")
     # This deletes, so it comes after every refusal, and after the series is on record.
-    remove_together(world, folder, lambda: series.leftovers(plan, folder, opened))
+    remove_in_parallel(world, folder, lambda: folder_checks.leftovers(plan, folder, opened))
     if world.rank == 0:
         for superseded in opened.superseded:
             folder.remove_empty_folders(superseded)
@@ -174,13 +182,13 @@ def _start_engines(plan: Plan, phase: Phase, world: World, start_up: Seconds) ->
     with _timed(start_up, "imports"):
         for spec in plan.specs:
             engine_class(spec)
-    world.wait_for_all()
+    world.barrier()
     runtimes = dict.fromkeys(spec.runtime for spec in plan.specs if spec.runtime)
     devices = set()
     for runtime in map(importlib.import_module, runtimes):
         with _timed(start_up, runtime.NAME):
             setup = RuntimeSetup(
-                meeting_point=find_meeting_point(world, plan.site.host_suffix),
+                rendezvous=find_rendezvous(world, plan.site.host_suffix),
                 needs_collectives=plan.needs_collectives(phase),
                 on_gpus=plan.settings.platform == "gpu",
                 devices_per_rank=plan.settings.devices_per_rank,

@@ -44,8 +44,8 @@ def survey(
     # A rank may have read only a part of its files.
     moved = {index: n * own.moved_bytes // total for index, n in held.items() if n >= least}
     most = max(_LEAST_USES_OF_A_NODE, _MOST_USES * world.local_size // world.size)
-    of_node = node_uses(world.on_node.allgather(RankUse(moved, own.seconds)), traffic, most)
-    is_known = world.all_agree(all(stored))
+    of_node = node_uses(world.node_comm.allgather(RankUse(moved, own.seconds)), traffic, most)
+    is_known = world.all_true(all(stored))
     used, of_job = world.comm.reduce(set(moved), MPI.BOR), world.comm.reduce(layouts, _add)
     if not (is_known and of_job):
         return StepTargets(of_node)

@@ -25,8 +25,8 @@ class TrafficMeter:
         """Since the last lap, if that is known. Its `read_bytes` are those of other programs."""
         if not self._filesystem.counts_traffic:
             return None
-        node = self._world.on_node
-        counters = self._filesystem.traffic(self._mount) if self._world.leads_node else None
+        node = self._world.node_comm
+        counters = self._filesystem.traffic(self._mount) if self._world.is_node_leader else None
         now = _Reading(node.bcast(counters), sum(node.allgather(page_cache.process_read_bytes())))
         before, self._last = self._last, now
         if not (before.counters and now.counters):

@@ -58,7 +58,7 @@ class TrainingLoop:
         ends: list[float] = []
         while True:
             self._work(self._units)
-            all_are_done = self._world.all_agree(is_done())
+            all_are_done = self._world.all_true(is_done())
             ends.append(time.perf_counter())
             if all_are_done:
                 return Steps(start, ends, time.process_time() - cpu_at_start)

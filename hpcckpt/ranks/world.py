@@ -26,20 +26,22 @@ class World:
     def __init__(self, comm: MPI.Comm) -> None:
         self.comm = comm
         self.rank, self.size = comm.rank, comm.size
-        self.on_node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
-        self.local_rank, self.local_size = self.on_node.rank, self.on_node.size
-        self.leads_node = self.local_rank == 0
-        self._leaders = comm.Split(0 if self.leads_node else MPI.UNDEFINED, self.rank)
+        self.node_comm = comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
+        self.local_rank, self.local_size = self.node_comm.rank, self.node_comm.size
+        self.is_node_leader = self.local_rank == 0
+        self._leaders = comm.Split(0 if self.is_node_leader else MPI.UNDEFINED, self.rank)
         self.node = Node(_short_host_name(), page_cache.boot_id(), self.local_size)
-        self.node_index: int = self.on_node.bcast(self._leaders.rank if self.leads_node else None)
+        self.node_index: int = self.node_comm.bcast(
+            self._leaders.rank if self.is_node_leader else None
+        )
 
     def renumbered(self, first_rank_of_node: int) -> "World":
         return World(self.comm.Split(0, first_rank_of_node + self.local_rank))
 
-    def wait_for_all(self) -> None:
+    def barrier(self) -> None:
         self._sleep_until_done(self.comm.Ibarrier())
 
-    def all_agree(self, own: bool) -> bool:
+    def all_true(self, own: bool) -> bool:
         """Whether it is true on every rank."""
         flag = array.array("i", [own])
         self._sleep_until_done(self.comm.Iallreduce(MPI.IN_PLACE, flag, MPI.MIN))
@@ -54,21 +56,21 @@ class World:
             pause = min(pause * 1.5, 1e-3)
         self.waiting.clear()
 
-    def start_together(self) -> None:
+    def spinning_barrier(self) -> None:
         """A barrier that releases all ranks at nearly the same moment."""
-        self.wait_for_all()
+        self.barrier()
         self.comm.Barrier()
 
-    def from_first(self, work: Callable[[], T]) -> T:
+    def run_on_root(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and every rank gets its result."""
         result = work() if self.rank == 0 else None
-        self.wait_for_all()
+        self.barrier()
         shared: T = self.comm.bcast(result)
         return shared
 
-    def by_node(self, own: T, combine: Callable[[Sequence[T]], T]) -> list[T]:
+    def gather_by_node(self, own: T, combine: Callable[[Sequence[T]], T]) -> list[T]:
         """On rank 0, a record for each node, combined from those of its ranks; elsewhere, none."""
-        of_ranks = self.on_node.gather(own)
+        of_ranks = self.node_comm.gather(own)
         if of_ranks is None:
             return []
         return self._leaders.gather(combine(of_ranks)) or []

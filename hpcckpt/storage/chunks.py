@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
         return self.offset + self.nbytes + (CHECKSUM_BYTES if self.checked_block else 0)
 
 
-class Mirror(NamedTuple):
+class CoalescedRead(NamedTuple):
     """Neighbours in a file. Memory takes them as they lie there, so each read fills one buffer.
 
     That matters on a file system that sends separate requests for each buffer of a call.
@@ -75,8 +75,8 @@ class Mirror(NamedTuple):
         return (functools.partial(read, number) for number in range(len(done)))
 
 
-def mirrors(chunks: Iterable[Chunk], most_bytes: int) -> list[Mirror]:
-    found: list[Mirror] = []
+def coalesce(chunks: Iterable[Chunk], most_bytes: int) -> list[CoalescedRead]:
+    found: list[CoalescedRead] = []
     last: Chunk | None = None
     for chunk in sorted(chunks, key=lambda chunk: (str(chunk.path), chunk.offset)):
         if (
@@ -87,7 +87,7 @@ def mirrors(chunks: Iterable[Chunk], most_bytes: int) -> list[Mirror]:
         ):
             found[-1].chunks.append(chunk)
         else:
-            found.append(Mirror([chunk], chunk.offset - chunk.offset % PAGE))
+            found.append(CoalescedRead([chunk], chunk.offset - chunk.offset % PAGE))
         last = chunk
     return found
 

@@ -29,7 +29,7 @@ _LABEL, _LABEL_OFFSET = struct.Struct("<I"), 14  # The id follows the frame of t
 PROCESS_PREFIX = "ocdbt.process_"  # Of the folder of a process's own store.
 
 
-class Stretch(NamedTuple):
+class Location(NamedTuple):
     """Where a value lies."""
 
     file: str  # Relative to the store's folder.
@@ -37,7 +37,7 @@ class Stretch(NamedTuple):
     length: int
 
 
-Value = Stretch | bytes  # The index holds small values itself.
+Value = Location | bytes  # The index holds small values itself.
 
 
 def write_index(folder: Path, values: Mapping[str, Value], label: int = 0) -> list[Path]:
@@ -46,7 +46,7 @@ def write_index(folder: Path, values: Mapping[str, Value], label: int = 0) -> li
     `label` is any 32 bits. They begin the store's id, which is otherwise random.
     """
     node = _leaf_node({key.encode(): value for key, value in values.items()})
-    stretches = [value for value in values.values() if isinstance(value, Stretch)]
+    stretches = [value for value in values.values() if isinstance(value, Location)]
     config = (
         _LABEL.pack(label)
         + uuid.uuid4().bytes[_LABEL.size :]
@@ -67,7 +67,7 @@ def write_index(folder: Path, values: Mapping[str, Value], label: int = 0) -> li
     return [folder / _NODE_FILE, folder / MANIFEST, folder / "d", folder]
 
 
-def label_of(folder: Path) -> int:
+def tag_of(folder: Path) -> int:
     """Of a store that `write_index` wrote."""
     return int(_LABEL.unpack_from((folder / MANIFEST).read_bytes(), _LABEL_OFFSET)[0])
 
@@ -146,16 +146,16 @@ def _value(entry: Mapping[str, Any], file_prefix: str) -> Value:
     return _stretch(entry["indirect_value"], file_prefix)
 
 
-def _stretch(location: str, file_prefix: str = "") -> Stretch:
+def _stretch(location: str, file_prefix: str = "") -> Location:
     _, base_path, relative_path, offset, length = location.split(":")
-    return Stretch(file_prefix + base_path + relative_path, int(offset), int(length))
+    return Location(file_prefix + base_path + relative_path, int(offset), int(length))
 
 
 def _leaf_node(values: dict[bytes, Value]) -> bytes:
     """Each figure is a column over the entries. No key leaves out a prefix that it shares."""
     keys = sorted(values)
     ordered = [values[key] for key in keys]
-    stretches = [value for value in ordered if isinstance(value, Stretch)]
+    stretches = [value for value in ordered if isinstance(value, Location)]
     files = sorted({stretch.file for stretch in stretches})
     numbers = {file: number for number, file in enumerate(files)}
     height = 0
@@ -166,8 +166,8 @@ def _leaf_node(values: dict[bytes, Value]) -> bytes:
         _varints(0 for _ in keys[1:]),
         _varints(map(len, keys)),
         *keys,
-        _varints(v.length if isinstance(v, Stretch) else len(v) for v in ordered),
-        _varints(isinstance(value, Stretch) for value in ordered),
+        _varints(v.length if isinstance(v, Location) else len(v) for v in ordered),
+        _varints(isinstance(value, Location) for value in ordered),
         _varints(numbers[stretch.file] for stretch in stretches),
         _varints(stretch.offset for stretch in stretches),
         *(value for value in ordered if isinstance(value, bytes)),

@@ -24,7 +24,7 @@ from hpcckpt.direct import (
     pytree_handler,
     standard_handler,
 )
-from hpcckpt.direct.trees import DirectTrees
+from hpcckpt.direct.tree_handler import DirectTreeHandler
 from tests.direct_support import DTYPES, VALUES, bits, described, saved, sharding, shardings
 from tests.support import ROOT
 
@@ -53,7 +53,7 @@ def test_both_handlers_restore_every_bit_onto_another_mesh(
 ):
     monkeypatch.setattr("hpcckpt.direct.devices.has_own_memory", lambda _: as_on_gpus)
     monkeypatch.setattr("hpcckpt.direct.devices.MOST_PART_BYTES", 2**16)
-    monkeypatch.setattr("hpcckpt.direct.plans._kept", [])
+    monkeypatch.setattr("hpcckpt.direct.save_plan._kept", [])
     monkeypatch.setattr("hpcckpt.storage.checksums.block_bytes", lambda _: 256)
     tree, like = ({"layers": list(column)} for column in zip(*pairs, strict=True))
     moved = []
@@ -310,8 +310,8 @@ def test_nothing_is_committed_unless_every_writer_saved_this_tree(
         [folder] = Path().glob("step.*")
         other and other.rename(folder / "ocdbt.process_direct1")
 
-    monkeypatch.setattr("hpcckpt.direct.plans._kept", [])
-    monkeypatch.setattr("hpcckpt.direct.pieces.writers", lambda *_: (0, 0, 1, 1))
+    monkeypatch.setattr("hpcckpt.direct.save_plan._kept", [])
+    monkeypatch.setattr("hpcckpt.direct.chunking.writers", lambda *_: (0, 0, 1, 1))
     checkpointer = DirectCheckpointer(on_transfer=as_a_second_process)
     checkpointer.save("step", tree)
     with pytest.raises(ValueError, match=problem):
@@ -347,8 +347,8 @@ def test_a_wait_after_an_interrupted_one_still_waits(tree, monkeypatch):
 
 
 def test_training_may_change_its_containers_while_a_save_is_under_way(tree, monkeypatch):
-    go, real = threading.Event(), DirectTrees._describe
-    monkeypatch.setattr(DirectTrees, "_describe", lambda *args: go.wait() and real(*args))
+    go, real = threading.Event(), DirectTreeHandler._describe
+    monkeypatch.setattr(DirectTreeHandler, "_describe", lambda *args: go.wait() and real(*args))
     state, custom, path = tree | {"best": {}, "losses": []}, {"epoch": 1}, Path("step").absolute()
     checkpointer = ocp.AsyncCheckpointer(pytree_handler())
     checkpointer.save(path, args=ocp.args.PyTreeSave(state, custom_metadata=custom))

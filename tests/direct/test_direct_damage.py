@@ -106,7 +106,7 @@ def test_a_missing_index_is_named_when_only_shapes_are_read():
 def test_a_target_of_another_structure_verifies_the_small_files_once(monkeypatch):
     state, verified, context = train_state(), [], v1.Context()
     path, context.pytree.loading.partial_load = saved(state), True
-    monkeypatch.setattr("hpcckpt.direct.seal.verify", verified.append)
+    monkeypatch.setattr("hpcckpt.direct.file_checksums.verify", verified.append)
     with context:
         DirectCheckpointer().restore(path, {"w": state["w"]})
     assert verified == [path]

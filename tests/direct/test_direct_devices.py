@@ -21,7 +21,7 @@ LIMIT = 4 * MIB
 @pytest.fixture(autouse=True)
 def _as_on_gpus(monkeypatch):
     monkeypatch.setattr("hpcckpt.direct.devices.has_own_memory", lambda _: True)
-    monkeypatch.setattr("hpcckpt.direct.plans._kept", [])
+    monkeypatch.setattr("hpcckpt.direct.save_plan._kept", [])
 
 
 @pytest.fixture

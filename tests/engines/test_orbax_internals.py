@@ -11,7 +11,7 @@ from hpcckpt.engines.orbax.run import Orbax
 from hpcckpt.engines.orbax.spec import OrbaxSpec
 from hpcckpt.errors import Failure
 from hpcckpt.ranks.clock import Clock
-from hpcckpt.ranks.figures import Figures, step_of
+from hpcckpt.ranks.step_stats import StepStats, step_of
 from hpcckpt.records.metadata import Checkpoint, now
 from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
 from hpcckpt.results.judged.cold_rules import NodeRead, deciding_rule
@@ -30,7 +30,7 @@ def save_and_restore():
     engine = Orbax(OrbaxSpec(), ranks, layout, layout, clock.begin_stage, 60, False)
 
     def recorded(kind, moved):
-        figures = Figures.combine([Figures.of_rank(clock.stop(), moved)])
+        figures = StepStats.combine([StepStats.of_rank(clock.stop(), moved)])
         return step_of(kind, Checkpoint(0, 1), now(), 1, [figures])
 
     held = engine.prepare_save(state.make(layout, 0, 0))

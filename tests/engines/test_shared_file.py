@@ -33,11 +33,11 @@ def engines(spec, written, reading):
     first = []
 
     def engine(rank):
-        def from_first(work):
+        def run_on_root(work):
             first.extend([work()] if rank == 0 else [])
             return first[-1]
 
-        ranks = SimpleNamespace(rank=rank, from_first=from_first, wait_for_all=lambda: None)
+        ranks = SimpleNamespace(rank=rank, run_on_root=run_on_root, barrier=lambda: None)
         return Raw(spec, ranks, written, reading, lambda _: None, 60, False)
 
     return [engine(rank) for rank in range(reading.ranks)]

@@ -112,7 +112,7 @@ from hpcckpt.ranks.clock import Clock
 from hpcckpt.storage import page_cache
 from hpcckpt.storage.filesystems.lustre import tools
 mounted = psutil.disk_partitions()[0]._replace(device="0@lo:/l", mountpoint="/", fstype="lustre")
-psutil.disk_partitions, tools.PATIENCE = lambda all: [mounted], 0.5
+psutil.disk_partitions, tools.TIMEOUT = lambda all: [mounted], 0.5
 os.getxattr = lambda *_: {attribute!r}
 if PHASE == "read":
     socket.gethostname = page_cache.boot_id = lambda: "reader"

@@ -159,7 +159,7 @@ def test_doctor_tells_of_a_count_that_files_do_not_get(monkeypatch):
 @pytest.mark.parametrize("fault", ["sleep 60", "echo 'layout: {v: 9}'", "exit 1"])
 def test_a_tool_that_does_not_answer_leaves_the_layout_alone(monkeypatch, fault):
     calls = be_on_lustre(monkeypatch, {"getstripe *": fault})
-    monkeypatch.setattr(tools, "PATIENCE", 0.5)
+    monkeypatch.setattr(tools, "TIMEOUT", 0.5)
     assert LUSTRE.stripe(Path(), Striping(stripe_size=MIB)) == "unknown"
     assert "setstripe" not in calls.read_text()
 

@@ -92,6 +92,6 @@ def test_a_pool_need_hold_only_its_part_of_each_file(monkeypatch):
 
 def test_a_tool_that_hangs_is_waited_for_once_and_the_user_is_told(monkeypatch):
     calls = be_on_lustre(monkeypatch, {"*": "exec sleep 60"})
-    monkeypatch.setattr(tools, "PATIENCE", 0.5)
+    monkeypatch.setattr(tools, "TIMEOUT", 0.5)
     hpcckpt(f"doctor {QUICK}").expect(0, "unknown striping", "unknown space", "quota is unknown")
     assert len(calls.read_text().splitlines()) == 1

@@ -8,8 +8,8 @@ import pytest
 import tensorstore
 
 from hpcckpt.ranks.cache import NodeCache, can_probe_afterwards
-from hpcckpt.ranks.needed import least_share
-from hpcckpt.ranks.placement import Familiarity
+from hpcckpt.ranks.placement import PriorAccess
+from hpcckpt.ranks.read_size import best_compression_ratio
 from hpcckpt.records.samples import (
     CacheEvidence,
     Eviction,
@@ -39,12 +39,12 @@ def rule_for(filesystem, cache, moved=SIZE, stored_share=1.0):
 @pytest.mark.parametrize(("filesystem", "before"), [("gpfs", SIZE), ("ext4", None)])
 def test_a_node_keeps_both_probes_where_the_client_has_a_cache_of_its_own(filesystem, before):
     node = SimpleNamespace(rank=0, size=1, bcast=lambda own: own, allgather=lambda own: [own])
-    world = SimpleNamespace(on_node=node, leads_node=True, wait_for_all=lambda: None)
+    world = SimpleNamespace(node_comm=node, is_node_leader=True, barrier=lambda: None)
     control, data = Path("control"), Path("data")
     for path in (control, data):
         path.write_bytes(bytes(SIZE))
     cache = NodeCache(world, kind_of(Mount(filesystem)), Eviction.FADVISE, control)
-    probe = cache.before_restore(lambda: {data: WHOLE_FILE}, Familiarity(True, False), False, False)
+    probe = cache.before_restore(lambda: {data: WHOLE_FILE}, PriorAccess(True, False), False, False)
     assert (probe.resident_before_eviction, probe.resident_bytes) == (before, 0)
 
 
@@ -63,7 +63,7 @@ def test_the_collector_chooses_between_the_probes(filesystem, before, after, rul
     assert rule_for(filesystem, cache) == rule
 
 
-NEW, OF_THE_WRITE = Familiarity(False, False, took_part=False), Familiarity(False, False)
+NEW, OF_THE_WRITE = PriorAccess(False, False, took_part=False), PriorAccess(False, False)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ NEW, OF_THE_WRITE = Familiarity(False, False, took_part=False), Familiarity(Fals
     [
         ("lustre", NEW, "direct", True),
         ("lustre", OF_THE_WRITE, "direct", True),
-        ("lustre", Familiarity(False, True), "direct counted", False),
+        ("lustre", PriorAccess(False, True), "direct counted", False),
         ("lustre", NEW, "counted", True),
         ("lustre", OF_THE_WRITE, "counted", False),
         ("lustre", NEW, "", False),
@@ -138,4 +138,4 @@ def test_the_least_size_is_close_below_what_zstd_leaves(dtype):
     store = tensorstore.open(spec, create=True).result()
     store.write(data.view(np.uint8).ravel()).result()
     left = len(store.kvstore["c/0"]) / data.nbytes
-    assert left - 0.1 < least_share(dtype) < left + 0.01
+    assert left - 0.1 < best_compression_ratio(dtype) < left + 0.01

@@ -82,7 +82,7 @@ def test_only_a_call_on_the_folders_files_counts_as_blocked():
 
 
 def test_waits_are_unknown_where_the_job_was_suspended_or_the_sampler_has_died():
-    sampler = Sampler([Path()], leads_node=False)
+    sampler = Sampler([Path()], is_node_leader=False)
     sampler.start()
     signal.raise_signal(signal.SIGCONT)
     assert [sampler.take_whether_it_saw_waits() for _ in range(2)] == [False, True]

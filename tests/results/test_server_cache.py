@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from hpcckpt.plan.server_cache import COMPRESSED_SHARES, cautions_on_server_cache
-from hpcckpt.ranks.needed import least_share
+from hpcckpt.ranks.read_size import best_compression_ratio
 from hpcckpt.results.judged.server_cache import bytes_passing
 from hpcckpt.text import GIB
 from tests.support import ROOT, collected, edit_json, hpcckpt, plan_of, records
@@ -77,7 +77,7 @@ def test_it_rests_on_the_stored_bytes_or_else_on_the_fewest_possible(stored, pas
 
 @pytest.mark.parametrize("dtype", COMPRESSED_SHARES)
 def test_planning_assumes_the_best_that_compression_can_do(dtype):
-    assert 0 <= least_share(dtype) - COMPRESSED_SHARES[dtype] < 0.02
+    assert 0 <= best_compression_ratio(dtype) - COMPRESSED_SHARES[dtype] < 0.02
 
 
 def test_a_profile_states_it_and_planning_warns():

@@ -11,11 +11,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hpcckpt.storage import ocdbt
-from hpcckpt.storage.ocdbt import Stretch
+from hpcckpt.storage.ocdbt import Location
 from hpcckpt.storage.zarr import contiguous_chunk_shape
 
 CONTENT = bytes(range(256)) * 1000
-STRETCHES = st.builds(Stretch, st.just("d/values"), st.integers(0, 200_000), st.integers(1, 50_000))
+STRETCHES = st.builds(
+    Location, st.just("d/values"), st.integers(0, 200_000), st.integers(1, 50_000)
+)
 
 
 def opened(folder, **config):
@@ -54,7 +56,7 @@ def test_the_indexes_of_many_writers_merge(writers, keys, seed):
         (folder / "d").mkdir(parents=True)
         (folder / "d/values").write_bytes(draw.randbytes(4096))
         own = {
-            f"layers.{n % 97}.w/c.{n}": Stretch(
+            f"layers.{n % 97}.w/c.{n}": Location(
                 "d/values", draw.randrange(2048), draw.randint(1, 2048)
             )
             for n in range(writer, keys, writers)

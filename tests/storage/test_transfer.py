@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from hpcckpt.storage import checksums, transfer
 from hpcckpt.storage.boxes import extent, whole, within
-from hpcckpt.storage.chunks import Chunk, copying_tasks, mirrors
+from hpcckpt.storage.chunks import Chunk, coalesce, copying_tasks
 from hpcckpt.storage.memory import PAGE, allocate, packed
 from hpcckpt.storage.reads import StoredBox
 from hpcckpt.storage.transfer import IoOptions, Transfer
@@ -103,12 +103,12 @@ def test_appended_chunks_of_any_length_and_address(monkeypatch, spans, summed):
     assert transfer.direct_bytes == transfer.bytes == sum(chunk.nbytes for chunk in stored)
     assert path.stat().st_size == size
 
-    for mirror in mirrors(stored, 60 * PAGE):
-        memory = allocate(mirror.nbytes)
-        transfer.run(mirror.tasks(memory, transfer))
-        for chunk in mirror.chunks:
+    for coalesced in coalesce(stored, 60 * PAGE):
+        memory = allocate(coalesced.nbytes)
+        transfer.run(coalesced.tasks(memory, transfer))
+        for chunk in coalesced.chunks:
             assert np.array_equal(
-                memory[chunk.offset - mirror.offset :][: chunk.nbytes], stored[chunk]
+                memory[chunk.offset - coalesced.offset :][: chunk.nbytes], stored[chunk]
             )
     for chunk, array in stored.items():
         for start, stop in ((0, array.size), (array.size // 3, array.size // 2 + 1)):

@@ -34,7 +34,7 @@ def start(ranks: Ranks, setup: RuntimeSetup) -> str:
 
     first = ranks.local_rank * devices
     gpus = list(setup.gpu_order[first : first + devices] or range(first, first + devices))
-    address = setup.meeting_point.address
+    address = setup.rendezvous.address
     _set_up_cpu_collectives(setup)
     _allow_more_open_files()
     jax.distributed.initialize(
@@ -94,7 +94,7 @@ def _set_up_cpu_collectives(setup: RuntimeSetup) -> None:
     from jaxlib import _jax
 
     _jax.make_gloo_tcp_collectives = functools.partial(
-        _jax.make_gloo_tcp_collectives, hostname=setup.meeting_point.own_host
+        _jax.make_gloo_tcp_collectives, hostname=setup.rendezvous.own_host
     )
 
 

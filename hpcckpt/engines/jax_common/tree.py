@@ -17,8 +17,8 @@ from hpcckpt.direct.restoring import assemble
 from hpcckpt.direct.stores import SavedTree
 from hpcckpt.engines.engine import AnyEngine, Engine, Moved, Spec, TrainingWork
 from hpcckpt.engines.jax_common import training
+from hpcckpt.engines.jax_common.external import ExternalCheckpoint
 from hpcckpt.engines.jax_common.runtime import shardings
-from hpcckpt.engines.jax_common.stored import StoredCheckpoint
 from hpcckpt.storage.boxes import Box, from_slices
 from hpcckpt.storage.memory import Array
 from hpcckpt.workload.state import Place, State
@@ -71,7 +71,7 @@ class JaxTree(Engine[Spec, Tree]):
         """Restores one item of any Orbax checkpoint."""
 
     def for_checkpoint(self, path: Path, trees: Sequence[str], is_bare: bool) -> AnyEngine:
-        return StoredCheckpoint.around(self, [path / tree for tree in trees], is_bare)
+        return ExternalCheckpoint.around(self, [path / tree for tree in trees], is_bare)
 
     def chunk_files(self, folder: Path) -> list[Path]:
         """The files that hold this rank's shards, unless they are packed and compressed."""

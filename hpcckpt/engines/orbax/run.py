@@ -16,7 +16,7 @@ import jax
 import orbax.checkpoint as ocp
 from orbax.checkpoint import type_handlers, v1
 
-from hpcckpt.direct.trees import all_processes
+from hpcckpt.direct.tree_handler import all_processes
 from hpcckpt.engines.engine import Moved, PendingSave, Restored
 from hpcckpt.engines.jax_common.tree import JaxTree, Tree
 from hpcckpt.engines.orbax import internals

@@ -40,7 +40,9 @@ class Raw(FilePerRank[RawSpec]):
         if not self.spec.shared_file:
             return super().write_draft(draft, contents)
         parts = self.spec.writing_ranks(self.written)
-        file = self.ranks.from_first(lambda: SharedFile.create(draft, parts, self._most_part_bytes))
+        file = self.ranks.run_on_root(
+            lambda: SharedFile.create(draft, parts, self._most_part_bytes)
+        )
         transfer = Transfer(self._io, self.begin_stage)
         if contents:
             transfer.write_part(file.path, file.start_of(self.ranks.rank), list(contents.values()))

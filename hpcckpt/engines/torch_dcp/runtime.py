@@ -22,11 +22,11 @@ def start(ranks: Ranks, setup: RuntimeSetup) -> str:
     # On a GPU run this state is not where training's would be, so its saves count as synchronous.
     training_work = None if setup.on_gpus else _work
     torch.set_num_threads(1)  # As torchrun does.
-    host, port, own_host = setup.meeting_point
+    host, port, own_host = setup.rendezvous
     os.environ["GLOO_SOCKET_IFNAME"] = _interface_of(own_host)
     # Given only a port, the store would listen on every interface.
     listening = None if ranks.rank else listen(host, port)
-    ranks.wait_for_all()
+    ranks.barrier()
     store = dist.TCPStore(
         host,
         port,

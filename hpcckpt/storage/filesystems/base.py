@@ -53,7 +53,7 @@ class FileSystem:
 
     stripes: ClassVar[bool] = False  # Its files lie on targets, and users choose how.
     counts_traffic: ClassVar[bool] = False  # `traffic` may have an answer.
-    tool_patience: ClassVar[float] = 0  # The most seconds that a tool of its own is waited for.
+    tool_timeout: ClassVar[float] = 0  # The most seconds that a tool of its own is waited for.
     mount_for_locks: ClassVar[str] = "a mount with locks"
 
     @property

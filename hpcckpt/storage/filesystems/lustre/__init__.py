@@ -13,7 +13,7 @@ from hpcckpt.storage.filesystems.striping import FileLayout
 class Lustre(FileSystem):
     stripes = True
     counts_traffic = True
-    tool_patience = tools.PATIENCE
+    tool_timeout = tools.TIMEOUT
     mount_for_locks = "a mount with the option flock or localflock"
 
     traffic = staticmethod(client.traffic)

@@ -8,7 +8,7 @@ import struct
 from pathlib import Path
 
 from hpcckpt.storage.filesystems.base import DirectAbove, TargetCounters, Traffic
-from hpcckpt.storage.filesystems.lustre.tools import ask
+from hpcckpt.storage.filesystems.lustre.tools import run_tool
 from hpcckpt.storage.filesystems.mounts import Mount
 
 SYSFS, PROCFS = Path("/sys/fs/lustre"), Path("/proc/fs/lustre")
@@ -27,7 +27,7 @@ def traffic(mount: Mount) -> Traffic | None:
     """
     name = _filesystem_name(mount)
     # It may print all that was asked for, and still exit with an error.
-    reply = ask("lctl", "get_param", f"osc.{name}-OST*.stats", f"llite.{name}-*.stats")
+    reply = run_tool("lctl", "get_param", f"osc.{name}-OST*.stats", f"llite.{name}-*.stats")
     return parse_stats(reply.out) or _upper_bound(name)
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hpcckpt.errors import InputError
 from hpcckpt.storage.filesystems.lustre.quotas import free_kib_of_osts
-from hpcckpt.storage.filesystems.lustre.tools import ask
+from hpcckpt.storage.filesystems.lustre.tools import run_tool
 from hpcckpt.storage.filesystems.striping import UNKNOWN, Component, FileLayout, Striping, describe
 
 _SIZE_UNIT, _SIZE_LIMIT = 2**16, 2**32
@@ -38,7 +38,7 @@ def stripe(folder: Path, asked: Striping) -> str:
             f"--ost-pool: Lustre has no OST in a pool named {asked.ost_pool}. "
             "`lfs pool_list` shows the pools."
         )
-    reply = ask("lfs", *_setstripe(wanted, str(folder)))
+    reply = run_tool("lfs", *_setstripe(wanted, str(folder)))
     if reply.code is None:
         return UNKNOWN
     if not reply.ok:
@@ -81,7 +81,7 @@ def command_to_repeat(folder: str, striping: str) -> list[str]:
 
 
 def _striping_of(folder: Path) -> str:
-    reply = ask("lfs", "getstripe", "-d", str(folder))
+    reply = run_tool("lfs", "getstripe", "-d", str(folder))
     striping = " ".join(reply.out.split())
     return striping if reply.ok and "stripe_count:" in striping else UNKNOWN
 

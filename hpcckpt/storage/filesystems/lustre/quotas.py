@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpcckpt.storage.filesystems.lustre.tools import ask
+from hpcckpt.storage.filesystems.lustre.tools import run_tool
 from hpcckpt.storage.filesystems.room import Room
 from hpcckpt.storage.filesystems.striping import FileLayout, ranges
 
@@ -26,7 +26,7 @@ def rooms(folder: Path, layout: FileLayout, file_sizes: Sequence[int]) -> list[R
     group = status.st_gid if status.st_mode & stat.S_ISGID else os.getegid()
     owners = {"your": ["-u", str(os.geteuid())], "the group's": ["-g", str(group)]}
     found = []
-    reply = ask("lfs", "project", "-d", str(folder))
+    reply = run_tool("lfs", "project", "-d", str(folder))
     if project := re.match(r"\s*(\d+) ([P-]) ", reply.out):
         if int(project[1]) and project[2] == "P":  # New files inherit it.
             owners["the project's"] = ["-p", project[1]]
@@ -46,7 +46,7 @@ def rooms(folder: Path, layout: FileLayout, file_sizes: Sequence[int]) -> list[R
 
 def free_kib_of_osts(folder: Path, pool: str) -> list[int] | None:
     """Of each OST in the pool. None if that is unknown."""
-    reply = ask("lfs", "df", "--pool", pool, str(folder))
+    reply = run_tool("lfs", "df", "--pool", pool, str(folder))
     available = [int(kib) for kib in _OST_ROW.findall(reply.out)]
     is_empty = re.search(r"^filesystem_summary:\s+0\s", reply.out, re.MULTILINE)
     return available if reply.ok and (available or is_empty) else None
@@ -70,7 +70,7 @@ def _free_in_pool(folder: Path, pool: str) -> Room:
 
 
 def _quota(name: str, folder: Path, owner: list[str]) -> Room:
-    reply = ask("lfs", "quota", "-q", *owner, str(folder))
+    reply = run_tool("lfs", "quota", "-q", *owner, str(folder))
     if reply.code == errno.ESRCH:  # Quotas of that kind are not enabled.
         return Room(f"left of {name}", None, None)
     row = _QUOTA_ROW.search(reply.out)

@@ -28,7 +28,7 @@ LONGEST_LAG = 60.0
 _USUAL_LAG = 5.0
 
 
-class Opened(NamedTuple):
+class OpenedSeries(NamedTuple):
     """The series that a launch will write or read."""
 
     series: Series
@@ -37,7 +37,7 @@ class Opened(NamedTuple):
     superseded: frozenset[str] = frozenset()  # Earlier series, which the write removes.
 
 
-def open_for_writing(records: RunRecords, launch: Launch, folder: CheckpointFolder) -> Opened:
+def open_for_writing(records: RunRecords, launch: Launch, folder: CheckpointFolder) -> OpenedSeries:
     plan = records.run.plan
     mount = check_filesystem(plan, folder)
     folder.claim()
@@ -50,7 +50,7 @@ def open_for_writing(records: RunRecords, launch: Launch, folder: CheckpointFold
     superseded = records.series_names - kept - {series.name}
     if not resumed:
         _check_room(plan, folder, superseded)
-    return Opened(
+    return OpenedSeries(
         series,
         fsynced=resumed is not None and records.was_fsynced,
         striping=kind_of(mount).stripe(folder.path, plan.settings.striping),
@@ -58,7 +58,7 @@ def open_for_writing(records: RunRecords, launch: Launch, folder: CheckpointFold
     )
 
 
-def leftovers(plan: Plan, folder: CheckpointFolder, opened: Opened) -> list[Path]:
+def leftovers(plan: Plan, folder: CheckpointFolder, opened: OpenedSeries) -> list[Path]:
     """Makes the series' folders, and lists what must go before the first save."""
     series = opened.series
     for variant in range(len(plan.variants)):
@@ -81,13 +81,13 @@ def wait_for_the_write(run: RunDir) -> None:
         time.sleep(0.5)
 
 
-def open_source(records: RunRecords, folder: SourceFolder) -> Opened:
+def open_source(records: RunRecords, folder: SourceFolder) -> OpenedSeries:
     plan, series = records.run.plan, records.series
     assert plan.source and series
     check_filesystem(plan, folder)
     if problem := folder.read_problem(series.name, plan.kept_of(series.last)):
         raise Failure(f"{problem}, so there is nothing to read.")
-    return Opened(series, striping=plan.source.striping)
+    return OpenedSeries(series, striping=plan.source.striping)
 
 
 def launches_of_source(plan: Plan) -> list[Metadata]:
@@ -100,7 +100,7 @@ def launches_of_source(plan: Plan) -> list[Metadata]:
     return []
 
 
-def open_for_reading(records: RunRecords, folder: CheckpointFolder) -> Opened:
+def open_for_reading(records: RunRecords, folder: CheckpointFolder) -> OpenedSeries:
     write, series = records.write, records.series
     if write is None and records.foreign:
         other_run = records.foreign[-1].record.run_id
@@ -118,7 +118,7 @@ def open_for_reading(records: RunRecords, folder: CheckpointFolder) -> Opened:
                 "folder shared between nodes? Run write.sh again."
             )
         time.sleep(0.5)
-    return Opened(series, records.was_fsynced, write.record.striping if write else "")
+    return OpenedSeries(series, records.was_fsynced, write.record.striping if write else "")
 
 
 def check_filesystem(plan: Plan, folder: CheckpointFolder | SourceFolder) -> Mount:

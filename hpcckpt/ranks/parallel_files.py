@@ -13,7 +13,7 @@ from hpcckpt.records.checkpoint_folder import CheckpointFolder, name_pattern
 _PARTS_PER_RANK = 4  # Parts differ in size, and several each even that out.
 
 
-def remove_together(
+def remove_in_parallel(
     world: World, folder: CheckpointFolder, list_trees: Callable[[], list[Path]]
 ) -> None:
     """Only rank 0 calls `list_trees`, which names what is to go."""
@@ -22,10 +22,10 @@ def remove_together(
         trees = list_trees()
         parts, _ = _split(trees, _PARTS_PER_RANK * world.size)
         shares = [parts[rank :: world.size] for rank in range(world.size)]
-    world.wait_for_all()
+    world.barrier()
     folder.remove_many(world.comm.scatter(shares))
-    world.wait_for_all()
-    world.from_first(lambda: folder.remove_many(trees))  # Only the upper folders are left.
+    world.barrier()
+    world.run_on_root(lambda: folder.remove_many(trees))  # Only the upper folders are left.
 
 
 class Contents(NamedTuple):
@@ -33,13 +33,13 @@ class Contents(NamedTuple):
     name_patterns: set[str]  # Of its files.
 
 
-def list_together(world: World, checkpoint: Path) -> Contents:
+def list_in_parallel(world: World, checkpoint: Path) -> Contents:
     """Only rank 0 gets the whole."""
     opened, shares = 0, None
     if world.rank == 0:
         parts, opened = _split([checkpoint], _PARTS_PER_RANK * world.size)
         shares = [parts[rank :: world.size] for rank in range(world.size)]
-    world.wait_for_all()
+    world.barrier()
     own: list[Path] = world.comm.scatter(shares)
     count, files = len(own), [str(part) for part in own if not part.is_dir()]
     for part in own:
@@ -47,7 +47,7 @@ def list_together(world: World, checkpoint: Path) -> Contents:
             count += len(folders) + len(names)
             files += [f"{parent}/{name}" for name in names]
     patterns = {name_pattern(file, checkpoint) for file in files}
-    world.wait_for_all()
+    world.barrier()
     return Contents(
         opened + (world.comm.reduce(count) or 0), world.comm.reduce(patterns, MPI.BOR) or set()
     )

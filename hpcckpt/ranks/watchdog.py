@@ -33,7 +33,7 @@ class _Task(NamedTuple):
     reading: Checkpoint | None
 
 
-class Guard:
+class Watchdog:
     def __init__(self, phase: Phase, launch: Launch | None, elastic: bool, limit: float) -> None:
         self.launch = launch
         self.started = time.monotonic()
@@ -43,9 +43,9 @@ class Guard:
         self._phase = phase
         self._resumable: Status = "stopped" if elastic else "failed"
         self._ending = threading.Lock()
-        self.doing("starting Python and MPI", limit)
+        self.begin_task("starting Python and MPI", limit)
 
-    def doing(self, what: str, limit: float, reading: Checkpoint | None = None) -> None:
+    def begin_task(self, what: str, limit: float, reading: Checkpoint | None = None) -> None:
         """Names the task that must end within `limit` seconds.
 
         If it fails or hangs while `reading` a checkpoint, that one goes on record as unreadable.
@@ -54,7 +54,7 @@ class Guard:
         # A library that hangs while it holds the GIL, as h5py does, stops the watching thread too.
         faulthandler.dump_traceback_later(limit + _LAST_RESORT, exit=True)
 
-    def __enter__(self) -> "Guard":
+    def __enter__(self) -> "Watchdog":
         # Python's handlers wait for the main thread, which may be deep in C; a pipe does not.
         self._signalled, wake = os.pipe()
         os.set_blocking(wake, False)

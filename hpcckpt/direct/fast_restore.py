@@ -17,12 +17,12 @@ import msgspec
 from orbax.checkpoint._src.metadata.tree import InternalTreeMetadata, KeyMetadataEntry
 from orbax.checkpoint._src.tree.utils import is_empty_or_leaf
 
-from hpcckpt.direct import catalogue, seal
-from hpcckpt.direct.leaves import ArrayLeaves, is_local
+from hpcckpt.direct import catalogue, file_checksums
 from hpcckpt.direct.metadata import TREE_METADATA
 from hpcckpt.direct.restoring import Target, restore, target_if_readable
 from hpcckpt.direct.stores import SavedTree
-from hpcckpt.direct.trees import DirectTrees
+from hpcckpt.direct.tree_handler import DirectTreeHandler
+from hpcckpt.direct.type_handlers import DirectArrayHandler, is_local
 
 
 class _Key(msgspec.Struct, frozen=True):
@@ -52,7 +52,7 @@ class _Given:
 
 
 def restore_tree(
-    handler: DirectTrees, directory: Any, target: Any, arguments: Callable[[Any], object]
+    handler: DirectTreeHandler, directory: Any, target: Any, arguments: Callable[[Any], object]
 ) -> Any:
     """`arguments` makes Orbax's arguments for a target."""
     structure: Any
@@ -61,7 +61,7 @@ def restore_tree(
     if not entries:
         return handler.restore(directory, arguments(target))
 
-    seal.verify(Path(directory))
+    file_checksums.verify(Path(directory))
     tree, limit = SavedTree(Path(directory)), handler._restore_concurrent_bytes
     names = [".".join([key.key for key in entry.key_metadata]) for entry in entries]
     ours: dict[str, Target] = {}
@@ -84,12 +84,14 @@ def restore_tree(
     return structure.unflatten([found[name] for name in names])
 
 
-def _entries_of(handler: DirectTrees, directory: Any, paths: list[Any]) -> list[_Entry] | None:
+def _entries_of(
+    handler: DirectTreeHandler, directory: Any, paths: list[Any]
+) -> list[_Entry] | None:
     """The stored entry of each path, if the shortcut is safe and the tree has just these paths."""
-    is_plain = isinstance(handler.arrays, ArrayLeaves) and handler.arrays.reads_plainly
+    is_plain = isinstance(handler.arrays, DirectArrayHandler) and handler.arrays.reads_plainly
     if not is_plain or handler._pytree_metadata_options.support_rich_types:
         return None
-    ours = (directory / name for name in (catalogue.FILE, seal.FILE))
+    ours = (directory / name for name in (catalogue.FILE, file_checksums.FILE))
     if not (all(paths) and is_local(directory) and all(file.exists() for file in ours)):
         return None
     try:

@@ -14,45 +14,45 @@ from jax.tree_util import DictKey
 from orbax.checkpoint._src.metadata.sharding import from_jax_sharding
 from orbax.checkpoint._src.tree.utils import param_name_from_keypath
 
-from hpcckpt.direct import pieces
+from hpcckpt.direct import chunking
 from hpcckpt.direct.catalogue import Catalogue, StoredKind
-from hpcckpt.direct.pieces import Cut, Leaf, Rules
+from hpcckpt.direct.chunking import ArraySpec, OwnChunk, SaveSettings
 from hpcckpt.storage.zarr import HEADER_NAMES, key_prefix
 
 KeyPath = tuple[Any, ...]
 USUAL_ARGUMENTS = ocp.SaveArgs()
 _PLANS_KEPT = 8  # A step may have several trees.
-_kept: list[tuple[object, "Plan"]] = []
+_kept: list[tuple[object, "SavePlan"]] = []
 
 
-class Plan:
+class SavePlan:
     """Leaves are known by their numbers in the flattened tree. It holds on to none of them."""
 
     def __init__(
-        self, flat: Sequence[tuple[KeyPath, Any]], leaves: Sequence[object], rules: Rules
+        self, flat: Sequence[tuple[KeyPath, Any]], leaves: Sequence[object], rules: SaveSettings
     ) -> None:
         self.rules = rules
-        self.parts: list[tuple[str, int, Cut]] = []  # A key, the leaf's number, and its cut.
+        self.parts: list[tuple[str, int, OwnChunk]] = []  # A key, the leaf's number, and its cut.
         self.others: list[int] = []  # Those that stock Orbax writes.
         self.empty_nodes: list[int] = []  # They are only in the metadata.
         self.tree_metadata: bytes | None = None  # Orbax's _METADATA, once it has been made.
-        self._ours: dict[str, Leaf] = {}
-        self._kinds: dict[Leaf, StoredKind | None] = {}
-        cuts: dict[Leaf, list[Cut]] = {}
+        self._ours: dict[str, ArraySpec] = {}
+        self._kinds: dict[ArraySpec, StoredKind | None] = {}
+        cuts: dict[ArraySpec, list[OwnChunk]] = {}
         names = _distinct_names([path for path, _ in flat])
         arrays = []
         for number, (name, (path, value), leaf) in enumerate(zip(names, flat, leaves, strict=True)):
-            if isinstance(leaf, Leaf) and leaf not in self._kinds:
-                kind = self._kinds[leaf] = pieces.stored_kind(leaf, rules) if path else None
-                cuts |= {leaf: pieces.own_cuts(kind, value)} if kind else {}
-            if isinstance(leaf, Leaf) and leaf in cuts:
+            if isinstance(leaf, ArraySpec) and leaf not in self._kinds:
+                kind = self._kinds[leaf] = chunking.stored_kind(leaf, rules) if path else None
+                cuts |= {leaf: chunking.own_chunks(kind, value)} if kind else {}
+            if isinstance(leaf, ArraySpec) and leaf in cuts:
                 self._ours[name] = leaf
                 self.parts += [(key_prefix(name) + cut.key, number, cut) for cut in cuts[leaf]]
             elif jax.tree_util.all_leaves([value]):
                 self.others.append(number)
             else:
                 self.empty_nodes.append(number)
-            if isinstance(leaf, Leaf):
+            if isinstance(leaf, ArraySpec):
                 arrays.append((name, self._kinds[leaf] or (leaf.shape, leaf.dtype.name)))
         self.fingerprint = crc32.iscsi(msgspec.json.encode(arrays))  # All processes must agree.
 
@@ -70,7 +70,7 @@ class Plan:
         kinds = {leaf: kind for leaf, kind in self._kinds.items() if kind}
         lists: dict[tuple[int, ...], int] = {}
         list_of_kind = [
-            lists.setdefault(pieces.writers(kind, leaf.sharding), len(lists))
+            lists.setdefault(chunking.writers(kind, leaf.sharding), len(lists))
             for leaf, kind in kinds.items()
         ]
         numbers = {leaf: number for number, leaf in enumerate(kinds)}
@@ -95,8 +95,11 @@ class Plan:
 
 
 def plan_for(
-    flat: Sequence[tuple[KeyPath, Any]], args: Sequence[object], rules: Rules, *settings: object
-) -> Plan:
+    flat: Sequence[tuple[KeyPath, Any]],
+    args: Sequence[object],
+    rules: SaveSettings,
+    *settings: object,
+) -> SavePlan:
     """`settings` are all else that the tree's metadata depends on."""
     leaves = [_described(value, arg) for (_, value), arg in zip(flat, args, strict=True)]
     paths = [path for path, _ in flat]
@@ -106,18 +109,18 @@ def plan_for(
     for kept_for, plan in _kept:
         if kept_for == signature:
             return plan
-    plan = Plan(flat, leaves, rules)
+    plan = SavePlan(flat, leaves, rules)
     _kept[:] = [(signature, plan), *_kept[: _PLANS_KEPT - 1]]
     return plan
 
 
-def _described(value: object, given: object) -> Leaf | tuple[type, bool]:
+def _described(value: object, given: object) -> ArraySpec | tuple[type, bool]:
     arg = given if isinstance(given, ocp.SaveArgs) else USUAL_ARGUMENTS
     if not isinstance(value, jax.Array) or arg.shard_axes or arg.aggregate:
         return type(value), arg.aggregate
     if arg.dtype is not None and arg.dtype != value.dtype:
         return type(value), False
-    return Leaf(value.shape, value.dtype, value.sharding, arg.chunk_byte_size)
+    return ArraySpec(value.shape, value.dtype, value.sharding, arg.chunk_byte_size)
 
 
 def _distinct_names(paths: Sequence[KeyPath]) -> list[str]:

@@ -50,8 +50,8 @@ def is_local(path: object) -> bool:
 def wrapped(stock: Any, options: DirectOptions) -> Any:
     """A handler of another kind, such as that of strings, writes files that the seal covers."""
     if isinstance(stock, _STOCK.ArrayHandler):
-        return ArrayLeaves(stock, options)
-    return StockLeaves(stock, options) if isinstance(stock, _STOCK.NumpyHandler) else stock
+        return DirectArrayHandler(stock, options)
+    return CheckedTypeHandler(stock, options) if isinstance(stock, _STOCK.NumpyHandler) else stock
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +77,7 @@ class _WithChecksum(CompressionSpec):  # type: ignore[misc]
         return {"name": "crc32c"}
 
 
-class StockLeaves:
+class CheckedTypeHandler:
     """Stock Orbax moves the bytes. This adds checksums, and names a damaged file."""
 
     def __init__(self, stock: Any, options: DirectOptions) -> None:
@@ -105,7 +105,7 @@ class StockLeaves:
         return self.stock
 
 
-class ArrayLeaves(StockLeaves):
+class DirectArrayHandler(CheckedTypeHandler):
     """Of jax.Arrays. It reads those that are stored as their bare bytes, whoever wrote them."""
 
     @property
@@ -181,5 +181,5 @@ def naming_damage(folder: os.PathLike[str]) -> Iterator[None]:
             raise
         if key := re.search(r'"([^"]+)" in OCDBT database', reason):
             place = ocdbt.look_up(file, [key[1]]).get(key[1])
-            file /= place.file if isinstance(place, ocdbt.Stretch) else ocdbt.MANIFEST
+            file /= place.file if isinstance(place, ocdbt.Location) else ocdbt.MANIFEST
         raise OSError(errno.EIO, f"the checkpoint is damaged ({reason})", str(file)) from error

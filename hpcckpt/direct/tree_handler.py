@@ -17,17 +17,19 @@ from orbax.checkpoint._src.serialization.types import DefaultSerializationStatus
 from orbax.checkpoint._src.tree.utils import is_empty_or_leaf
 
 from hpcckpt.direct import catalogue, commit
-from hpcckpt.direct.leaves import ArrayLeaves, is_local, listing_on_primary_only
-from hpcckpt.direct.metadata import TREE_METADATA, SealedMetadata
+from hpcckpt.direct.chunking import SaveSettings
+from hpcckpt.direct.metadata import TREE_METADATA, CheckedMetadataManager
 from hpcckpt.direct.options import DirectOptions
-from hpcckpt.direct.pieces import Rules
-from hpcckpt.direct.plans import USUAL_ARGUMENTS, KeyPath, Plan, plan_for
+from hpcckpt.direct.save_plan import USUAL_ARGUMENTS, KeyPath, SavePlan, plan_for
 from hpcckpt.direct.saving import Save
 from hpcckpt.direct.stores import OwnStore
+from hpcckpt.direct.type_handlers import DirectArrayHandler, is_local, listing_on_primary_only
 from hpcckpt.storage.stages import Stage
 from hpcckpt.storage.transfer import Transfer
 
-_Planned = tuple[Plan, list[tuple[KeyPath, Any]], list[Any], Any]  # Leaves, arguments, structure.
+_Planned = tuple[
+    SavePlan, list[tuple[KeyPath, Any]], list[Any], Any
+]  # Leaves, arguments, structure.
 
 
 def all_processes() -> ocp.options.MultiprocessingOptions:
@@ -35,14 +37,14 @@ def all_processes() -> ocp.options.MultiprocessingOptions:
     return ocp.options.MultiprocessingOptions(active_processes=set(range(jax.process_count())))
 
 
-class DirectTrees(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
+class DirectTreeHandler(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
     """Made from a stock handler whose handlers of leaves are wrapped. It keeps all its options."""
 
     def __init__(self, stock: Any, arrays: object, options: DirectOptions) -> None:
         self.__dict__ = dict(vars(stock))
         self.arrays, self.options = arrays, options
         self._array_metadata_store = None
-        self._metadata_manager = SealedMetadata(stock._metadata_manager, options.on_stage)
+        self._metadata_manager = CheckedMetadataManager(stock._metadata_manager, options.on_stage)
         self._checked: _Planned | None = None
         commit.make_durable()
 
@@ -61,7 +63,7 @@ class DirectTrees(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
         flat, structure = jax.tree.flatten_with_path(args.item, is_leaf=is_empty_or_leaf)
         given = args.save_args
         leaf_args = [None] * len(flat) if given is None else structure.flatten_up_to(given)
-        rules = Rules(
+        rules = SaveSettings(
             self.options.checksums,
             self.options.replica_parallel,
             self.save_limit,
@@ -94,7 +96,7 @@ class DirectTrees(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
         return await super().async_save(directory, args)
 
     def _why_stock_must_write(self, directory: object, args: Any) -> str | None:
-        if not (isinstance(self.arrays, ArrayLeaves) and self.arrays.is_plain):
+        if not (isinstance(self.arrays, DirectArrayHandler) and self.arrays.is_plain):
             return "jax.Array has a handler of the script's own"
         stock = self.arrays.stock
         has_callback = type(stock._callback) is not DefaultSerializationStatusCallback
@@ -121,7 +123,7 @@ class DirectTrees(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
     async def _save_ours(
         self,
         folder: Path,
-        plan: Plan,
+        plan: SavePlan,
         values: list[Any],
         others: list[ocp.future.Future],
         describe: Callable[[list[Any]], bytes],

@@ -16,7 +16,7 @@ from hpcckpt.records.samples import CacheEvidence, NodeSample, sum_if_known
 from hpcckpt.storage.stages import Stage
 
 
-class Figures(NamedTuple):
+class StepStats(NamedTuple):
     """One step as a rank saw it, or a group of ranks: times are the slowest's, counts are sums."""
 
     seconds: float
@@ -35,7 +35,7 @@ class Figures(NamedTuple):
     progress: StepProgress = StepProgress()
 
     @classmethod
-    def of_rank(cls, timing: Timing, moved: Moved) -> "Figures":
+    def of_rank(cls, timing: Timing, moved: Moved) -> "StepStats":
         return cls(
             seconds=timing.seconds,
             blocking_seconds=timing.blocking_seconds,
@@ -51,7 +51,7 @@ class Figures(NamedTuple):
         )
 
     @classmethod
-    def combine(cls, parts: Sequence["Figures"]) -> "Figures":
+    def combine(cls, parts: Sequence["StepStats"]) -> "StepStats":
         stage_seconds: dict[Stage, float] = defaultdict(float)
         for part in parts:
             for stage, seconds in part.stage_seconds.items():
@@ -112,9 +112,9 @@ def step_of(
     checkpoint: Checkpoint,
     start_time: datetime,
     logical_bytes: int,
-    nodes: Sequence[Figures],
+    nodes: Sequence[StepStats],
 ) -> Step:
-    job = Figures.combine(nodes)
+    job = StepStats.combine(nodes)
     caches = [node.cache for node in nodes if node.cache]
     return Step(
         kind=kind,

@@ -16,7 +16,7 @@ import psutil
 from mpi4py import MPI
 
 from hpcckpt import text
-from hpcckpt.engines.engine import MeetingPoint, listen
+from hpcckpt.engines.engine import Rendezvous, listen
 from hpcckpt.errors import Failure
 from hpcckpt.ranks.world import World
 
@@ -33,14 +33,14 @@ class _Offer(NamedTuple):
     token: bytes
 
 
-def find_meeting_point(world: World, host_suffix: str) -> MeetingPoint:
+def find_rendezvous(world: World, host_suffix: str) -> Rendezvous:
     if world.local_size == world.size:
         host = own_host = _LOOPBACK
     else:
         with contextlib.ExitStack() as listening:
-            offers = world.from_first(lambda: list(_offers(host_suffix, listening)))
+            offers = world.run_on_root(lambda: list(_offers(host_suffix, listening)))
             host, own_host = _first_that_all_reach(world, offers)
-    return MeetingPoint(host, world.from_first(lambda: _free_port(host)), own_host)
+    return Rendezvous(host, world.run_on_root(lambda: _free_port(host)), own_host)
 
 
 def _offers(host_suffix: str, listening: contextlib.ExitStack) -> Iterator[_Offer]:
@@ -87,16 +87,16 @@ def _offer(host: str) -> Iterator[_Offer]:
 def _first_that_all_reach(world: World, offers: list[_Offer]) -> tuple[str, str]:
     """Rank 0's address, and this node's own on the way there. One rank of each node tries."""
     pool = ThreadPoolExecutor(max(1, len(offers)))  # All at once, so the wait does not add up.
-    tries = [pool.submit(_try, offer) for offer in offers if world.leads_node]
+    tries = [pool.submit(_try, offer) for offer in offers if world.is_node_leader]
     pool.shutdown(wait=False)
     complaints = []
     for index, offer in enumerate(offers):
         error = tries[index].exception() if tries else None
-        world.wait_for_all()
+        world.barrier()
         if not world.comm.allreduce(error is not None, MPI.LOR):
-            return offer.host, world.on_node.bcast(tries[index].result() if tries else None)
+            return offer.host, world.node_comm.bcast(tries[index].result() if tries else None)
         own = f"{world.node.host} ({error})" if error else ""
-        failed = [each for each in world.by_node(own, "".join) if each]
+        failed = [each for each in world.gather_by_node(own, "".join) if each]
         complaints.append(f"{offer.host} from {text.some(failed, 2)}")
 
     def refuse() -> tuple[str, str]:
@@ -105,7 +105,7 @@ def _first_that_all_reach(world: World, offers: list[_Offer]) -> tuple[str, str]
             f"node. Not reached: {'; '.join(complaints)}. Does a firewall stand between them?"
         )
 
-    return world.from_first(refuse)
+    return world.run_on_root(refuse)
 
 
 def _try(offer: _Offer) -> str:

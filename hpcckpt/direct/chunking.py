@@ -19,7 +19,7 @@ PLAIN_DTYPES = {"bool", "bfloat16", "complex64", "complex128", "float8_e4m3fn", 
 }
 
 
-class Rules(NamedTuple):
+class SaveSettings(NamedTuple):
     """What our options and Orbax's say about a save. A limit of 0 is none."""
 
     checksums: bool
@@ -29,7 +29,7 @@ class Rules(NamedTuple):
     most_file_bytes: int
 
 
-class Leaf(NamedTuple):
+class ArraySpec(NamedTuple):
     """All about a jax.Array that decides how it is saved."""
 
     shape: tuple[int, ...]
@@ -38,7 +38,7 @@ class Leaf(NamedTuple):
     most_chunk_bytes: int | None
 
 
-class Cut(NamedTuple):
+class OwnChunk(NamedTuple):
     """A chunk that this process writes. It leaves its device in one copy."""
 
     key: str  # The end of it.
@@ -48,7 +48,7 @@ class Cut(NamedTuple):
     copied_bytes: int  # 0 if it is in host memory already.
 
 
-def stored_kind(leaf: Leaf, rules: Rules) -> StoredKind | None:
+def stored_kind(leaf: ArraySpec, rules: SaveSettings) -> StoredKind | None:
     """None if stock Orbax must write it, or explain why it cannot be saved."""
     is_host_local = leaf.sharding.is_fully_addressable and jax.process_count() > 1
     if leaf.dtype.name not in PLAIN_DTYPES or 0 in leaf.shape or is_host_local:
@@ -70,7 +70,7 @@ def stored_kind(leaf: Leaf, rules: Rules) -> StoredKind | None:
     return StoredKind(leaf.shape, leaf.dtype.name, piece, chunk, rules.checksums)
 
 
-def own_cuts(kind: StoredKind, value: jax.Array) -> list[Cut]:
+def own_chunks(kind: StoredKind, value: jax.Array) -> list[OwnChunk]:
     is_on_device = devices.is_on_device(value.sharding)
     copied = math.prod(kind.chunk_shape) * value.dtype.itemsize if is_on_device else 0
     cuts = []
@@ -78,7 +78,7 @@ def own_cuts(kind: StoredKind, value: jax.Array) -> list[Cut]:
         shard_box = from_slices(shard.index, kind.shape)
         if (piece := _piece(kind, shard_box, shard.replica_id)) is not None:
             chunks = kind.array("").chunks(piece)
-            cuts += [Cut(key, number, shard_box, box, copied) for key, box in chunks]
+            cuts += [OwnChunk(key, number, shard_box, box, copied) for key, box in chunks]
     return cuts
 
 
@@ -100,7 +100,7 @@ def _piece(kind: StoredKind, shard: Box, replica: int) -> Box | None:
     return cell_box(cells[replica], kind.piece_shape) if replica < len(cells) else None
 
 
-def _replicas_slice(leaf: Leaf, shard: tuple[int, ...]) -> tuple[int, ...]:
+def _replicas_slice(leaf: ArraySpec, shard: tuple[int, ...]) -> tuple[int, ...]:
     copies = leaf.sharding.num_devices * math.prod(shard) // math.prod(leaf.shape)
     for axis, length in enumerate(shard):
         if length % copies == 0:

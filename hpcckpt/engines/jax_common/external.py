@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 import jax
 import numpy as np
 
-from hpcckpt.direct.leaves import naming_damage
 from hpcckpt.direct.stores import SavedTree
+from hpcckpt.direct.type_handlers import naming_damage
 from hpcckpt.engines.engine import Engine, Moved, Restored
 from hpcckpt.engines.jax_common.runtime import shardings
 from hpcckpt.storage import ocdbt
@@ -39,7 +39,7 @@ class _Chunk(NamedTuple):
 
 
 @dataclasses.dataclass
-class StoredCheckpoint(Engine[Any, list[object]]):
+class ExternalCheckpoint(Engine[Any, list[object]]):
     """The layouts name each leaf by the number of its tree, and its name there."""
 
     inner: "JaxTree[Any]"
@@ -55,7 +55,7 @@ class StoredCheckpoint(Engine[Any, list[object]]):
         # Only the end of the last tree is the end of this rank's own work.
         self._is_on_last_tree = False
         self.inner = dataclasses.replace(self.inner, begin_stage=self._begin_stage_of_last_tree)
-        self._metadata = self.ranks.from_first(
+        self._metadata = self.ranks.run_on_root(
             lambda: [
                 (orbax_checkpoints.tree_metadata(tree), orbax_checkpoints.arrays_in(tree))
                 for tree in self.trees
@@ -165,7 +165,7 @@ def _chunks_in(tree: Path, names: dict[Place, str]) -> Iterator[_Chunk]:
     stored = ocdbt.look_up(tree, keys) if is_packed else _files_of(tree, keys)
     for place, key, box in touched:
         value, file, nbytes = stored.get(key), None, 0.0
-        if isinstance(value, ocdbt.Stretch):
+        if isinstance(value, ocdbt.Location):
             share = math.prod(extent(overlap(box, place.box) or ())) / math.prod(extent(box))
             file, nbytes = tree / value.file, share * value.length
         elif value is not None:  # The index holds the smallest chunks itself.
@@ -175,7 +175,7 @@ def _chunks_in(tree: Path, names: dict[Place, str]) -> Iterator[_Chunk]:
 
 def _files_of(tree: Path, keys: set[str]) -> dict[str, ocdbt.Value]:
     files = {key: tree / key for key in keys}
-    return {key: ocdbt.Stretch(key, 0, f.stat().st_size) for key, f in files.items() if f.exists()}
+    return {key: ocdbt.Location(key, 0, f.stat().st_size) for key, f in files.items() if f.exists()}
 
 
 def _nested(leaves: Sequence[tuple[list[dict[str, Any]], object]]) -> object:

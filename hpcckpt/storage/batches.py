@@ -12,7 +12,7 @@ class HasBytes(Protocol):
 T = TypeVar("T", bound=HasBytes)
 
 
-def in_groups(items: Iterable[T], most_bytes: float) -> Iterator[list[T]]:
+def batched_by_bytes(items: Iterable[T], most_bytes: float) -> Iterator[list[T]]:
     """In their order. An item that is larger than that is a group of its own."""
     group: list[T] = []
     filled = 0
