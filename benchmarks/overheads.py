@@ -8,8 +8,8 @@ import timeit
 from pathlib import Path
 
 from benchmarks.figures import HPCCKPT, output_of, ratio_row, row
-from hpcckpt.config.sources import gather
 from hpcckpt.plan.build import draft_plan
+from hpcckpt.plan.request import gather
 from hpcckpt.ranks.sampler import Sampler
 from hpcckpt.records.metadata import Progress
 from hpcckpt.records.rundir import RunDir

@@ -15,9 +15,9 @@ import pytest
 from click.testing import CliRunner
 
 from hpcckpt.cli import cli
-from hpcckpt.config.sources import gather
 from hpcckpt.engines import ENGINES
 from hpcckpt.plan.build import build_plan
+from hpcckpt.plan.request import gather
 from hpcckpt.records import journal
 
 ROOT = Path(__file__).parents[1]

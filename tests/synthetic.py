@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from hpcckpt.config.sources import gather
 from hpcckpt.jobs.render import render
 from hpcckpt.plan.build import build_plan
+from hpcckpt.plan.request import gather
 from hpcckpt.records.metadata import Node, Step, TracedStep, TrainingSteps
 from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
 from hpcckpt.storage.filesystems.mounts import Mount

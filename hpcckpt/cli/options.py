@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from hpcckpt.config.maxtext_files import is_yaml
+from hpcckpt.config.maxtext.files import is_yaml
 from hpcckpt.config.settings import KEYS, flag
-from hpcckpt.config.sources import Request, gather
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import plain_key, spellings
+from hpcckpt.plan.request import Request, gather
 from hpcckpt.storage.permissions import no_more_open_than
 
 if TYPE_CHECKING:

@@ -115,8 +115,8 @@ def scripts(run: RunDir) -> dict[str, str]:
         shortest_secret=masking.SHORTEST_SECRET,
         hidden=masking.HIDDEN,
         exit_stopped=EXIT_CODES["stopped"],
-        write_args=json.dumps(plan.stamped_args("write")),
-        read_args=json.dumps(plan.stamped_args("read")),
+        write_args=json.dumps(plan.mlperf_args("write")),
+        read_args=json.dumps(plan.mlperf_args("read")),
     )
     return rendered
 

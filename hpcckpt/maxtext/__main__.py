@@ -4,7 +4,7 @@ import importlib.util
 import runpy
 import sys
 
-from hpcckpt.config.maxtext_line import TRAINER
+from hpcckpt.config.maxtext.command import TRAINER
 from hpcckpt.errors import InputError
 from hpcckpt.maxtext.attach import attach
 

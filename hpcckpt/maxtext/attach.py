@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from hpcckpt.config.maxtext_line import TRAINER
+from hpcckpt.config.maxtext.command import TRAINER
 from hpcckpt.errors import InputError
 
 _RELEASES = ("0.2.4", "0.2.5", "0.2.7")

@@ -9,23 +9,28 @@ from msgspec.structs import replace
 from hpcckpt import __version__, text
 from hpcckpt.config.settings import KEYS, Settings, typed_flag, typed_form
 from hpcckpt.config.sites import load_profile
-from hpcckpt.config.sources import Request
 from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
-from hpcckpt.plan.budget import with_budget
-from hpcckpt.plan.division import MIN_PROCESSES_PER_HOST, PROCESSES, breaches
-from hpcckpt.plan.effects import notes_on_idle_options, without_precision
+from hpcckpt.plan.division import MIN_PROCESSES_PER_HOST, PROCESSES, violations
+from hpcckpt.plan.notes import notes_on_idle_options, without_precision
 from hpcckpt.plan.paths import with_paths
 from hpcckpt.plan.plan import Plan, Source
 from hpcckpt.plan.queues import choose_queue
 from hpcckpt.plan.refusals import check_plan
 from hpcckpt.plan.repeat import settings_to_repeat
-from hpcckpt.plan.source import open_source, reading_layout, variants_of_source, without_a_write
+from hpcckpt.plan.request import Request
+from hpcckpt.plan.restore_from import (
+    open_source,
+    reading_layout,
+    variants_of_source,
+    without_a_write,
+)
+from hpcckpt.plan.time_budget import with_budget
 from hpcckpt.plan.variants import Change, Variant, default_sweep, parse_sweep, variants_for
-from hpcckpt.workload import maxtext_state
 from hpcckpt.workload.layout import Layout, lay_out
-from hpcckpt.workload.maxtext_models import MaxTextModel
+from hpcckpt.workload.maxtext import state as maxtext_state
+from hpcckpt.workload.maxtext.models import MaxTextModel
 from hpcckpt.workload.model_files import find_model
 from hpcckpt.workload.models import Model, TensorModel
 from hpcckpt.workload.scaling import UnfitSize
@@ -33,36 +38,34 @@ from hpcckpt.workload.tensors import Tensor
 from hpcckpt.workload.train_state import state_of
 
 
-def build_plan(
-    request: Request, sweep: Sequence[str] | None = None, attended: bool = False
-) -> Plan:
+def build_plan(request: Request, sweep: Sequence[str] | None = None, wait: bool = False) -> Plan:
     """A plan that can be run. An empty `sweep` asks for the request's, or the default one.
 
-    `attended` says that hpcckpt stays to queue the read job later, as it does under --wait.
+    `wait` says that hpcckpt stays to queue the read job later, as it does under --wait.
     """
-    return finish_plan(request, draft_plan(request, sweep, strict=True), attended)
+    return finish_plan(request, draft_plan(request, sweep, strict=True), wait)
 
 
-def finish_plan(request: Request, draft: Plan, attended: bool = False) -> Plan:
+def finish_plan(request: Request, draft: Plan, wait: bool = False) -> Plan:
     """Gives the draft a queue and a walltime, or refuses it."""
     # The division goes first, since it forbids the usual cures for the other refusals.
-    if found := breaches(draft.division_entry()):
+    if found := violations(draft.division_entry()):
         reasons = "".join(f"\n  {check}: {message}" for check, message in found)
         if any(check in ("process_count", "processes_per_host") for check, _ in found):
             reasons += _advice_for_closed(request, draft)
         raise InputError(f"the run cannot pass --division {draft.settings.division}:{reasons}")
-    return fitted_to_site(draft, attended)
+    return fitted_to_site(draft, wait)
 
 
-def queue_if_attended(plan: Plan, request: Request) -> str:
+def queue_with_wait(plan: Plan, request: Request) -> str:
     """The queue that --wait would have led to, if it is another than the plan's."""
     asked = replace(plan.settings, queue=request.settings.queue, walltime=request.settings.walltime)
-    queue, _ = choose_queue(replace(plan, settings=asked), attended=True)
+    queue, _ = choose_queue(replace(plan, settings=asked), wait=True)
     return queue.target if queue and queue.target != plan.settings.queue else ""
 
 
-def fitted_to_site(draft: Plan, attended: bool) -> Plan:
-    queue, walltime = choose_queue(draft, attended)
+def fitted_to_site(draft: Plan, wait: bool) -> Plan:
+    queue, walltime = choose_queue(draft, wait)
     settings = replace(draft.settings, queue=queue.target if queue else "", walltime=walltime)
     plan = replace(draft, queue=queue, settings=settings)
     check_plan(plan)
@@ -85,7 +88,7 @@ def _advice_for_closed(request: Request, draft: Plan) -> str:
             request.settings, nodes=nodes, ranks_per_node=ranks, read_nodes=0, read_ranks_per_node=0
         )
         try:
-            fitted_to_site(draft_plan(request._replace(settings=settings)), attended=False)
+            fitted_to_site(draft_plan(request._replace(settings=settings)), wait=False)
         except InputError as error:
             obstacles.append(f"\nThat would be {advice}, but {error}")
         else:

@@ -10,9 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcckpt.errors import InputError
-from hpcckpt.plan import source
+from hpcckpt.plan import restore_from
 from hpcckpt.plan.build import fitted_to_site, layouts_for
-from hpcckpt.plan.division import breaches
+from hpcckpt.plan.division import violations
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.variants import Change, variants_for
 from hpcckpt.workload.layout import Leaf
@@ -27,7 +27,7 @@ def allows(plan: Plan, changes: Mapping[str, object]) -> bool:
         return False  # It would be no change.
     if "checkpoints" in changes and not plan.settings.checkpoints:
         return False  # Under a time budget it would only set a limit.
-    if plan.source and not source.can_change(plan, changes):
+    if plan.source and not restore_from.can_change(plan, changes):
         return False
     anonymous = replace(plan.settings, run_dir="", checkpoint_folder="", label="")
     key = hash(msgspec.json.encode((anonymous, plan.site, plan.variants, plan.write, changes)))
@@ -40,7 +40,7 @@ def allows(plan: Plan, changes: Mapping[str, object]) -> bool:
 def _plans(plan: Plan, changes: Mapping[str, object], derives_again: bool) -> bool:
     try:
         draft = _changed(plan, changes, derives_again)
-        return not breaches(draft.division_entry()) and bool(fitted_to_site(draft, False))
+        return not violations(draft.division_entry()) and bool(fitted_to_site(draft, False))
     except (InputError, ZeroDivisionError):  # Orbax's estimates cannot take an empty leaf.
         return False
 
@@ -57,7 +57,7 @@ def _changed(plan: Plan, changes: Mapping[str, object], derives_again: bool) -> 
     if _SHAPING.isdisjoint(changes):
         return draft
     if plan.source:
-        return replace(draft, read=source.reading_layout(settings, plan.write))
+        return replace(draft, read=restore_from.reading_layout(settings, plan.write))
     factor = settings.size / before.size if before.size else 1
     write, read = layouts_for(settings, [_scaled(leaf, factor) for leaf in plan.write.leaves])
     nbytes = round(plan.bytes_per_checkpoint * factor)

@@ -99,7 +99,7 @@ def _paths(entry: DivisionEntry) -> Iterator[Breach]:
         )
 
 
-def breaches(entry: DivisionEntry) -> list[Breach]:
+def violations(entry: DivisionEntry) -> list[Breach]:
     rules = (_model, _processes, _counts, _paths) if entry.division else ()
     return [breach for rule in rules for breach in rule(entry)]
 

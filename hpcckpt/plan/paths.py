@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from hpcckpt.config.settings import Settings, flag
 from hpcckpt.config.sites import Site
-from hpcckpt.config.sources import Request
 from hpcckpt.errors import InputError
 from hpcckpt.masking import HIDDEN
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
+from hpcckpt.plan.request import Request
 
 _VARIABLE = re.compile(r"\$(\w+)|\$\{([^}]*)\}")
 _PLACEHOLDER = re.compile(r"\$\w+|\$\{[^}]*\}|\{\w+\}")

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from hpcckpt import text
-from hpcckpt.config.maxtext_line import MaxTextLine
+from hpcckpt.config.maxtext.command import MaxTextCommand
 from hpcckpt.config.settings import ENGINE_KEYS, Settings
 from hpcckpt.config.sites import Queue, Site
 from hpcckpt.engines import ENGINES
@@ -105,11 +105,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     write: Layout
     read: Layout
     source: Source | None = None  # Then there is no write job, and `write` is what was written.
-    maxtext: MaxTextLine | None = None  # Of a `tune` that was given a MaxText run.
+    maxtext: MaxTextCommand | None = None  # Of a `tune` that was given a MaxText run.
     # Only until the run is rendered, when it goes into a file of its own.
     settings_toml: str | msgspec.UnsetType = msgspec.UNSET
 
-    def is_coherent(self) -> bool:
+    def is_consistent(self) -> bool:
         """What types alone cannot say of a plan that was read back."""
         try:
             shlex.split(self.command)
@@ -129,8 +129,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             and self.most_kept > 0
             and (self.settings.checkpoints or self.settings.time_budget) > 0
             and set(self.settings.engine) <= ENGINES.keys()
-            and self.write.is_coherent()
-            and self.read.is_coherent()
+            and self.write.is_consistent()
+            and self.read.is_consistent()
             and [len(each.shape) for each in self.write.leaves]
             == [len(each.shape) for each in self.read.leaves]
             and all(
@@ -155,7 +155,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return list(map(self.layout, self.phases))
 
     @property
-    def reads_anothers_checkpoint(self) -> bool:
+    def reads_foreign_checkpoint(self) -> bool:
         """Whose values are not known, since another program wrote it."""
         return bool(self.source and self.source.trees)
 
@@ -197,7 +197,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     def rehearses(self, variant: Variant) -> bool:
         """On GPUs the first save pins its memory, and the first restore compiles."""
-        if self.reads_anothers_checkpoint:  # A restarted job pays the one-time costs too.
+        if self.reads_foreign_checkpoint:  # A restarted job pays the one-time costs too.
             return False
         return self.is_on_gpus(variant.spec) or variant.spec.needs_rehearsal(self.write)
 
@@ -250,7 +250,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             "python": mask_command(self.settings.python)
         }
 
-    def stamped_args(self, phase: Phase) -> dict[str, bool | int | None]:
+    def mlperf_args(self, phase: Phase) -> dict[str, bool | int | None]:
         """MLPerf's names for what a launch was asked to do. A time budget leaves its count open."""
         count = self.settings.checkpoints if phase == "write" else self.most_kept
         return {

@@ -16,10 +16,10 @@ from hpcckpt.plan.plan import Plan
 _LEAST_MARGIN = 1.5
 
 
-def choose_queue(plan: Plan, attended: bool = False) -> tuple[Queue | None, int]:
+def choose_queue(plan: Plan, wait: bool = False) -> tuple[Queue | None, int]:
     """The queue, if the site or the user names any, and each job's walltime.
 
-    `attended` says that hpcckpt stays to queue the read job later, as it does under --wait.
+    `wait` says that hpcckpt stays to queue the read job later, as it does under --wait.
     """
     settings, site = plan.settings, plan.site
     if 0 < settings.walltime < site.min_walltime and not site.is_local:
@@ -41,7 +41,7 @@ def choose_queue(plan: Plan, attended: bool = False) -> tuple[Queue | None, int]
     if "," in settings.queue:
         best = _any_of(settings.queue, usable)
     else:
-        one_is_enough = attended or settings.one_job
+        one_is_enough = wait or settings.one_job
         comfortable = with_margin(_LEAST_MARGIN)
         best = min(
             usable,

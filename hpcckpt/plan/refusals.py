@@ -174,7 +174,7 @@ def _gpus(plan: Plan) -> None:
 
 def _engines(plan: Plan) -> None:
     unable = sorted({spec.name for spec in plan.specs if not spec.reads_any_orbax})
-    if plan.reads_anothers_checkpoint and unable:
+    if plan.reads_foreign_checkpoint and unable:
         able = " or ".join(name for name, spec in ENGINES.items() if spec.reads_any_orbax)
         raise InputError(f"{unable[0]} cannot restore an Orbax checkpoint. Use --engine {able}.")
     if plan.settings.o_direct and plan.source and plan.source.trees and not plan.source.is_bare:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from hpcckpt.config.settings import KEYS, Settings
 from hpcckpt.config.settings_file import SavedRun, as_toml
 from hpcckpt.config.sites import OVERLAYS, Profile
-from hpcckpt.config.sources import Request
 from hpcckpt.parsing.keys import Table
+from hpcckpt.plan.request import Request
 
 
 def settings_to_repeat(

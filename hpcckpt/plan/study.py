@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from hpcckpt.config.axes import parse_axes, with_defaults
 from hpcckpt.config.settings import flag, typed_form
-from hpcckpt.config.sources import Request
 from hpcckpt.errors import InputError
 from hpcckpt.masking import mask_commands
 from hpcckpt.parsing import hosts
@@ -18,6 +17,7 @@ from hpcckpt.parsing.keys import Table, located
 from hpcckpt.plan.build import build_plan
 from hpcckpt.plan.paths import new_folder
 from hpcckpt.plan.plan import FORMAT, Plan
+from hpcckpt.plan.request import Request
 
 MAX_RUNS = 256
 _FIXED = ("site", "run_dir")  # One scheduler must put the runs in order, in one folder.
@@ -48,7 +48,7 @@ def describe(varied: Mapping[str, object]) -> str:
 
 
 def plan_study(
-    request_with: Callable[[Table], Request], axes: Sequence[str], attended: bool
+    request_with: Callable[[Table], Request], axes: Sequence[str], wait: bool
 ) -> tuple[StudyPlan, list[Plan]]:
     """`request_with` gives what was asked for, with some more flags. Any refusal is of them all."""
     base = request_with({})
@@ -73,7 +73,7 @@ def plan_study(
         with located(describe(varied)):
             request = request_with(flags | {"run_dir": f"{folder}/{name}"})
             request = _with_its_nodes(request) if shares_nodelist else request
-            plans.append(build_plan(request, attended=attended))
+            plans.append(build_plan(request, wait=wait))
         members.append(Member(name, varied, plans[-1].run_id))
     return StudyPlan(folder=folder, runs=tuple(members)), plans
 

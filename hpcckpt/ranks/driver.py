@@ -168,7 +168,7 @@ class Driver:
         figures = self.observer.after_restore(engine, before, timing, restored.moved)
 
         self._doing("verifying", checkpoint)
-        if self.plan.reads_anothers_checkpoint:
+        if self.plan.reads_foreign_checkpoint:
             absent = self.world.comm.reduce(engine.absent_chunks(), MPI.BOR) or ()
             self._record("restore", checkpoint, start_time, figures, absent_chunks=len(absent))
             return

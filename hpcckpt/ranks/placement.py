@@ -53,7 +53,7 @@ def place(
     `earlier`, the launches that have handled these checkpoints, is rank 0's.
     """
     nodes = clients(plan, world)
-    if phase == "write" or plan.reads_anothers_checkpoint:
+    if phase == "write" or plan.reads_foreign_checkpoint:
         first_ranks = world.run_on_root(lambda: _first_ranks(nodes))
         has_read = world.run_on_root(
             lambda: [any(roles) for roles in _earlier_roles(nodes, earlier)]

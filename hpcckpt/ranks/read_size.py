@@ -44,7 +44,7 @@ def read_size_of_node(world: World, engine: AnyEngine) -> ReadSize:
 @functools.cache
 def best_compression_ratio(dtype: str) -> float:
     """What zstd can leave of the values. They never repeat, so it is the entropy of their bytes."""
-    sample = np.empty(_SAMPLE, state.carrier(dtype))
+    sample = np.empty(_SAMPLE, state.numpy_dtype(dtype))
     values.fill(sample, 0, dtype, _SAMPLE, whole(_SAMPLE))
     _, counts = np.unique(sample.view(np.uint8), return_counts=True)
     shares = counts / sample.nbytes

@@ -33,7 +33,7 @@ class Recorder:
     def begin(self, opened: OpenedSeries, clients: list[Client], mount: Mount) -> None:
         """Comes before the first byte moves, so that even a killed read counts as one."""
         plan, record = self._plan, self._record
-        record.args = plan.shared_settings | plan.stamped_args(record.phase)
+        record.args = plan.shared_settings | plan.mlperf_args(record.phase)
         record.args["fsync"], self._last = opened.fsynced, opened.series.last
         if record.phase == "read":
             record.args["num_checkpoints_read"] = len(plan.kept_of(self._last))

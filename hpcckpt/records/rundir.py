@@ -28,7 +28,7 @@ class RunDir(NamedTuple):
                 "Give the folder that run, render or submit printed."
             )
         plan = decode(folder / "plan.json", Plan)
-        if not plan.is_coherent():
+        if not plan.is_consistent():
             raise DamagedRecord(f"{folder}/plan.json is damaged, or from a newer hpcckpt.")
         return cls(folder, plan)
 
@@ -106,7 +106,7 @@ class RunDir(NamedTuple):
                 run_id=self.plan.run_id,
                 invocation_start_time=now(),
                 time_limit_seconds=self.plan.settings.walltime,
-                args={**self.plan.stamped_args(phase)},
+                args={**self.plan.mlperf_args(phase)},
             )
         )
         return launch

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hpcckpt import text
-from hpcckpt.config.sources import Request
 from hpcckpt.jobs.render import render
 from hpcckpt.jobs.submit import Say, lines_to_type
 from hpcckpt.parsing.keys import Table
 from hpcckpt.plan import estimates
-from hpcckpt.plan.build import build_plan, queue_if_attended
+from hpcckpt.plan.build import build_plan, queue_with_wait
 from hpcckpt.plan.cautions import cautions_for
 from hpcckpt.plan.plan import Plan
+from hpcckpt.plan.request import Request
 from hpcckpt.plan.study import Member, plan_study
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.study import BY_HAND_SCRIPT
@@ -22,7 +22,7 @@ from hpcckpt.workflows.folders import Folder
 def render_run(
     request: Request, sweep: Sequence[str] | None, check: bool, wait: bool, say: Say
 ) -> Folder:
-    plan = build_plan(request, sweep, attended=wait)
+    plan = build_plan(request, sweep, wait=wait)
     settings = plan.settings
     if check:
         _check_run(RunDir(Path(settings.run_dir), plan), say)
@@ -38,7 +38,7 @@ def render_run(
     elif plan.tuning:
         needs += f", and at worst {text.duration(estimates.job_seconds(plan))} a job"
     say(needs)
-    if preferred := queue_if_attended(plan, request):
+    if preferred := queue_with_wait(plan, request):
         say(f"Note: with --wait it would go to queue {preferred}, which takes one job at a time.")
     _say_notes([plan], say)
     return Folder.of(rendered)
@@ -49,7 +49,7 @@ def render_study(
 ) -> Folder:
     from hpcckpt.jobs import study as jobs
 
-    plan, plans = plan_study(request_with, vary, attended=wait)
+    plan, plans = plan_study(request_with, vary, wait=wait)
     if check:
         _check_study(plan.runs, plans, say)
     rendered = jobs.render_study(plan, plans)

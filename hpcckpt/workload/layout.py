@@ -85,7 +85,7 @@ class Layout(msgspec.Struct, frozen=True):
     def rank_bytes(self) -> int:
         return sum(map(self.shard_bytes, self.leaves)) * self.devices_per_rank
 
-    def is_coherent(self) -> bool:
+    def is_consistent(self) -> bool:
         """What types alone cannot say of one that was read back."""
         kinds = {(leaf.dtype, leaf.shape, leaf.spec) for leaf in self.leaves}
         return (

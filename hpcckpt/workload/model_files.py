@@ -9,7 +9,8 @@ import msgspec
 
 from hpcckpt.errors import InputError, unknown
 from hpcckpt.parsing.keys import plain_key
-from hpcckpt.workload import hugging_face, maxtext_models, stored_models
+from hpcckpt.workload import hugging_face, stored_models
+from hpcckpt.workload.maxtext import models as maxtext_models
 from hpcckpt.workload.models import MODELS, Found
 from hpcckpt.workload.orbax_checkpoints import trees_in
 

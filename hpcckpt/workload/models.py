@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from hpcckpt.workload.maxtext_models import MaxTextModel
+from hpcckpt.workload.maxtext.models import MaxTextModel
 from hpcckpt.workload.scaling import UnfitSize
 from hpcckpt.workload.tensors import Shape, Tensor, count_parameters
 

@@ -24,7 +24,7 @@ class Place(NamedTuple):
 State = dict[Place, Array]
 
 
-def carrier(dtype: str) -> np.dtype[Any]:
+def numpy_dtype(dtype: str) -> np.dtype[Any]:
     """NumPy and HDF5 have no bfloat16 or float8, so their bits are held as integers."""
     return np.dtype(f"u{ITEM_SIZES[dtype]}" if dtype.startswith(("bfloat", "float8")) else dtype)
 
@@ -37,7 +37,7 @@ def places(layout: Layout, rank: int) -> list[Place]:
 def allocate(layout: Layout, rank: int) -> State:
     """Fresh zeroed memory, so that nothing can verify with what it held before."""
     wanted = places(layout, rank)
-    dtypes = [carrier(layout.leaves[index].dtype) for index, _ in wanted]
+    dtypes = [numpy_dtype(layout.leaves[index].dtype) for index, _ in wanted]
     lengths = [math.prod(extent(p.box)) * d.itemsize for p, d in zip(wanted, dtypes, strict=True)]
     offsets, total = packed(lengths)
     arena = memory.allocate(total)

@@ -10,9 +10,9 @@ import pytest
 
 from hpcckpt.config.settings import KEYS
 from hpcckpt.config.sites import load_profile, shipped_sites
-from hpcckpt.config.sources import gather
 from hpcckpt.jobs.render import discard, render
 from hpcckpt.plan.build import build_plan
+from hpcckpt.plan.request import gather
 from hpcckpt.storage.permissions import no_more_open_than
 from tests.support import hpcckpt, rendered
 

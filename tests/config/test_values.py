@@ -9,8 +9,8 @@ import pytest
 
 from hpcckpt.config.settings import KEYS, flag
 from hpcckpt.config.sites import load_site
-from hpcckpt.config.sources import gather
 from hpcckpt.parsing import hosts
+from hpcckpt.plan.request import gather
 from tests.support import hpcckpt, plan_of
 
 REFUSED = object()

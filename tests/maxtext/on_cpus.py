@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from hpcckpt.config.maxtext_line import TRAINER
+from hpcckpt.config.maxtext.command import TRAINER
 
 ENVIRONMENT = os.environ | {
     "DECOUPLE_GCLOUD": "TRUE",

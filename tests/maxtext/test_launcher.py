@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import orbax.checkpoint as ocp
 import pytest
 
-from hpcckpt.config.maxtext_line import TRAINER
+from hpcckpt.config.maxtext.command import TRAINER
 from hpcckpt.direct.context import DirectPyTreeHandler
 from hpcckpt.maxtext.__main__ import main
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from hpcckpt.config.sources import gather
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
 from hpcckpt.plan.build import build_plan
+from hpcckpt.plan.request import gather
 from hpcckpt.records.launch import Ending
 from hpcckpt.records.metadata import Checkpoint
 from hpcckpt.records.run_records import RunRecords

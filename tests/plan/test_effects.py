@@ -10,10 +10,10 @@ from msgspec.structs import asdict, replace
 
 from hpcckpt.config import sites
 from hpcckpt.config.settings import ENGINE_KEYS, KEYS, Settings, flag
-from hpcckpt.config.sources import gather
 from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan import build, space
+from hpcckpt.plan.request import gather
 from hpcckpt.plan.study import plan_study
 from hpcckpt.storage.filesystems.room import Room
 from hpcckpt.workload.train_state import Precision
@@ -111,7 +111,7 @@ def study(flags, name):
     if name in (None, "engine", "site", "run_dir"):
         name = "checkpoints"
     axis = f"{name}={flags.pop(name)}"
-    whole, [plan] = plan_study(lambda more: gather(flags | more), [axis], attended=False)
+    whole, [plan] = plan_study(lambda more: gather(flags | more), [axis], wait=False)
     return replace(plan, settings=replace(plan.settings, run_dir=whole.folder))
 
 

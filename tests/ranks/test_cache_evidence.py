@@ -131,7 +131,7 @@ def test_small_leaves_are_cold_only_if_storage_delivered_them(written, moved, pr
 @pytest.mark.parametrize("dtype", ITEM_SIZES)
 def test_the_least_size_is_close_below_what_zstd_leaves(dtype):
     shape = (64, 1024)
-    data = np.empty(shape, state.carrier(dtype))
+    data = np.empty(shape, state.numpy_dtype(dtype))
     values.fill(data, 1, dtype, shape, ((0, 64), (0, 1024)))
     metadata = {"codecs": [{"name": "zstd"}], "shape": [data.nbytes], "data_type": "uint8"}
     spec = {"driver": "zarr3", "kvstore": "memory://", "metadata": metadata}

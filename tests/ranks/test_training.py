@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpcckpt.config.sources import gather
+from hpcckpt.plan.request import gather
 from tests.support import hpcckpt, python_with, records
 
 # The loop and the driver are the real ones, under MPI. Time is a count that only work advances,

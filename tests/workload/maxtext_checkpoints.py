@@ -14,9 +14,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hpcckpt.config.sources import gather
 from hpcckpt.plan.build import draft_plan
 from hpcckpt.plan.plan import Plan
+from hpcckpt.plan.request import gather
 from hpcckpt.workload.orbax_checkpoints import arrays_in
 
 RECORD = Path(__file__).with_suffix(".json")

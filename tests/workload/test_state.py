@@ -53,7 +53,7 @@ def test_a_reader_knows_every_writer_of_its_bytes(shape, writers, readers, paral
 
 def made(shape, dtype="float32", seed=1, box=None):
     box = box or whole(shape)
-    data = np.zeros([stop - start for start, stop in box], state.carrier(dtype))
+    data = np.zeros([stop - start for start, stop in box], state.numpy_dtype(dtype))
     values.fill(data, seed, dtype, shape, box)
     return data
 

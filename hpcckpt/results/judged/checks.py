@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from hpcckpt.config.settings import flag
-from hpcckpt.plan.division import breaches, doubt_about_processes
+from hpcckpt.plan.division import doubt_about_processes, violations
 from hpcckpt.plan.plan import MAX_GAP, PHASES
 from hpcckpt.records.samples import Eviction
 from hpcckpt.records.status import PhaseState
@@ -32,7 +32,7 @@ def run_checks(run: JudgedRun) -> list[Finding]:
             if run.measured.mlperf:  # The reader did not make the run, and cannot act on it.
                 found = Statement(found.template, (), "", **found.figures)
             findings.append(Finding(rule.__name__, severity, found.allowed_by(run.asked)))
-    for name, breach in breaches(run.asked.entry):
+    for name, breach in violations(run.asked.entry):
         findings.append(Finding(name, "error", Statement("{breach}", breach=breach)))
     return errors_first(findings)
 

@@ -1,6 +1,6 @@
 """A variant as MaxText's settings, and as the user's own command line with those in it."""
 
-from hpcckpt.config.maxtext_line import (
+from hpcckpt.config.maxtext.command import (
     CHUNK_SIZE,
     LAUNCHER,
     REPLICA_PARALLEL,

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hpcckpt.config.maxtext_line import MaxTextLine
+from hpcckpt.config.maxtext.command import MaxTextCommand
 from hpcckpt.config.settings import Settings
 from hpcckpt.masking import mask_command
 from hpcckpt.plan import changes
@@ -31,7 +31,7 @@ class Asked:
     layouts: Mapping[Phase, Layout] = field(default_factory=dict)
     is_local: bool = False
     is_sweep: bool = False
-    maxtext: MaxTextLine | None = None
+    maxtext: MaxTextCommand | None = None
     shared_settings: dict[str, Any] = field(default_factory=dict)  # With secrets hidden.
     command: str = ""
     ior_command: str = ""

@@ -120,7 +120,7 @@ class _StepLoader:
             name = complete.launch.name
             self.damaged.append(f"{name} holds {len(timed)} of {len(numbers)} timings.")
         is_verified = not self.records.wrong_bytes and all(
-            each.step.verified or self.records.run.plan.reads_anothers_checkpoint for each in timed
+            each.step.verified or self.records.run.plan.reads_foreign_checkpoint for each in timed
         )
         rehearsals = (each for recorded in launches for each in recorded.record.rehearsals)
         firsts = (

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from hpcckpt import text
 from hpcckpt.config.settings import ENGINE_KEYS, Settings, flag
-from hpcckpt.config.sources import Request
 from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan.plan import Plan, Source
+from hpcckpt.plan.request import Request
 from hpcckpt.plan.variants import Change, Variant, variants_for
 from hpcckpt.workload import orbax_checkpoints
 from hpcckpt.workload.layout import Layout, Leaf, lay_out
@@ -51,7 +51,7 @@ def options_of_a_restore() -> set[str]:
 def can_change(plan: Plan, changes: Mapping[str, object]) -> bool:
     """Whether a run with a source would follow these settings."""
     fixed = {*_OF_THE_STATE, *_OF_THE_WRITE, *(ENGINE_KEYS.keys() - options_of_a_restore())}
-    fixed |= set() if plan.reads_anothers_checkpoint else {"engine", "checkpoints"}
+    fixed |= set() if plan.reads_foreign_checkpoint else {"engine", "checkpoints"}
     return fixed.isdisjoint(changes)
 
 

@@ -3,9 +3,9 @@
 from msgspec.structs import replace
 
 from hpcckpt import text
-from hpcckpt.config.sources import Request
 from hpcckpt.errors import InputError
 from hpcckpt.plan.division import CLOSED_CHECKPOINTS
+from hpcckpt.plan.request import Request
 
 
 def with_budget(request: Request) -> Request:

@@ -45,7 +45,7 @@ class Config(NamedTuple):
 
 @functools.cache
 def known_keys() -> frozenset[str]:
-    lines = Path(__file__).with_name("maxtext_keys.txt").read_text().splitlines()
+    lines = Path(__file__).with_name("keys.txt").read_text().splitlines()
     return frozenset(key for line in lines if not line.startswith("#") for key in line.split())
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
-from hpcckpt.workload import maxtext_install, maxtext_mapping
-from hpcckpt.workload.maxtext_mapping import WEIGHTS, optimizer_state, read
-from hpcckpt.workload.maxtext_models import UNSUPPORTED, MaxTextModel
+from hpcckpt.workload.maxtext import installed, mapping
+from hpcckpt.workload.maxtext.mapping import WEIGHTS, optimizer_state, read
+from hpcckpt.workload.maxtext.models import UNSUPPORTED, MaxTextModel
 from hpcckpt.workload.scaling import scaled_to
 from hpcckpt.workload.tensors import ITEM_SIZES, Tensor, count_parameters
 from hpcckpt.workload.train_state import MAX_LEAVES, Precision, check_size
@@ -62,10 +62,10 @@ def _arrays(
     if read(model.keys, "lora.enable_lora", parsers.switch):
         if reason:
             raise InputError(f"{reason} Leave out lora.enable_lora, or {_OTHER_MODEL}.")
-        adapters = maxtext_mapping.adapters(model.keys, stacked, precision.weight_dtype)
+        adapters = mapping.adapters(model.keys, stacked, precision.weight_dtype)
         note = "With lora.enable_lora, only the adapters and their optimizer's state are saved."
         return adapters + optimizer_state(model, adapters, precision), (note,)
-    if maxtext_install.package_folder(python):
+    if installed.package_folder(python):
         try:
             return _asked(model, stacked, precision, python), ("The tree is MaxText's own.",)
         except InputError as error:
@@ -76,9 +76,9 @@ def _arrays(
         raise InputError(
             f"{reason} Give --python an interpreter that has MaxText, or {_OTHER_MODEL}."
         )
-    weights = maxtext_mapping.weights(model.keys, stacked, precision.weight_dtype)
+    weights = mapping.weights(model.keys, stacked, precision.weight_dtype)
     state = optimizer_state(model, weights, precision)
-    return weights + state + maxtext_mapping.generators(model.keys, stacked), tuple(notes)
+    return weights + state + mapping.generators(model.keys, stacked), tuple(notes)
 
 
 def _asked(model: MaxTextModel, stacked: bool, precision: Precision, python: str) -> list[Tensor]:
@@ -92,7 +92,7 @@ def _asked(model: MaxTextModel, stacked: bool, precision: Precision, python: str
         "opt_type": adam if precision.optimizer == "adam" else precision.optimizer,
         "shard_optimizer_over_data": "false",  # It changes no shape, and wants a real mesh.
     }
-    arrays = maxtext_install.saved_arrays(python, *map("=".join, keys.items()))
+    arrays = installed.saved_arrays(python, *map("=".join, keys.items()))
     if precision.optimizer_dtype == precision.weight_dtype and not precision.has_master_copy:
         return arrays
     # MaxText has no keys for such a precision.
@@ -110,7 +110,7 @@ def _placed(array: Tensor, model: MaxTextModel, stacked: bool) -> Tensor:
     if not array.shape or _BOOKKEEPING.search(array.name):
         return array._replace(sharding="whole")
     if stacked and len(array.shape) > 1 and _SCANNED.search(array.name):
-        array = array._replace(stacked=True, layer_axis=maxtext_mapping.layer_axis(keys))
+        array = array._replace(stacked=True, layer_axis=mapping.layer_axis(keys))
     # Between steps, which is when it saves, MaxText shards the weights as it does their moments.
     if read(keys, "shard_optimizer_over_data", parsers.switch):
         return array._replace(sharding="over replicas")

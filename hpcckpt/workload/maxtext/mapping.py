@@ -8,7 +8,7 @@ from typing import TypeVar
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
-from hpcckpt.workload.maxtext_models import EXPERT_BLOCKS, MaxTextModel
+from hpcckpt.workload.maxtext.models import EXPERT_BLOCKS, MaxTextModel
 from hpcckpt.workload.tensors import Shape, Tensor
 from hpcckpt.workload.train_state import Precision
 

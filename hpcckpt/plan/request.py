@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from hpcckpt.config import maxtext
-from hpcckpt.config.maxtext_files import entries_of, is_yaml, known_keys, load_run
-from hpcckpt.config.maxtext_line import MaxTextLine
+from hpcckpt.config.maxtext import run as maxtext
+from hpcckpt.config.maxtext.command import MaxTextCommand
+from hpcckpt.config.maxtext.files import entries_of, is_yaml, known_keys, load_run
 from hpcckpt.config.settings import KEYS, Settings, flag, with_files_found
 from hpcckpt.config.settings_file import SavedRun, split_saved
 from hpcckpt.config.sites import Profile, Site, load_profile, site_of
@@ -28,7 +28,7 @@ from hpcckpt.parsing.keys import (
     spellings,
     without_unset,
 )
-from hpcckpt.workload.maxtext_install import package_folder
+from hpcckpt.workload.maxtext.installed import package_folder
 from hpcckpt.workload.train_state import Precision
 
 Layer = tuple[str, Table]
@@ -59,7 +59,7 @@ class Request(NamedTuple):
     profile: Profile | None = None  # From which `site` was made.
     sweep: tuple[str, ...] | None = None  # Of the `tune` that it repeats.
     kept_run: Any = None  # Under --restore-from RUN, a plan.source.KeptRun from that run's records.
-    maxtext: MaxTextLine | None = None
+    maxtext: MaxTextCommand | None = None
 
     def chosen(self, name: str) -> bool:
         return self.origins.get(name, FROM_SITE) != FROM_SITE
@@ -216,7 +216,9 @@ def _typed_layers(
     return [(maxtext.ORIGIN, found), *layers], run
 
 
-def _with_mesh_and_notes(request: Request, run: maxtext.MaxTextRun, line: MaxTextLine) -> Request:
+def _with_mesh_and_notes(
+    request: Request, run: maxtext.MaxTextRun, line: MaxTextCommand
+) -> Request:
     """MaxText's axes of -1 depend on the nodes, which any source may give."""
     settings, origins = request.settings, request.origins
     mesh = run.mesh(settings.nodes, settings.ranks_per_node * settings.devices_per_rank)

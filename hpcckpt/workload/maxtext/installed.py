@@ -43,7 +43,7 @@ def package_folder(python: str) -> Path | None:
 def saved_arrays(python: str, *words: str) -> list[Tensor]:
     """Of the checkpoint that MaxText saves with these KEY=VALUE words."""
     # As text, since an interpreter in a container may not see this file.
-    script = Path(__file__).with_name("maxtext_shapes.py").read_text()
+    script = Path(__file__).with_name("print_tree.py").read_text()
     # The words hold the M_ variables already, and MaxText refuses a key that comes twice.
     own = {k: v for k, v in os.environ.items() if not k.startswith("M_") and k != "XLA_FLAGS"}
     with tempfile.TemporaryDirectory() as folder:

@@ -7,15 +7,15 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar, cast
 
 from hpcckpt import text
-from hpcckpt.config import maxtext_files
-from hpcckpt.config.maxtext_files import Config, Entries, Entry, known_keys
-from hpcckpt.config.maxtext_line import UNRELEASED_KEYS, MaxTextLine, masked
+from hpcckpt.config.maxtext import files as maxtext_files
+from hpcckpt.config.maxtext.command import UNRELEASED_KEYS, MaxTextCommand, masked
+from hpcckpt.config.maxtext.files import Config, Entries, Entry, known_keys
 from hpcckpt.config.settings import DTYPE, KEYS, OPTIMIZER, Settings
 from hpcckpt.errors import InputError, unknown
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import NULLS, Key, Table, located, parse_table, plain_key, spellings
-from hpcckpt.workload import maxtext_models
-from hpcckpt.workload.maxtext_models import DEFAULTS, PUBLISHED, SHAPING, MaxTextModel
+from hpcckpt.workload.maxtext import models as maxtext_models
+from hpcckpt.workload.maxtext.models import DEFAULTS, PUBLISHED, SHAPING, MaxTextModel
 
 T = TypeVar("T")
 ORIGIN = "MaxText"
@@ -177,7 +177,7 @@ class MaxTextRun:
                     f"Add '{_RULES}=[]' to measure MaxText's usual sharding."
                 )
 
-    def line(self, file: str | None, words: Sequence[str]) -> MaxTextLine:
+    def line(self, file: str | None, words: Sequence[str]) -> MaxTextCommand:
         """Of those of the `words` that MaxText itself takes."""
         only_ours = spellings(KEYS).keys() - known_keys() - set(UNRELEASED_KEYS)
         words = [w for w in words if "=" in w and plain_key(w.partition("=")[0]) not in only_ours]
@@ -187,7 +187,7 @@ class MaxTextRun:
         for key, entry in self._of_model.items():
             if _as_word(self._entries[key].value) != _as_word(entry.value):
                 needs["override_model_config"] = "True"
-        return MaxTextLine(
+        return MaxTextCommand(
             words=(*filter(None, [file]), *map(masked, words)),
             needs=needs,
             is_post_training=self._is_post_training(),

@@ -18,7 +18,7 @@ UNRELEASED_KEYS = (CHUNK_SIZE, REPLICA_PARALLEL)  # Only a patched MaxText has t
 _SECRET = re.compile(r"(.*[_.])?(token|secret|passw\w*|passphrase|credentials?|key)")
 
 
-class MaxTextLine(msgspec.Struct, frozen=True, kw_only=True):
+class MaxTextCommand(msgspec.Struct, frozen=True, kw_only=True):
     words: tuple[str, ...]  # Its YAML file and its KEY=VALUE words, with secrets hidden.
     needs: dict[str, str] = {}  # Keys without which it would not start, or not save.
     is_post_training: bool = False  # Those trainers save through Tunix, with its settings.

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 from hpcckpt import text
 from hpcckpt.config.settings import ENGINE_KEYS, Settings, flag
-from hpcckpt.config.sources import Request
 from hpcckpt.errors import InputError
+from hpcckpt.plan.request import Request
 from hpcckpt.plan.variants import Variant
-from hpcckpt.workload.maxtext_models import MaxTextModel
+from hpcckpt.workload.maxtext.models import MaxTextModel
 from hpcckpt.workload.models import Model, TensorModel
 from hpcckpt.workload.train_state import Precision
 

@@ -1,0 +1,1 @@
+"""Reads a MaxText run, given as its YAML file and its KEY=VALUE words, as hpcckpt settings."""

@@ -1,0 +1,1 @@
+"""The arrays in the checkpoint of a MaxText model."""
