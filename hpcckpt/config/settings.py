@@ -1,4 +1,4 @@
-"""Every setting, once. Flags, config keys, help and `configview` all come from these."""
+"""The settings of a run. The flags, the config keys, --help and `configview` are made from them."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ import msgspec
 from hpcckpt.engines import DEFAULT_ENGINE, ENGINES
 from hpcckpt.parsing import hosts
 from hpcckpt.parsing import parsers as p
-from hpcckpt.parsing.keys import Key, Table, keyed_fields, keys_of, switch, without_unset
+from hpcckpt.parsing.keys import Key, Table, keyed_fields, keys_of, spellings, switch, without_unset
 from hpcckpt.storage.filesystems.striping import Striping
 from hpcckpt.workload.train_state import Precision
 
@@ -26,30 +26,32 @@ OPTIMIZER = p.one_of(
 )
 
 
-def _place(help: str, metavar: str, *aliases: str) -> Key:
+def _path(help: str, metavar: str, *aliases: str) -> Key:
     return Key(p.path, help, metavar, aliases, needs_text=True)
 
 
 class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
-    """Zero and empty text mean "not set"; planning fills in those that have a derived default."""
+    """Zero and empty text mean "not set". Planning fills in the defaults that depend on others."""
 
-    site: Annotated[str, _place("A shipped site, or your own profile.", "NAME|FILE")] = "local"
+    site: Annotated[str, _path("The machine: a site's name, or your own profile.", "NAME|FILE")] = (
+        "local"
+    )
     run_dir: Annotated[
-        str, _place("A new folder for scripts, logs and results.", "DIR", "results_dir")
+        str, _path("A new folder for scripts, logs and results.", "DIR", "results_dir")
     ] = ""
     label: Annotated[
         str,
         Key(
             p.line,
-            "Your own words for this run, for its reports.",
+            "A description of this run, shown in its reports.",
             "TEXT",
             nulls=(),
             is_verbatim=True,
         ),
     ] = ""
-    checkpoint_folder: Annotated[str, _place("A folder on the file system to measure.", "DIR")] = ""
+    checkpoint_folder: Annotated[str, _path("A folder on the file system to measure.", "DIR")] = ""
     expect_filesystem: Annotated[
-        str, Key(p.name, "Fail unless that folder is of this type, as df -T names it.", "TYPE")
+        str, Key(p.name, "Fail unless the checkpoint folder has this df -T type.", "TYPE")
     ] = ""
     daos: Annotated[
         str,
@@ -63,18 +65,19 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     stripe_count: Annotated[
         int, Key(p.whole(-1, 2000), "Stripe the run's files over this many OSTs; -1 is all.", "N")
     ] = 0
-    stripe_size: Annotated[int, Key(p.size, "The size of their stripes.", "SIZE")] = 0
-    ost_pool: Annotated[str, Key(p.name, "Put them in this pool of OSTs.", "NAME")] = ""
+    stripe_size: Annotated[int, Key(p.size, "The stripe size of the run's files.", "SIZE")] = 0
+    ost_pool: Annotated[str, Key(p.name, "Put the run's files in this OST pool.", "NAME")] = ""
 
     model: Annotated[
         str,
-        _place(
+        _path(
             "llama3-8b, -70b, -405b, -1t; a hub id, config.json, safetensors or Orbax checkpoint.",
             "NAME|PATH",
         ),
     ] = "llama3-8b"
     restore_from: Annotated[
-        str, _place("Write nothing; restore this Orbax checkpoint, or a run's.", "CHECKPOINT|RUN")
+        str,
+        _path("Only restore this Orbax checkpoint, or those that a run kept.", "CHECKPOINT|RUN"),
     ] = ""
     size: Annotated[int, Key(p.size, "Scale the model to this checkpoint size.", "SIZE")] = 0
     size_per_node: Annotated[
@@ -85,7 +88,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = 10
     time_budget: Annotated[
         int,
-        Key(p.long_duration, "Write for this long; --checkpoints, if given, is the most.", "TIME"),
+        Key(p.long_duration, "Write for this long, or until --checkpoints are written.", "TIME"),
     ] = 0
     engine: Annotated[
         tuple[str, ...],
@@ -98,24 +101,26 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = (DEFAULT_ENGINE,)
     weights_only: Annotated[bool, switch("Leave out the optimizer's state.")] = False
     weight_dtype: Annotated[
-        str, Key(p.or_empty(DTYPE), "Of the weights; else bfloat16, or as stored.", "DTYPE")
+        str, Key(p.or_empty(DTYPE), "The weights' dtype. Default: bfloat16, or as stored.", "DTYPE")
     ] = ""
     master_weights: Annotated[bool, switch("Keep a float32 copy of the weights too.")] = True
     optimizer: Annotated[
         str,
         Key(
             OPTIMIZER,
-            "It decides the moments: two, about one, or none.",
+            "The optimizer whose state is saved.",
             "adam|muon|sgd",
             ("opt_type",),
         ),
     ] = "adam"
-    optimizer_dtype: Annotated[str, Key(DTYPE, "Of the optimizer's moments.", "DTYPE")] = "float32"
+    optimizer_dtype: Annotated[
+        str, Key(DTYPE, "The dtype of the optimizer's moments.", "DTYPE")
+    ] = "float32"
     mu_dtype: Annotated[
-        str, Key(p.or_empty(DTYPE), "Of the first moment, if another.", "DTYPE")
+        str, Key(p.or_empty(DTYPE), "The first moment's dtype, if it differs.", "DTYPE")
     ] = ""
     stacked: Annotated[
-        bool, switch("One leaf for all layers, not one for each.", "scan_layers")
+        bool, switch("Stack all layers in one array for each weight.", "scan_layers")
     ] = True
     keep: Annotated[bool, switch("Keep the checkpoints after a good read.")] = False
     keep_last: Annotated[
@@ -130,11 +135,13 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     nodes: Annotated[int, Key(_NODES, "Nodes of the write job.", "N")] = 2
     ranks_per_node: Annotated[int, Key(_RANKS, "MPI ranks on each node.", "N")] = 4
-    read_nodes: Annotated[int, Key(_NODES, "Nodes of the read job, if others.", "N")] = 0
-    read_ranks_per_node: Annotated[int, Key(_RANKS, "Its ranks on each, if others.", "N")] = 0
+    read_nodes: Annotated[int, Key(_NODES, "Nodes of the read job, if not --nodes.", "N")] = 0
+    read_ranks_per_node: Annotated[
+        int, Key(_RANKS, "Ranks on each node of the read job, if they differ.", "N")
+    ] = 0
     account: Annotated[str, Key(p.name, "The project to charge.", "A")] = ""
     queue: Annotated[
-        str, Key(p.names, "Queue, partition or QOS; else one that fits.", "Q", ("partition",))
+        str, Key(p.names, "Queue, partition or QOS. Default: one that fits.", "Q", ("partition",))
     ] = ""
     nodelist: Annotated[
         str, Key(hosts.host_list, "Nodes that the jobs must use, such as nid[01-04].", "NODES")
@@ -144,21 +151,23 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = ""
     reservation: Annotated[str, Key(p.names, "Run the jobs in this reservation.", "R")] = ""
     walltime: Annotated[
-        int, Key(p.long_duration, "Limit for each job; else an estimate.", "1h|01:00:00")
+        int, Key(p.long_duration, "Each job's time limit. Default: an estimate.", "1h|01:00:00")
     ] = 0
     python: Annotated[
-        str, Key(p.line, "The jobs' interpreter or command prefix; else this one.", "CMD")
+        str, Key(p.line, "The command that starts Python in the jobs. Default: this Python.", "CMD")
     ] = ""
-    one_job: Annotated[bool, switch("Run both launches in one allocation.")] = False
+    one_job: Annotated[bool, switch("Run the write and the read in one job.")] = False
     avoid_writers: Annotated[
         bool, switch("Slurm: keep the read job off the writers' nodes if enough remain.")
     ] = False
     elastic: Annotated[
         bool, switch("Relaunch a write that fails, and resume it.", "elastic_enabled")
     ] = False
-    relaunches: Annotated[int, Key(p.whole(1, 100), "Most relaunches under --elastic.", "N")] = 3
+    relaunches: Annotated[
+        int, Key(p.whole(1, 100), "How many times --elastic may relaunch.", "N")
+    ] = 3
     timeout: Annotated[
-        float, Key(p.seconds, "Limit for one save or restore; else from its size.", "TIME")
+        float, Key(p.seconds, "Time limit of one save or restore. Default: from its size.", "TIME")
     ] = 0.0
 
     platform: Annotated[
@@ -166,13 +175,13 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = "cpu"
     devices_per_rank: Annotated[int, Key(p.whole(1, 64), "JAX devices of each rank.", "N")] = 1
     replicas: Annotated[
-        int, Key(p.whole(1, 10**6), "Size of the replica axis: copies of the state.", "N")
+        int, Key(p.whole(1, 10**6), "Data-parallel replicas, each with a copy of the state.", "N")
     ] = 1
     tensor_parallel: Annotated[
         int,
         Key(
             p.whole(1, 4096),
-            "Size of the tensor axis; FSDP takes the rest.",
+            "Tensor parallelism. FSDP takes the remaining devices.",
             "N",
             ("ici_tensor_parallelism",),
         ),
@@ -181,7 +190,7 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
     per_step_interval: Annotated[float, Key(p.seconds, "Pause between saves.", "TIME")] = 0.0
     train_step: Annotated[
         float,
-        Key(p.seconds, "Run training steps of this length through each save; 0 is none.", "TIME"),
+        Key(p.seconds, "Run training steps of this length during each save; 0 runs none.", "TIME"),
     ] = 0.0
     restore_in_loop: Annotated[
         bool,
@@ -200,23 +209,38 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
             nulls=("null",),
         ),
     ] = "fadvise"
-    drop_page_cache_before_restore: Annotated[bool, switch("Means --evict drop-caches.")] = False
+    drop_page_cache_before_restore: Annotated[bool, switch("The same as --evict drop-caches.")] = (
+        False
+    )
     o_direct: Annotated[bool, switch("Fail where the file system refuses O_DIRECT.")] = False
-    require_cold: Annotated[bool, switch("Make an unproven read an error.")] = False
+    require_cold: Annotated[bool, switch("Fail unless the reads are proven cold.")] = False
     server_cache: Annotated[
         int,
-        Key(p.size, "What the storage servers can cache; warn unless the run outruns it.", "SIZE"),
+        Key(p.size, "The storage servers' cache. Warn if reads may come from it.", "SIZE"),
     ] = 0
-    min_write: Annotated[int, Key(p.rate, "Make a lower write rate an error.", "RATE")] = 0
-    min_read: Annotated[int, Key(p.rate, "Make a lower read rate an error.", "RATE")] = 0
-    max_stall: Annotated[float, Key(p.seconds, "Make a longer stall an error.", "TIME")] = 0.0
-    hpc: Annotated[bool, switch("Make MLPerf's gap and structure rules warnings.")] = False
+    min_write: Annotated[int, Key(p.rate, "Fail if the write rate is below this.", "RATE")] = 0
+    min_read: Annotated[int, Key(p.rate, "Fail if the read rate is below this.", "RATE")] = 0
+    max_stall: Annotated[
+        float, Key(p.seconds, "Fail if storage stalls for longer than this.", "TIME")
+    ] = 0.0
+    hpc: Annotated[
+        bool, switch("Only warn if MLPerf's rules on the gap and the launches are broken.")
+    ] = False
     division: Annotated[
         str,
-        Key(p.choice("division", "closed", "open"), "Check its MLPerf rules too.", "closed|open"),
+        Key(
+            p.choice("division", "closed", "open"),
+            "Also check this MLPerf division's rules.",
+            "closed|open",
+        ),
     ] = ""
     mtbf: Annotated[
-        int, Key(p.long_duration, "Your job's mean time between failures, for advice.", "TIME")
+        int,
+        Key(
+            p.long_duration,
+            "Your training's mean time between failures, to advise an interval.",
+            "TIME",
+        ),
     ] = 0
 
     @property
@@ -230,11 +254,11 @@ class _GeneralSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def size_flag(self) -> str:
-        """The one that has set the size, or that would."""
+        """The flag to name in a message about the size."""
         return "--size-per-node" if self.size_per_node else "--size"
 
     def nodes_named_for(self, script: str, nodes: int) -> list[str]:
-        """The part of --nodelist that goes to the job of this script, which has so many nodes."""
+        """The names in --nodelist that this script's job gets, if it has so many nodes."""
         first = self.nodes if script == "read" and self.avoid_writers else 0
         return hosts.expand(self.nodelist)[first : first + nodes]
 
@@ -255,8 +279,9 @@ else:
     )
 
 KEYS = keys_of(Settings)
+SPELLINGS = spellings(KEYS)
 ENGINE_KEYS = {name: KEYS[name] for name in _ENGINE_OPTIONS}
-# The heading of each group of settings in the help, by its first one.
+# The headings in --help, each by the first setting below it.
 HEADINGS = {
     "site": "Where",
     "model": "What",
@@ -266,7 +291,7 @@ HEADINGS = {
     "evict": "Cold reads and rules",
     next(iter(ENGINE_KEYS)): "Engines",
 }
-_NAME_FILES = {"site", "model", "python", "restore_from"}
+_NAMING_FILES = {"site", "model", "python", "restore_from"}
 _UNITS: dict[p.Parser[object], tuple[tuple[str, int], ...]] = {
     p.size: (("GiB", 2**30), ("GB", 10**9), ("MiB", 2**20), ("KiB", 2**10)),
     p.rate: (("GiB/s", 2**30), ("GB/s", 10**9), ("MiB/s", 2**20), ("B/s", 1)),
@@ -279,11 +304,12 @@ def flag(name: str) -> str:
 
 
 def typed_form(name: str, value: object) -> str:
+    """A setting's value as a user would type it."""
     return typed_value(KEYS.get(name), value)
 
 
 def typed_value(key: Key | None, value: object) -> str:
-    """The value as a user would type it; it parses back to the same value."""
+    """Text that the key's parser reads back as the same value."""
     if value is None:
         return "null"
     if isinstance(value, bool):
@@ -300,16 +326,16 @@ def typed_value(key: Key | None, value: object) -> str:
 
 
 def typed_flag(name: str, value: object) -> list[str]:
-    """The words that set it on a command line."""
+    """The arguments that give the setting this value."""
     if isinstance(value, bool):
         return [flag(name if value else f"no_{name}")]
     return [flag(name), typed_form(name, value)]
 
 
 def with_files_found(table: Table, folder: Path = Path()) -> Table:
-    """Looks for the files that settings name, here and then in the folder of their own file."""
+    """Looks for each file that a setting names in the current folder, and then in `folder`."""
     found = {}
-    for name in without_unset(table).keys() & _NAME_FILES:
+    for name in without_unset(table).keys() & _NAMING_FILES:
         typed = os.path.expandvars(table[name])
         beside = folder / typed
         looks_like_a_path = "/" in typed or "." in typed
