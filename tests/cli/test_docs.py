@@ -1,4 +1,4 @@
-"""The manual's examples work, and its tables are complete."""
+"""The manual's examples work, its tables are complete, and its links lead somewhere."""
 
 import re
 import shlex
@@ -23,31 +23,39 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def commands_in(page):
+    """The words of each example, after `hpcckpt`."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("hpcckpt ")]
+
+
+def without_starting_jobs(verb, *words):
+    if verb in ("tune", "study"):
+        words = (*words, "--render-only")
+    elif verb in ("run", "submit", "doctor") and words != ("RUN",):
+        verb = "render"  # `doctor` would look for a cluster that is not here.
+    return verb, *(word for word in words if word != "--wait")
+
+
 # The commands of acceptance.md are really run, on the test cluster.
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page, "sh") and page.name != "acceptance.md"],
+    [page for page in PAGES if commands_in(page) and page.name != "acceptance.md"],
     ids=lambda page: page.name,
 )
 def test_commands(page):
-    make_run("RUN")
-    make_run("OTHER_RUN")
+    commands = commands_in(page)
+    for name in ("RUN", "OTHER_RUN"):
+        if any(name in words for words in commands):
+            make_run(name)
     for block in blocks(page, "toml"):
         Path(block.split()[1]).write_text(block)
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("hpcckpt ")]
-    assert commands
-    for _, verb, *words in commands:
-        if verb in ("run", "submit") and words != ["RUN"]:
-            verb, words = "render", [word for word in words if word != "--wait"]
-        if verb == "doctor" and words:  # It would look for a cluster that is not here.
-            verb = "render"
-        rendering = ["--render-only"] if verb in ("tune", "study") else []
-        words = [word for word in words if word != "--wait" or not rendering]
+    for verb, *words in commands:
         looks_at_unstarted_runs = words == ["STUDY"] or verb == "history"
-        hpcckpt(verb, *words, *rendering).expect(3 if looks_at_unstarted_runs else 0)
+        hpcckpt(*without_starting_jobs(verb, *words)).expect(3 if looks_at_unstarted_runs else 0)
 
 
+@pytest.mark.slow
 def test_python_examples():
     script = """
 import pathlib, sys, jax
@@ -56,6 +64,7 @@ abstract_state = state
 for code in sys.argv[1:]:
     exec(code)
     assert restored["w"].tolist() == [0, 1, 2, 3, 4]
+    del restored
 assert "mpi4py" not in sys.modules
 """
     outcome = shell(sys.executable, "-c", script, *blocks(ROOT / "docs/orbax-direct.md", "python"))
@@ -72,20 +81,41 @@ def test_every_option_site_key_and_check_is_documented():
         assert all(words in row for words in (key.help, *key.aliases, key.alias_in_gb))
     names = [*shipped_sites(), *keys_of(Site), *keys_of(Queue)]
     assert [name for name in names if f"`{name}`" not in sites] == []
+    checks += (ROOT / "docs/mlperf.md").read_text()
     assert [check for check in CHECKS if f"| `{check.__name__}` |" not in checks] == []
+
+
+def anchors_in(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-        assert (page.parent / path).exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        assert not anchor or anchor in anchors_in(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    table = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    unlisted = [page.name for page in PAGES if f"({page.relative_to(ROOT)})" not in table]
+    assert unlisted == ["README.md"]
+
+
+def test_the_files_and_make_targets_that_the_manual_names_exist():
+    manual = "".join(page.read_text() for page in PAGES)
+    paths = re.findall(r"`((?:hpcckpt|tests|templates|site_profiles|\.ci)/[\w./-]*)`", manual)
+    assert paths
+    assert [path for path in paths if "NAME" not in path and not (ROOT / path).exists()] == []
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"`make ([a-z-]+)", manual)) <= set(targets)
 
 
 def test_the_manual_has_the_cold_rules_in_order_and_every_file_system():
-    manual = (ROOT / "docs/measuring.md").read_text()
+    manual = (ROOT / "docs/cold-reads.md").read_text()
     listed = re.findall(r"^\| `([\w-]+)` \| (cold|warm|unproven) \|", manual, re.MULTILINE)
     assert listed == [(rule.name, rule.verdict) for rule in RULES]
     for kind in FILE_SYSTEMS:

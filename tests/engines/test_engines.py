@@ -116,7 +116,7 @@ def test_what_stock_orbax_has_freed_is_not_held_while_the_next_engine_restores()
 def test_the_manuals_recipe_adds_an_engine_with_one_folder():
     for folder in ("hpcckpt", "templates", "site_profiles"):
         shutil.copytree(ROOT / folder, Path("copy", folder))
-    recipe = (ROOT / "docs/architecture.md").read_text()
+    recipe = (ROOT / "CONTRIBUTING.md").read_text()
     for name, code in re.findall(r"```python\n# (hpcckpt/engines/\S+)\n(.*?)```", recipe, re.S):
         Path("copy", name).parent.mkdir(exist_ok=True)
         Path("copy", name).write_text(code)

@@ -1,7 +1,7 @@
 """Was one node's restore cold? The first rule that holds decides, and they err against cold.
 
 Warmth is believed from any probe. Cold needs one that is known to hold on that file system.
-docs/measuring.md lists the rules under the same names, in the same order.
+docs/cold-reads.md lists the rules under the same names, in the same order.
 """
 
 from collections.abc import Callable
