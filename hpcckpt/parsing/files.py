@@ -1,6 +1,6 @@
 """Reads the small text files that users write: profiles, config files and model configs."""
 
-import functools
+import itertools
 import json
 import re
 import tomllib
@@ -24,7 +24,7 @@ def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
         if len(data) > most_bytes:
-            raise InputError(f"{path}: larger than {text.size(most_bytes)}; is it the file?")
+            raise InputError(f"{path}: larger than {text.size(most_bytes)}; is it the right file?")
         content = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
@@ -41,7 +41,7 @@ def read_toml(path: Path) -> dict[str, object]:
         line = source.count("\n", 0, found.start()) + 1
         raise InputError(
             f"{path}: line {line}: a key may have at most {MAX_KEY_PARTS} dotted parts. "
-            "Is it the file?"
+            "Is it the right file?"
         )
     try:
         return tomllib.loads(source, parse_float=str)
@@ -56,49 +56,48 @@ def read_toml(path: Path) -> dict[str, object]:
 def read_yaml(path: Path) -> dict[str, object]:
     """Values stay text, as they were typed: YAML would make a number of 01:30:00.
 
-    Only YAML's null is None. What is nested below a list or a table of the top level is left out,
-    so that aliases cannot blow a small file up.
+    Only YAML's null becomes None.
     """
-    import yaml  # Most commands read none.
+    import yaml  # Most commands read no YAML.
+
+    composed, expanded = itertools.count(1), itertools.count(1)
+
+    def check_count(values: int) -> None:
+        if values > MAX_YAML_VALUES:
+            raise InputError(
+                f"{path}: over {MAX_YAML_VALUES:,} keys and values. Is it the right file? "
+                "Write a list of nodes as nid[001-999]."
+            )
 
     class CountingLoader(yaml.BaseLoader):
-        values = 0
-
         def compose_node(
             self, parent: yaml.Node | None, index: yaml.Node | int | None
         ) -> yaml.Node:
-            self.values += 1
-            if self.values > MAX_YAML_VALUES:
-                raise InputError(
-                    f"{path}: over {MAX_YAML_VALUES:,} keys and values. Is it the file? "
-                    "Write a list of nodes as nid[001-999]."
-                )
+            check_count(next(composed))
             return super().compose_node(parent, index)
 
-    def text_of(node: yaml.Node) -> str:
-        return str(node.value) if isinstance(node, yaml.ScalarNode) else "..."
-
-    @functools.cache  # Many keys may be aliases of one long list.
     def value_of(node: yaml.Node) -> object:
+        check_count(next(expanded))  # Aliases can make a small file stand for a huge one.
         if isinstance(node, yaml.ScalarNode):
             return None if node.style is None and node.value in _YAML_NULLS else node.value
         if isinstance(node, yaml.SequenceNode):
-            return [text_of(item) for item in node.value]
-        return {text_of(key): text_of(own) for key, own in node.value}
+            return list(map(value_of, node.value))
+        table: dict[str, object] = {}
+        for key_node, value_node in node.value:
+            key, value = str(value_of(key_node)), value_of(value_node)
+            if table.setdefault(key, value) != value:
+                raise InputError(f"{path}: {key} is given twice, with different values. Keep one.")
+        return table
 
     try:
         top = yaml.compose(read_text(path), CountingLoader)
+        table = value_of(top) if top else {}
     except RecursionError:
         raise InputError(f"{path}: nested too deeply.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not YAML: {' '.join(str(error).split())}") from None
-    if top is not None and not isinstance(top, yaml.MappingNode):
+    if not isinstance(table, dict):
         raise InputError(
             f"{path}: it must be lines such as `steps: 10`, with a space after the colon."
         )
-    table: dict[str, object] = {}
-    for key_node, node in top.value if top else ():
-        key, value = text_of(key_node), value_of(node)
-        if table.setdefault(key, value) != value:
-            raise InputError(f"{path}: {key} is given twice, with different values. Keep one.")
     return table

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from hpcckpt import __version__, text
 from hpcckpt.config.settings import KEYS, Settings, typed_flag, typed_form
-from hpcckpt.config.sites import load_profile
 from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan import estimates
@@ -107,10 +106,9 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
         raise InputError("drop_page_cache_before_restore contradicts --evict none. Keep one.")
     if not settings.engine:
         raise InputError(f"engine: the list is empty. Name one of {', '.join(ENGINES)}.")
-    profile = request.profile or load_profile(settings.site)
     settings = replace(
         settings,
-        site=profile.source,
+        site=request.profile.source,
         size=settings.size_per_node * settings.nodes or settings.size,
         read_nodes=settings.read_nodes or settings.nodes,
         read_ranks_per_node=settings.read_ranks_per_node or settings.ranks_per_node,
@@ -165,7 +163,7 @@ def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: boo
         read=read,
         source=source,
         maxtext=None if sweep is None else request.maxtext,
-        settings_toml=settings_to_repeat(request, profile, settings, sweep),
+        settings_toml=settings_to_repeat(request, settings, sweep),
     )
     timeout = settings.timeout or float(estimates.step_timeout(plan))
     return replace(plan, settings=replace(settings, timeout=timeout))

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 
 from hpcckpt.config.settings import KEYS, Settings
 from hpcckpt.config.settings_file import SavedRun, as_toml
-from hpcckpt.config.sites import OVERLAYS, Profile
+from hpcckpt.config.sites import OVERLAYS
 from hpcckpt.parsing.keys import Table
 from hpcckpt.plan.request import Request
 
 
-def settings_to_repeat(
-    request: Request, profile: Profile, planned: Settings, sweep: Sequence[str] | None
-) -> str:
+def settings_to_repeat(request: Request, planned: Settings, sweep: Sequence[str] | None) -> str:
     """What planning has derived is left out, to be derived again."""
-    asked = request.settings
+    asked, profile = request.settings, request.profile
 
     def from_anywhere(table: Table) -> Table:
         found = {name: from_anywhere(table[name]) for name in OVERLAYS if name in table}

@@ -13,7 +13,7 @@ from hpcckpt.config.settings import ENGINE_KEYS, Settings, flag
 from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan.plan import Plan, Source
-from hpcckpt.plan.request import Request
+from hpcckpt.plan.request import KeptRun, Request
 from hpcckpt.plan.variants import Change, Variant, variants_for
 from hpcckpt.workload import orbax_checkpoints
 from hpcckpt.workload.layout import Layout, Leaf, lay_out
@@ -27,13 +27,6 @@ _OF_THE_WRITE += ["per_step_interval", "train_step", "restore_in_loop", "mtbf", 
 _NEED_A_WRITE = ("min_write", "division")
 _OF_THE_MESH = ("devices_per_rank", "replicas", "tensor_parallel")
 _LARGEST_REPLICATED = 4096  # In bytes. Such leaves are counters and keys, which cannot be padded.
-
-
-class KeptRun(NamedTuple):
-    """A run whose checkpoints are on disk, as its records tell."""
-
-    plan: Plan
-    source: Source
 
 
 class Stored(NamedTuple):
@@ -80,9 +73,8 @@ def without_a_write(request: Request) -> Request:
 
 def open_source(request: Request, settings: Settings, is_tuning: bool) -> tuple[Settings, Stored]:
     """The settings gain what the source decides."""
-    kept: KeptRun | None = request.kept_run
-    if kept:
-        settings, stored = _of_run(request, settings, kept)
+    if request.kept_run:
+        settings, stored = _of_run(request, settings, request.kept_run)
     else:
         # A second restore of the same files is cold only where eviction works.
         repeats = settings.checkpoints if request.chosen("checkpoints") or is_tuning else 1

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from hpcckpt.errors import InputError
 from hpcckpt.plan.plan import Source
-from hpcckpt.plan.request import Request
-from hpcckpt.plan.restore_from import KeptRun
+from hpcckpt.plan.request import KeptRun, Request
 from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.study import is_study

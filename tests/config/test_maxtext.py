@@ -134,6 +134,9 @@ def test_it_runs_and_its_report_repeats_it_without_the_files(configs):
         ("hardware=tpu", 1, 1),
         ("hardware=tpu ici_data_parallelism=-1 ici_fsdp_parallelism=2", 8, 1),
         ("--replicas 2", 2, 1),
+        ("num_slices=2", 2, 1),
+        ("hardware=tpu num_slices=4", 4, 1),
+        ("hardware=tpu compile_topology_num_slices=2", 2, 1),
         ("hardware=tpu ici_context_autoregressive_parallelism=2", 2, 1),
         ("logical_axis_rules=[[norm,fsdp],[activation_embed,[]]]", 4, 1),
         ("logical_axis_rules=[[mlp,[]],[embed,[fsdp]]]", 4, 1),  # The tensor axis has size 1.
@@ -154,6 +157,27 @@ def test_rules_that_copy_the_weights_are_refused_and_the_cure_works(configs):
     hpcckpt(line).expect(2, "embed_vocab by vocab along fsdp", "'logical_axis_rules=[]'")
     hpcckpt(f"{line} logical_axis_rules=[]").expect(0)
     hpcckpt(f"{line} logical_axis_rules=[[embed_vocab,fsdp]]").expect(0)
+
+
+def test_rules_replace_the_earlier_ones_only_where_their_own_source_says_so():
+    rules = "logical_axis_rules=[[norm,fsdp]]"
+    Path("mine.yml").write_text("override_logical_axis_rules: true")
+    hpcckpt(f"datasize mine.yml {rules}").expect(0)
+    hpcckpt(f"datasize mine.yml {rules} override_logical_axis_rules=true").expect(2, "along fsdp")
+
+
+def test_a_models_base_config_does_not_undo_the_runs_file(configs):
+    Path("configs/models/tiny.yml").write_text(f"base_config: base.yml{TINY}")
+    found = settings("configs/gpu/run.yml")
+    assert (found["platform"], found["checkpoints"]) == ("gpu", 3)
+
+
+def test_a_students_nested_keys_count():
+    Path("mine.yml").write_text(
+        "student_overrides:\n  model_name: llama3-8b\n  mlp_activations: [silu, linear]\n"
+        "  lora: {enable_lora: true, lora_rank: 16}"
+    )
+    assert sizes("mine.yml")["parameters"] == 41_943_040
 
 
 def test_a_key_that_is_turned_off_is_not_refused():
@@ -215,7 +239,7 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in 
         ("base_output_directory: gs://bucket/run", "is a URL"),
         ("dcn_fsdp_parallelism: -1", "are both -1"),
         ("steps: !!python/object/apply:os.mkdir [made]", "not a whole number"),
-        (BOMB, "unknown key"),
+        (BOMB, "over 20,000 keys and values"),
         ("steps: " + "[" * 5000, "nested too deeply"),
         (json.dumps({"weight_dtype": "float"}), "unknown dtype"),
     ],
@@ -337,8 +361,9 @@ def test_a_state_that_is_sharded_over_replicas_is_written_once_and_restored():
     assert report["results"][0]["read"]["verified"]
 
 
-def test_an_installed_maxtext_gives_its_files_and_its_tree(configs):
-    """The interpreter here stands in for one with MaxText, and notes what it was asked."""
+@pytest.fixture
+def python_with_maxtext(configs):
+    """Stands in for an interpreter whose MaxText has these configs. It notes what it was asked."""
     Path("python").write_text(
         f"""#!{sys.executable} -S
 import json, os, sys
@@ -350,8 +375,26 @@ else:
 """
     )
     Path("python").chmod(0o755)
-    words = "src/maxtext/configs/base.yml model_name=gemma2-9b q_lora_rank=4 hf_access_token=secret"
-    found = sizes(f"{words} --python {Path('python').absolute()}")
+    return Path("python").absolute()
+
+
+@pytest.mark.parametrize("way", ["--python {}", "python={}", "--site mine.toml"])
+def test_an_installed_maxtext_gives_its_files_and_its_tree(way, python_with_maxtext):
+    Path("mine.toml").write_text(f'extends = "local"\npython = "{python_with_maxtext}"')
+    words = "src/maxtext/configs/gpu/run.yml model_name=gemma2-9b q_lora_rank=4 hf_access_token=abc"
+    found = sizes(f"{words} {way.format(python_with_maxtext)}")
     assert (found["parameters"], found["bytes_per_checkpoint"]) == (128, 516)
     asked = Path("asked").read_text()
-    assert "model_name=gemma2-9b" in asked and "q_lora_rank=4" in asked and "secret" not in asked
+    assert "model_name=gemma2-9b" in asked and "q_lora_rank=4" in asked and "=abc" not in asked
+
+
+def test_maxtext_is_told_how_the_users_model_file_differs_from_its_own(python_with_maxtext):
+    packaged = "decoder_block: gemma2\nopt_type: adam_pax\nhead_dim: 256\n"
+    Path("configs/models/gemma2-9b.yml").write_text(f"{packaged}q_lora_rank: 4")
+    Path("mine/models").mkdir(parents=True)
+    Path("mine/models/gemma2-9b.yml").write_text(f"{packaged}q_lora_rank: 8\nbase_emb_dim: 64")
+    Path("mine/run.yml").write_text(f"model_name: gemma2-9b\npython: {python_with_maxtext}")
+    sizes("mine/run.yml")
+    asked = Path("asked").read_text().split()
+    assert {"q_lora_rank=8", "base_emb_dim=64", "opt_type=adam_pax"} <= set(asked)
+    assert "head_dim=256" not in asked

@@ -176,7 +176,7 @@ def test_on_pbs_a_failed_write_takes_no_later_run_along(home, how):  # noqa: F81
         ("--vary ndoes=1,2", "Did you mean 'nodes'"),
         ("--vary size=1GiB,2", "size=2: --size 2 is below"),
         ("--vary size=1GiB --size 2GiB", "both varied and set"),
-        ("--vary size=1GiB --size-per-node 2GiB", "say the same thing twice"),
+        ("--vary size=1GiB --size-per-node 2GiB", "both set the size"),
         ("--vary site=slurm,pbs", "have one --site"),
         ("--vary size=1MiB --vary size=2MiB", "varied twice"),
         (f"--vary checkpoints={','.join(map(str, range(1, 300)))}", "the limit is 256"),

@@ -1,15 +1,16 @@
-"""Reads MaxText's YAML files, and knows the names of its keys."""
+"""Finds and reads MaxText's YAML files, and knows the names of its keys."""
 
 import functools
+import json
 import os
-from collections.abc import Collection
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
-from hpcckpt.parsing.files import read_text, read_yaml
-from hpcckpt.parsing.keys import located, plain_key
+from hpcckpt.parsing.files import read_yaml
+from hpcckpt.parsing.keys import NULLS, located, plain_key
 
 MAX_BASE_CONFIGS = 8
 _BASE = "base.yml"
@@ -17,30 +18,34 @@ _IN_A_CHECKOUT = "src/maxtext/configs/"
 
 
 class Entry(NamedTuple):
+    """The value of one key, and where it was given."""
+
     value: object
     origin: str
-    typed_key: str
+    spelling: str  # The key as it was typed.
 
     @property
     def is_default(self) -> bool:
-        """base.yml sets every key, so nobody has chosen what stands there."""
+        """base.yml sets every key, so a value there is nobody's choice."""
         return Path(self.origin).name == _BASE
+
+    @property
+    def text(self) -> str:
+        """The value as in a KEY=VALUE word. Equal values, such as 1_000 and 1000, read the same."""
+        text = "" if self.value is None else str(self.value).strip()
+        if isinstance(self.value, list):
+            text = json.dumps(self.value)
+        if text.startswith("["):
+            return re.sub(r"""['"](\w+)['"]""", r"\1", re.sub(r",\s+", ",", text))
+        if text.lower() in (*NULLS, "''", '""'):
+            return ""
+        if text.lower() in ("true", "false"):
+            return text.lower()
+        number = re.fullmatch(r"([\d_]+)(\.0*)?", text)
+        return number[1].replace("_", "") if number else text
 
 
 Entries = dict[str, Entry]
-
-
-class Config(NamedTuple):
-    """A YAML file over the files that it is based on."""
-
-    entries: Entries
-    folders: list[Path]  # In which MaxText's own files may be.
-    declared: set[str]  # The keys of its base.yml, which may be newer than our list.
-
-    def model_file(self, name: str) -> Path | None:
-        kinds = ("models", "models/deprecated")
-        files = (folder / kind / f"{name}.yml" for kind in kinds for folder in self.folders)
-        return next(filter(os.path.isfile, files), None)
 
 
 @functools.cache
@@ -54,98 +59,89 @@ def is_yaml(name: str) -> bool:
 
 
 def entries_of(table: dict[str, object], origin: str) -> Entries:
-    return {plain_key(key): Entry(value, origin, key) for key, value in table.items()}
-
-
-def dotted(entries: Entries) -> Entries:
-    """With the keys of MaxText's tables as a command line has them: lora.enable_lora."""
-    found: Entries = {}
-    for key, entry in entries.items():
-        if key in known_keys() and isinstance(entry.value, dict):
-            table = {f"{entry.typed_key}.{name}": own for name, own in entry.value.items()}
-            found |= entries_of(table, entry.origin)
+    """Nested tables become dotted keys, as on MaxText's command line: lora.enable_lora."""
+    entries: Entries = {}
+    for spelling, value in table.items():
+        key = plain_key(spelling)
+        if isinstance(value, dict) and key.rpartition(".")[2] in known_keys():
+            entries |= entries_of({f"{spelling}.{k}": v for k, v in value.items()}, origin)
         else:
-            found[key] = entry
-    return found
+            entries[key] = Entry(value, origin, spelling)
+    return entries
 
 
-def axis_rules(entry: Entry) -> dict[str, set[str]]:
-    """The mesh's axes for each name of a dimension. Of several rules for one, the first counts."""
-    import yaml
+class ConfigFiles:
+    """A run's YAML file, if it has one, merged over the files that base_config names.
 
-    try:
-        if is_yaml(entry.origin):  # read_yaml has left out what is nested.
-            rules = yaml.load(read_text(Path(entry.origin)), yaml.BaseLoader)[entry.typed_key]
-        else:
-            rules = yaml.load(str(entry.value), yaml.BaseLoader)
-        return {name: {to} if isinstance(to, str) else set(to) for name, to in reversed(rules)}
-    except (yaml.YAMLError, RecursionError, KeyError, TypeError, ValueError):
+    `package` is the folder of the installed MaxText. Its files serve where the user has none.
+    """
+
+    def __init__(self, name: str | None, package: Path | None) -> None:
+        self._packaged = [package / "configs"] if package else []
+        path = self._find_run_file(name) if name else None
+        chain = self._read_with_bases(path, depth=0) if path else []
+        self._folders = [folder for file, _ in chain for folder in _folders_above(file)]
+        self.entries = {key: entry for _, own in reversed(chain) for key, entry in own.items()}
+        # A base.yml may be newer than our list of keys.
+        bases = [own for file, own in chain if file.name == _BASE]
+        self.known_keys = known_keys().union(*bases or [_read_first(self._packaged, _BASE)])
+
+    def of_model(self, name: str) -> Entries:
+        """The keys in the model's file. There are none if it has no file."""
+        return _read_model(self._folders + self._packaged, name)
+
+    def packaged_defaults(self, model: str) -> Entries:
+        """The keys of the installed MaxText when it is given only the model's name."""
+        return _read_first(self._packaged, _BASE) | _read_model(self._packaged, model)
+
+    def _find_run_file(self, name: str) -> Path | None:
+        """Without a checkout, MaxText looks in its package. None means our built-in base.yml."""
+        if os.path.exists(name) or not name.startswith(_IN_A_CHECKOUT):
+            return Path(name)
+        if self._packaged:
+            return self._packaged[0] / name.removeprefix(_IN_A_CHECKOUT)
+        if name == _IN_A_CHECKOUT + _BASE:
+            return None
         raise InputError(
-            f"{entry.origin}: {entry.typed_key} must be a list such as [[embed,[fsdp]]]."
-        ) from None
+            f"{name} is not here, and MaxText is not installed. Give the file's whole path, or "
+            "give --python an interpreter that has MaxText."
+        )
 
-
-def variables(keys: Collection[str]) -> Entries:
-    """MaxText takes the variable M_KEY for a key."""
-    names = {name: name[2:].lower() for name in os.environ if name[:2] == "M_" and name.isupper()}
-    return {
-        key: Entry(os.environ[name], "the environment", name)
-        for name, key in names.items()
-        if key in keys
-    }
-
-
-def load_run(name: str | None, package: Path | None) -> Config:
-    """The run's file, if it has one, with what the installed `package` of MaxText's adds."""
-    installed = [package / "configs"] if package else []
-    config = Config({}, [], set())
-    if path := name and _run_file(name, installed):
-        # A model's file may be empty, but a run's would silently stand for base.yml's small model.
-        if not (table := read_yaml(path)):
+    def _read_with_bases(self, path: Path, depth: int) -> list[tuple[Path, Entries]]:
+        """The file, then its base_config, and so on."""
+        entries = entries_of(read_yaml(path), str(path))
+        if not entries and depth == 0:  # Else base.yml's small model would be measured.
             raise InputError(f"{path} holds no settings. Give the run's own file, or leave it out.")
-        config = _over_its_bases(path, table, 0, installed)
-    declared = config.declared
-    if installed and not declared and (installed[0] / _BASE).is_file():
-        declared = load(installed[0] / _BASE).declared
-    return Config(config.entries, config.folders + installed, declared)
+        base = entries.pop("base_config", None)
+        if base is None or base.value is None:
+            return [(path, entries)]
+        with located(f"{path}: base_config"):
+            name = parsers.line(base.value)
+            if depth == MAX_BASE_CONFIGS:
+                raise InputError(f"a loop, or a chain of more than {MAX_BASE_CONFIGS} files.")
+            found = _find(_folders_above(path) + self._packaged, name)
+            # The defaults in base.yml that matter here are built in.
+            if found is None and Path(name).name != _BASE:
+                raise InputError(f"{name} is not beside this file or above it. Give its full path.")
+        return [(path, entries), *(self._read_with_bases(found, depth + 1) if found else ())]
 
 
-def _run_file(name: str, installed: list[Path]) -> Path | None:
-    """Without a checkout, MaxText looks in its package. None stands for the built-in base.yml."""
-    if os.path.exists(name) or not name.startswith(_IN_A_CHECKOUT):
-        return Path(name)
-    if installed:
-        return installed[0] / name.removeprefix(_IN_A_CHECKOUT)
-    if name == _IN_A_CHECKOUT + _BASE:
-        return None
-    raise InputError(
-        f"{name} is not here, and MaxText is not installed. Give the file's whole path, or give "
-        "--python an interpreter that has MaxText."
-    )
+def _folders_above(file: Path) -> list[Path]:
+    return list(file.absolute().parents)[:4]  # MaxText nests its files no deeper.
 
 
-def load(path: Path) -> Config:
-    return _over_its_bases(path, read_yaml(path), 0, [])
+def _find(folders: list[Path], *names: str) -> Path | None:
+    files = (folder / name for name in names for folder in folders)
+    return next(filter(os.path.isfile, files), None)
 
 
-def _over_its_bases(
-    path: Path, table: dict[str, object], depth: int, installed: list[Path]
-) -> Config:
-    entries = dotted(entries_of(table, str(path)))
-    folders = list(path.absolute().parents)[:4]  # As deep as MaxText nests its files.
-    declared = set(entries) if path.name == _BASE else set()
-    base = entries.pop("base_config", None)
-    if base is None or base.value is None:
-        return Config(entries, folders, declared)
-    with located(f"{path}: base_config"):
-        name = parsers.line(base.value)
-        if depth == MAX_BASE_CONFIGS:
-            raise InputError(f"a loop, or a chain of more than {MAX_BASE_CONFIGS} files.")
-        files = (folder / name for folder in folders + installed)
-        found = next(filter(os.path.isfile, files), None)
-        if found is None and Path(name).name != _BASE:
-            raise InputError(f"{name} is not beside this file or above it. Give its whole path.")
-    if found is None:  # Its defaults for the keys that count here are built in.
-        return Config(entries, folders, declared)
-    below = _over_its_bases(found, read_yaml(found), depth + 1, installed)
-    return Config(below.entries | entries, below.folders + folders, below.declared | declared)
+def _read_first(folders: list[Path], *names: str) -> Entries:
+    """Without the file's base_config, which MaxText follows only from a run's own file."""
+    path = _find(folders, *names)
+    entries = entries_of(read_yaml(path), str(path)) if path else {}
+    entries.pop("base_config", None)
+    return entries
+
+
+def _read_model(folders: list[Path], name: str) -> Entries:
+    return _read_first(folders, f"models/{name}.yml", f"models/deprecated/{name}.yml")
