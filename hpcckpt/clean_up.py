@@ -1,7 +1,7 @@
 """Removes a run's checkpoints with all ranks, after a good read: python -m hpcckpt.clean_up RUN
 
-A read script of several nodes launches it before `hpcckpt clean-after-read`, which removes what
-is left. It stands above `ranks` and `results`, since it needs the ranks and the verdict.
+A read job on several nodes launches it before `hpcckpt clean-after-read`, which removes what is
+left. It is a top-level module, since it needs both `ranks` and the verdict from `results`.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Runs another program and takes its answer as it comes. `--verbose` shows both."""
+"""Runs other programs, and returns their replies without raising. `--verbose` shows both."""
 
 import contextlib
 import shlex
@@ -63,7 +63,7 @@ def call(*argv: str, env: Mapping[str, str] | None = None, timeout: float = 120)
 
 
 def _reply_of(program: subprocess.Popen[str], name: str, timeout: float) -> Reply:
-    """Not `subprocess.run`, which waits for ever for a program that a hung file system holds."""
+    """Unlike `subprocess.run`, it gives up on a program that is stuck on a hung file system."""
     try:
         out, err = program.communicate(timeout=timeout)
         return Reply(program.returncode, out, err)

@@ -9,8 +9,8 @@ import click
 from hpcckpt import __version__
 from hpcckpt.cli import comparing, inspection, launching, managing, reporting
 from hpcckpt.cli.options import canonical_flag
-from hpcckpt.cli.printing import say
 from hpcckpt.errors import Failure
+from hpcckpt.workflows.printing import say
 
 
 class _Commands(click.Group):

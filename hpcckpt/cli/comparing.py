@@ -10,10 +10,10 @@ import click
 
 from hpcckpt import text
 from hpcckpt.cli.options import json_option, open_folder
-from hpcckpt.cli.printing import say, show
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
+from hpcckpt.workflows.printing import say, show
 
 if TYPE_CHECKING:
     from hpcckpt.workflows.comparing import View

@@ -1,7 +1,6 @@
 """configview, datasize, sites and doctor. None of them leaves a file behind."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -17,11 +16,11 @@ from hpcckpt.cli.options import (
     request_from,
     settings_options,
 )
-from hpcckpt.cli.printing import echo_json, say
 from hpcckpt.config.settings import typed_form
 from hpcckpt.config.sites import load_site, profile_path, shipped_sites
 from hpcckpt.errors import InputError
 from hpcckpt.plan.plan import FORMAT
+from hpcckpt.workflows.printing import echo_json, say
 
 
 @click.command(cls=SettingsCommand)
@@ -142,11 +141,11 @@ def doctor(**options: Any) -> None:
 
     `hpcckpt doctor RUN` checks a rendered run, with its scripts as they are now.
     """
+    from hpcckpt.errors import NotChecked
     from hpcckpt.jobs import preflight
     from hpcckpt.plan.build import build_plan, draft_plan
     from hpcckpt.plan.cautions import cautions_for
     from hpcckpt.records.rundir import RunDir
-    from hpcckpt.schedulers.base import NotChecked
 
     healthy = True
     if path := rendered_run_in(options):
@@ -160,7 +159,7 @@ def doctor(**options: Any) -> None:
         except InputError as error:
             healthy = False
             click.echo(f"FAIL     plan      {error}")
-        run = RunDir(Path(plan.settings.run_dir), plan)
+        run = RunDir.planned(plan)
     checks = preflight.Checks(run, thorough=True)
     for name, check in checks.by_name().items():
         try:

@@ -18,9 +18,9 @@ from hpcckpt.cli.options import (
     skip_checks_option,
     wait_option,
 )
-from hpcckpt.cli.printing import say, show
 from hpcckpt.cli.reporting import collect_and_exit
 from hpcckpt.errors import InputError
+from hpcckpt.workflows.printing import say, show
 
 if TYPE_CHECKING:
     from hpcckpt.workflows.folders import Folder
@@ -39,7 +39,7 @@ def run(as_json: bool, skip_checks: bool, **options: Any) -> None:
     request = request_from(options, here=True)
     if not request.site.is_local:
         raise InputError(f"site {request.site.name} has a queue. Use hpcckpt submit --wait.")
-    _submit(render_run(request, None, not skip_checks, False, say), as_json, wait=True)
+    _submit(render_run(request, None, not skip_checks, False), as_json, wait=True)
 
 
 @click.command(cls=SettingsCommand)
@@ -48,7 +48,7 @@ def render(**options: Any) -> None:
     """Write the run directory and its scripts; submit nothing."""
     from hpcckpt.workflows.rendering import how_to_submit, render_run
 
-    folder = render_run(request_from(options), None, check=False, wait=False, say=say)
+    folder = render_run(request_from(options), None, check=False, wait=False)
     click.echo(how_to_submit(folder))
 
 
@@ -65,9 +65,9 @@ def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None
     from hpcckpt.workflows.rendering import check_rendered, render_run
 
     if (path := rendered_run_in(options)) is not None:
-        check_rendered(folder := open_folder(path), not skip_checks, say)
+        check_rendered(folder := open_folder(path), not skip_checks)
     else:
-        folder = render_run(request_from(options), None, not skip_checks, wait, say)
+        folder = render_run(request_from(options), None, not skip_checks, wait)
     _submit(folder, as_json, wait, is_fresh=path is None)
 
 
@@ -104,7 +104,7 @@ def tune(
     request = request_from(options | unset)
     if request.maxtext and "train_step" in unset:
         request = request._replace(maxtext=replace(request.maxtext, has_real_step=False))
-    folder = render_run(request, sweep, check, wait, say)
+    folder = render_run(request, sweep, check, wait)
     _submit(folder, as_json, wait, render_only=render_only)
 
 
@@ -133,7 +133,7 @@ def study(
     from hpcckpt.workflows.rendering import render_study
 
     check = not (skip_checks or render_only)
-    folder = render_study(lambda flags: request_from(options | flags), vary, check, wait, say)
+    folder = render_study(lambda flags: request_from(options | flags), vary, check, wait)
     _submit(folder, as_json, wait, render_only=render_only)
 
 
@@ -161,5 +161,5 @@ def _submit(
         show(status(folder), as_json)
     if submitted.unfinished:
         raise submitted.unfinished
-    tell(f"Follow it:  hpcckpt status {folder.quoted}\nThen:       hpcckpt collect {folder.quoted}")
+    tell(f"Follow it:  {folder.command('status')}\nThen:       {folder.command('collect')}")
     sys.exit(1 if submitted.has_refusals else 0)

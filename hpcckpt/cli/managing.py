@@ -5,7 +5,7 @@ import sys
 import click
 
 from hpcckpt.cli.options import json_option, open_folder, open_run, run_argument
-from hpcckpt.cli.printing import echo, show
+from hpcckpt.workflows.printing import echo, show
 
 
 @click.command()

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from hpcckpt.cli.options import json_option, open_folder, run_argument
-from hpcckpt.cli.printing import echo, show
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import located
+from hpcckpt.workflows.printing import echo, show
 
 if TYPE_CHECKING:
     from hpcckpt.workflows.folders import Folder

@@ -1,1 +1,5 @@
-"""The login node: rendering scripts, checking the machine, and talking to schedulers."""
+"""The login node's work: rendering scripts, checking the machine, and following jobs."""
+
+from collections.abc import Callable
+
+Say = Callable[[str], None]  # Shows the user one message.

@@ -4,7 +4,6 @@ from hpcckpt.errors import Failure
 from hpcckpt.jobs.poll import poll
 from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.schedulers.states import State
 
 
 def avoidable_writers(run: RunDir) -> list[str]:
@@ -19,12 +18,12 @@ def avoidable_writers(run: RunDir) -> list[str]:
 
 
 def move_queued_read(run: RunDir) -> str:
-    """For the end of the write job. Says what it did."""
+    """Called at the end of the write job, whose nodes are known by then. Returns what it did."""
     if run.plan.settings.nodelist:
         return "the read job has nodes of its own in --nodelist."
     live_jobs = poll(run).live_jobs
-    jobs = [job.id for job in live_jobs if job.script == "read" and job.state.state is State.QUEUED]
-    if not jobs and any(job.state.state is State.UNKNOWN for job in live_jobs):
+    jobs = [job.id for job in live_jobs if job.script == "read" and job.status.is_queued]
+    if not jobs and any(job.status.is_unknown for job in live_jobs):
         return "the scheduler does not list a read job, so one may use the writers' nodes."
     if not jobs:
         return "no read job is queued yet; hpcckpt submit RUN will keep it off these nodes."

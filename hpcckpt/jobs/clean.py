@@ -2,57 +2,53 @@
 
 import contextlib
 import os
-import shlex
 import socket
 
 from hpcckpt import text
 from hpcckpt.errors import Failure, InputError
+from hpcckpt.jobs import Say
 from hpcckpt.jobs.jobs_file import JobsFile
 from hpcckpt.jobs.poll import Snapshot
-from hpcckpt.jobs.submit import Say
-from hpcckpt.records.launch import Launch
 from hpcckpt.records.run_records import RunRecords
-from hpcckpt.records.rundir import RunDir
+from hpcckpt.records.rundir import RunDir, command_for
 from hpcckpt.records.status import Job
-from hpcckpt.schedulers.states import State
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import mount_of
 from hpcckpt.storage.locks import exclusively
 
 
-def clean(seen: Snapshot, say: Say) -> None:
-    run = seen.records.run
+def clean(snapshot: Snapshot, say: Say) -> None:
+    """Removes the checkpoints, unless a job may still need them."""
+    run, records = snapshot.run, snapshot.records
     check_owns_checkpoints(run)
-    way_out = f"Wait, or first: hpcckpt cancel {shlex.quote(str(run.path))}"
-    if seen.unasked and os.path.lexists(run.checkpoints.path):
+    way_out = f"Wait, or first: {command_for('cancel', run.path)}"
+    if snapshot.unreachable and os.path.lexists(run.checkpoints.path):
         raise Failure(
             "nothing was removed, since a queued job may need the checkpoints, and the scheduler "
-            f"cannot be asked here ({seen.unasked}). Type this on a login node. If you know that "
-            f"no job is queued, delete {run.checkpoints.path} yourself."
+            f"cannot be asked here ({snapshot.unreachable}). Type this on a login node. If you "
+            f"know that no job is queued, delete {run.checkpoints.path} yourself."
         )
-    # Before the lock is taken, since a job that is just starting would fail on finding it held.
-    if live := [_describe(job) for job in seen.live_jobs]:
+    # This comes before the lock, since a job that is just starting would fail on finding it held.
+    if live := [_describe(job) for job in snapshot.live_jobs]:
         raise Failure(f"nothing was removed, since {' and '.join(live)}. {way_out}")
-    with exclusively(run.launch_lock) as free:
-        has_changed = _launches(RunRecords.of(run)) != _launches(seen.records)
-        if not free or has_changed or JobsFile.load(run) != seen.jobs_file or seen.records.running:
+    with exclusively(run.launch_lock) as is_free:
+        launches = [each.launch for each in RunRecords.of(run).launches]
+        has_new_launch = launches != [each.launch for each in records.launches]
+        has_new_job = JobsFile.load(run) != snapshot.jobs_file
+        if not is_free or has_new_launch or has_new_job or records.running:
             raise Failure(f"nothing was removed, since a job or its ranks are at work. {way_out}")
-        _check_they_are_not_elsewhere(seen.records)
+        _check_they_are_not_elsewhere(records)
         say(remove_checkpoints(run))
 
 
-def _launches(records: RunRecords) -> list[Launch]:
-    return [each.launch for each in records.launches]
-
-
 def _describe(job: Job) -> str:
-    if job.state.state is State.UNKNOWN:
-        return f"it is unknown whether a {job.script} job lives ({job.state.detail})"
-    return f"{job.script} job {job.id.number} is {job.state.state.name.lower()}"
+    if job.status.is_unknown:
+        return f"it is unknown whether there is a live {job.script} job ({job.status.detail})"
+    return f"{job.script} job {job.id.number} is {job.status.state.name.lower()}"
 
 
 def _check_they_are_not_elsewhere(records: RunRecords) -> None:
-    """A folder that is missing here may be on a node's own disk, or on a mount that is not here."""
+    """Checkpoints that are missing here may be on a node's own disk, or on another mount."""
     run, writes = records.run, records.series_writes
     was_removed = records.complete("read") and not run.plan.settings.keep
     if not writes or was_removed or os.path.lexists(run.checkpoints.path) or run.plan.site.mount:
@@ -65,7 +61,7 @@ def _check_they_are_not_elsewhere(records: RunRecords) -> None:
         raise Failure(
             f"nothing was removed: this machine does not see {run.checkpoints.path}. The "
             f"checkpoints were written to {record.filesystem.type} on {text.some(hosts)}. "
-            f"Type this there: hpcckpt clean {shlex.quote(str(run.path))}"
+            f"Type this there: {command_for('clean', run.path)}"
         )
 
 
@@ -79,7 +75,7 @@ def check_owns_checkpoints(run: RunDir) -> None:
 
 
 def remove_checkpoints(run: RunDir) -> str:
-    """Says what it did. The caller holds the run's launch lock."""
+    """Returns what it did. The caller must hold the run's launch lock."""
     folder = run.checkpoints
     if run.plan.source:
         return f"This run wrote no checkpoints. It leaves {run.plan.source.path} as it is."

@@ -1,4 +1,4 @@
-"""Whether the jobs' interpreter has the plugin through which JAX uses the site's GPUs."""
+"""Checks that the jobs' interpreter has the plugin through which JAX uses the site's GPUs."""
 
 import re
 
@@ -9,22 +9,23 @@ _USUAL_EXTRA = {"cuda": "cuda12", "rocm": "rocm7-local"}
 
 
 def check_gpu_plugin(plan: Plan, plugins: dict[str, str], jaxlib: str) -> str:
-    """`plugins` has the version of each distribution. Returns what was found."""
+    """Returns what it found. `plugins` and `jaxlib` give the installed versions."""
     python, backend = plan.settings.python, plan.site.gpu_backend
     if backend not in _USUAL_EXTRA:  # The plan is refused for that.
         return "the site has no GPUs that JAX can use"
     of_site = re.search(r"jax\[([\w-]+)\](?:==([\d.]+))?", "\n".join(plan.site.install))
     extra, pinned = of_site.groups() if of_site else (_USUAL_EXTRA[backend], None)
     release = pinned or _release(jaxlib)
-    cure = f'Run pip install "jax[{extra}]{"==" * bool(release)}{release}" there'
+    requirement = f"jax[{extra}]=={release}" if release else f"jax[{extra}]"
+    cure = f'Run pip install "{requirement}" there'
 
     own = {name: version for name, version in plugins.items() if backend in name}
     if not own:
         lacking = f"jax-{extra.removesuffix('-local')}-plugin"
-        other = f" It has {_listed(plugins)}; is the profile's gpu_backend right?" * bool(plugins)
+        hint = f" It has {_listed(plugins)}; is the profile's gpu_backend right?" if plugins else ""
         raise InputError(
             f"--platform gpu, but {python} has no {backend} plugin for JAX, such as {lacking}. "
-            f"{cure}, or use --platform cpu.{other}"
+            f"{cure}, or use --platform cpu.{hint}"
         )
     unlike = {name: each for name, each in own.items() if _release(each) != _release(jaxlib)}
     if unlike and jaxlib and backend == "cuda":

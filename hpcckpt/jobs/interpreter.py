@@ -1,4 +1,4 @@
-"""Checks the Python that the jobs will use, under the site's set-up lines."""
+"""Checks the Python that the jobs will use, after the site's set-up lines have run."""
 
 import importlib.metadata
 import json
@@ -18,12 +18,12 @@ from hpcckpt.commands import call
 from hpcckpt.errors import InputError, needs_extra
 from hpcckpt.jobs.gpu_plugin import check_gpu_plugin
 from hpcckpt.jobs.launch_command import NO_MPI
-from hpcckpt.jobs.render import expanding
+from hpcckpt.jobs.scripts import expanding
 from hpcckpt.plan.plan import Plan
 
 
 class _Report(msgspec.Struct):
-    """What probe.py prints."""
+    """What interpreter_report.py prints."""
 
     python: str
     import_errors: dict[str, str]
@@ -33,18 +33,46 @@ class _Report(msgspec.Struct):
     mpi_error: str
 
 
-class Probe(NamedTuple):
-    """What came of running the set-up lines, and then the jobs' interpreter, as a job would."""
+class Inspection(NamedTuple):
+    """The result of running the set-up lines and then the jobs' interpreter, as a job would."""
 
-    failed_lines: dict[str, str]  # Each with the last thing that it printed.
+    failed_lines: dict[str, str]  # The set-up lines that failed, with the end of their output.
     report: _Report | None
     complaint: str
 
 
-def check_interpreter(plan: Plan, probe: Probe) -> str:
-    python, report = plan.settings.python, probe.report
+def inspect_interpreter(plan: Plan, really_import: bool) -> Inspection:
+    """Without `really_import` it only looks for the packages, which is seconds faster."""
+    python, site = plan.settings.python, plan.site
+    arguments = ["import" if really_import else "find", json.dumps(plan.packages)]
+    source = Path(__file__).with_name("interpreter_report.py").read_text()
+    with tempfile.TemporaryDirectory() as folder:
+        # A job runs its lines in the run directory, which holds none of the user's files either.
+        script = ["set +eu", f"cd {shlex.quote(folder)}"]
+        logs = [Path(folder, f"{number}.log") for number in range(len(site.setup))]
+        for line, log in zip(site.setup, map(shlex.quote, map(str, logs)), strict=True):
+            # Only a line that fails, or that ends the shell, leaves its log behind.
+            script.append(f"eval {shlex.quote(line)} >{log} 2>&1 && rm {log}; set +eu")
+        script += [f"export {name}={expanding(value)}" for name, value in site.environment.items()]
+        script.append(f'cd / && {python} -c "$REPORT_SOURCE" {shlex.join(arguments)}')
+        shell = ["bash", "-c"] if site.is_local else ["bash", "-l", "-c"]
+        env = os.environ | {"REPORT_SOURCE": source}
+        reply = call(*shell, "\n".join(script), env=env, timeout=600)
+        failed_lines = {
+            line: " ".join(log.read_text(errors="replace").split())[-300:]
+            for line, log in zip(site.setup, logs, strict=True)
+            if log.exists()
+        }
+    found = re.search(r"^report (.*)", reply.out, re.MULTILINE)
+    report = msgspec.json.decode(found[1], type=_Report) if found else None
+    return Inspection(failed_lines, report, reply.complaint[-300:])
+
+
+def check_interpreter(plan: Plan, inspection: Inspection) -> str:
+    """Refuses an interpreter that cannot run the plan, or returns what it has."""
+    python, report = plan.settings.python, inspection.report
     if report is None:
-        raise InputError(f"--python {python} does not run Python: {probe.complaint}")
+        raise InputError(f"--python {python} does not run Python: {inspection.complaint}")
     cure = f"hpcckpt sites {plan.site.name} shows how to build the environment."
     for package in plan.packages:
         if package.extra and package.module in report.import_errors:
@@ -68,39 +96,8 @@ def check_interpreter(plan: Plan, probe: Probe) -> str:
     return found
 
 
-def run_probe(plan: Plan, really_import: bool) -> Probe:
-    python, site = plan.settings.python, plan.site
-    arguments = ["import" if really_import else "find", json.dumps(plan.packages)]
-    with tempfile.TemporaryDirectory() as folder:
-        # A job runs its lines in the run directory, which has nothing of the user's either.
-        script = [f"cd {shlex.quote(folder)}"]
-        for number, line in enumerate(site.setup):
-            said, failed = (shlex.quote(f"{folder}/{number}.{each}") for each in ("said", "failed"))
-            # The mark comes first, so that it is there if the line ends the shell.
-            script.append(
-                f": >{failed}; eval {shlex.quote(line)} >{said} 2>&1 && rm {failed}; set +eu"
-            )
-        script += [f"export {name}={expanding(value)}" for name, value in site.environment.items()]
-        script.append(f'cd / && {python} -c "$PROBE_SOURCE" {shlex.join(arguments)}')
-        shell = ["bash", "-c"] if site.is_local else ["bash", "-l", "-c"]
-        env = os.environ | {
-            "PROBE_SOURCE": Path(__file__).with_name("interpreter_report.py").read_text()
-        }
-        reply = call(*shell, "\n".join(["set +eu", *script]), env=env, timeout=600)
-        failed_lines = {
-            line: " ".join(Path(folder, f"{number}.said").read_text(errors="replace").split())[
-                -300:
-            ]
-            for number, line in enumerate(site.setup)
-            if Path(folder, f"{number}.failed").exists()
-        }
-    found = re.search(r"^report (.*)", reply.out, re.MULTILINE)
-    report = msgspec.json.decode(found[1], type=_Report) if found else None
-    return Probe(failed_lines, report, reply.complaint[-300:])
-
-
 def _too_old(versions: dict[str, str]) -> list[str]:
-    """Those below the lower bounds of pyproject.toml."""
+    """The packages whose version is below the lower bound in pyproject.toml."""
     try:
         requirements = map(Requirement, importlib.metadata.requires("hpcckpt") or [])
     except importlib.metadata.PackageNotFoundError:

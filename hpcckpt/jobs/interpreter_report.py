@@ -24,9 +24,9 @@ def import_error(module: str, really_import: bool) -> str:
 
 
 def jax_plugins() -> "dict[str, str]":
-    """Their versions, from metadata alone: importing ROCm's fails where there is no GPU."""
+    """The version of each GPU plugin. It reads metadata, since ROCm's needs a GPU to import."""
     names = {f"jax-{kind}-plugin" for kind in ("cuda12", "cuda13", "rocm7", "rocm10")}
-    with contextlib.suppress(TypeError):  # A Python that is too old for hpcckpt, too.
+    with contextlib.suppress(TypeError):  # In a Python that is too old for hpcckpt anyway.
         points = importlib.metadata.entry_points(group="jax_plugins")
         names |= {point.dist.name.replace("_", "-") for point in points if point.dist}
     found = {}

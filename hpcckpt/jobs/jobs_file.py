@@ -1,4 +1,4 @@
-"""jobs.json: the jobs that hpcckpt has queued for a run, and those that it has cancelled."""
+"""jobs.json: the jobs that hpcckpt has submitted for a run, and those that it has cancelled."""
 
 import time
 from typing import NamedTuple
@@ -11,21 +11,22 @@ from hpcckpt.records.stored import DamagedRecord, decode, encode
 from hpcckpt.schedulers.states import JobId
 from hpcckpt.storage.durable import write_atomically
 
+JOBS_FILE = "jobs.json"
+
 
 class SubmittedJob(NamedTuple):
     script: Script
-    # Slurm's NUMBER;CLUSTER, or an id alone. It is empty from just before the job is submitted
-    # until its id is known, so that a submission that is cut short is not forgotten.
+    # The id, or Slurm's NUMBER;CLUSTER. The entry is saved with an empty id before the job is
+    # submitted, so that a submission which is interrupted is not forgotten.
     job_id: str
     queued_at: float = 0  # In seconds since 1970.
-    launches_before: int = 0  # An earlier launch with the same id ran in another job.
+    launches_before: int = 0  # The launches up to this number ran in earlier jobs.
 
     @classmethod
     def now(cls, run: RunDir, script: Script) -> "SubmittedJob":
-        before = max((launch.number for launch in run.launches()), default=0)
-        return cls(script, "", time.time(), before)
+        return cls(script, "", time.time(), run.last_launch_number)
 
-    def of(self, job: JobId) -> "SubmittedJob":
+    def with_id(self, job: JobId) -> "SubmittedJob":
         return self._replace(job_id=f"{job.number};{job.cluster}".rstrip(";"))
 
     def id_in(self, run: RunDir) -> JobId:
@@ -37,23 +38,21 @@ class JobsFile(msgspec.Struct):
     format: int = FORMAT
     jobs: list[SubmittedJob] = []  # Oldest first.
     cancelled: list[str] = []
-    cancelled_at: float = 0  # Of the last of them, in seconds since 1970.
+    cancelled_at: float = 0  # The time of the last cancel, in seconds since 1970.
 
     @classmethod
     def load(cls, run: RunDir) -> "JobsFile":
-        path = run.path / "jobs.json"
+        path = run.path / JOBS_FILE
         try:
-            return decode(path, cls) if path.exists() else cls()
+            loaded = decode(path, cls) if path.exists() else cls()
         except DamagedRecord:
-            # As after submissions that were cut short: their jobs are looked for by name.
-            scripts = dict.fromkeys(map(run.plan.script_of, PHASES))
-            lost_at = path.stat().st_mtime
-            return cls(
-                jobs=[SubmittedJob.now(run, each)._replace(queued_at=lost_at) for each in scripts]
-            )
+            # Assume that every job was submitted with no id noted. They are then found by name.
+            scripts, lost_at = dict.fromkeys(map(run.plan.script_of, PHASES)), path.stat().st_mtime
+            entries = [SubmittedJob(each, "", lost_at, run.last_launch_number) for each in scripts]
+            return cls(jobs=entries)
+        # An earlier release noted cancelled jobs with their cluster.
+        loaded.cancelled = [each.partition(";")[0] for each in loaded.cancelled]
+        return loaded
 
     def save(self, run: RunDir) -> None:
-        write_atomically(run.path / "jobs.json", encode(self))
-
-    def was_cancelled(self, job: JobId) -> bool:
-        return any(each.partition(";")[0] == job.number for each in self.cancelled)
+        write_atomically(run.path / JOBS_FILE, encode(self))

@@ -27,7 +27,7 @@ class FoundLauncher(NamedTuple):
 
 
 def bundled_mpiexec(plan: Plan) -> Path | None:
-    """An MPI installed in the jobs' own environment, which is the one that mpi4py loads."""
+    """The mpiexec in the jobs' Python environment, if any. mpi4py loads that MPI first."""
     python = shlex.split(plan.settings.python)
     found = shutil.which(python[0]) if len(python) == 1 else None
     if not found or os.path.dirname(found) in ("/usr/bin", "/bin"):
@@ -57,11 +57,10 @@ def find_launcher(plan: Plan) -> FoundLauncher:
 
 
 def _without_a_port(plan: Plan, found: FoundLauncher) -> FoundLauncher:
-    """Hydra always listens on every interface. MPICH's launcher for one machine listens on none."""
+    """Prefers MPICH's gforker on one machine: it opens no port, and Hydra listens everywhere."""
     site = plan.site
-    forker = Path(shutil.which(found.command) or found.command).with_name(
-        LAUNCHERS["gforker"].command
-    )
+    mpiexec = Path(shutil.which(found.command) or found.command)
+    forker = mpiexec.with_name(LAUNCHERS["gforker"].command)
     needs_hydra = site.launcher_command or site.launcher_args or site.node_cpus
     if found.family == "hydra" and site.is_local and not needs_hydra and forker.exists():
         return FoundLauncher("gforker", str(forker))
@@ -69,7 +68,7 @@ def _without_a_port(plan: Plan, found: FoundLauncher) -> FoundLauncher:
 
 
 def check_fits(found: FoundLauncher, library: str) -> None:
-    """`library` is how the MPI that mpi4py loads describes itself."""
+    """Refuses a launcher that cannot start the MPI whose version string is `library`."""
     if not re.search(LAUNCHERS[found.family].libraries, library):
         raise InputError(
             f"the launcher {found.command} ({found.family}) cannot start the MPI that mpi4py "

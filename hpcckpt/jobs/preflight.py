@@ -1,97 +1,120 @@
-"""What the login node can know before a job waits in the queue. `doctor` shows the same checks."""
+"""The checks on the login node before a job is queued. `submit` and `doctor` both run them."""
 
+import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
 
 from hpcckpt import text
 from hpcckpt.config.settings import flag
-from hpcckpt.errors import InputError
-from hpcckpt.jobs.interpreter import Probe, check_interpreter, run_probe
+from hpcckpt.errors import InputError, NotChecked
+from hpcckpt.jobs.interpreter import Inspection, check_interpreter, inspect_interpreter
 from hpcckpt.jobs.launch_command import bundled_mpiexec, check_fits, find_launcher
-from hpcckpt.jobs.render import scripts
+from hpcckpt.jobs.scripts import scripts
 from hpcckpt.parsing.keys import located
 from hpcckpt.plan import estimates, space
 from hpcckpt.plan.plan import Plan
 from hpcckpt.plan.refusals import check_cold_is_provable, check_memory, lock_problem
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.schedulers.base import Demand, NotChecked
+from hpcckpt.schedulers.base import JobRequest
 from hpcckpt.schedulers.launchers import LAUNCHERS
 from hpcckpt.storage.filesystems import striping
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import mount_of, nearest_existing
+from hpcckpt.storage.filesystems.room import free_room
 
 
 class Doubt(NotChecked):
-    """A check has not passed, for a reason that may spoil the run. `submit` says it too."""
+    """A check is undecided for a reason that may spoil the run. `submit` shows it as a warning."""
+
+
+def check_before_submitting(runs: Sequence[tuple[str, Plan]]) -> list[str]:
+    """Refuses these named runs, or returns warnings. Outside a study, a run's name is empty."""
+    inspections: dict[object, Inspection] = {}
+    concerned: dict[str, list[str]] = {}
+    for name, plan in runs:
+        with located(name) if name else contextlib.nullcontext():
+            for warning in Checks(RunDir.planned(plan), False, inspections).before_submitting():
+                concerned.setdefault(warning, []).append(name)
+    if len(runs) > 1:
+        _check_room_for_kept([plan for _, plan in runs])
+    return [
+        warning if len(names) == len(runs) else f"{'; '.join(names)}: {warning}"
+        for warning, names in concerned.items()
+    ]
 
 
 class Checks:
-    """Each check says what it found, or raises InputError or NotChecked."""
+    """The checks of one run. Each returns what it found, or raises InputError or NotChecked."""
 
-    def __init__(self, run: RunDir, thorough: bool = False, probe: Probe | None = None) -> None:
-        """`probe` is that of another run with the same interpreter, since one takes seconds."""
+    def __init__(
+        self, run: RunDir, thorough: bool = False, cache: dict[object, Inspection] | None = None
+    ) -> None:
+        """The runs of a study share a `cache`, since inspecting an interpreter takes seconds."""
         self._run, self._plan, self._thorough = run, run.plan, thorough
-        self.probe = probe
+        self._inspections = {} if cache is None else cache
         self._existing = nearest_existing(Path(self._plan.settings.checkpoint_folder))
         self._filesystem = kind_of(mount_of(self._existing))
-        self._layout: striping.FileLayout = ()  # That the checkpoints will get, once it is checked.
+        self._layout: striping.FileLayout = ()  # The checkpoints' layout. `_striping` sets it.
 
     def by_name(self) -> dict[str, Callable[[], str]]:
+        """The checks that apply to this run, in the order in which they must be run."""
         plan = self._plan
         checks = {
             "commands": lambda: _commands(plan),
             "set-up": self._set_up,
-            "python": lambda: check_interpreter(plan, self._probed()),
+            "python": lambda: check_interpreter(plan, self._inspection()),
             "launcher": self._launcher,
             "folder": lambda: _folder(plan),
             "sharing": lambda: _sharing(plan),
             "striping": self._striping,
             "space": self._space,
-            "limits": lambda: _limits(plan),
+            "limits": lambda: _limits(self._run),
             "scripts": self._scripts,
         }
-        if not (self._filesystem.stripes or any(plan.settings.striping)):
+        if plan.source:  # It writes nothing, and trying a layout would.
+            del checks["striping"], checks["space"]
+        elif not (self._filesystem.stripes or any(plan.settings.striping)):
             del checks["striping"]
-        if plan.source:  # Trying a layout would write there.
-            checks = {name: checks[name] for name in checks if name not in ("striping", "space")}
         return checks
 
     def before_submitting(self) -> list[str]:
-        """Refuses the run, or returns what may spoil it."""
-        found = {}
-        for name, check in self.by_name().items():
-            if name == "scripts":  # Submitting them is that check.
-                continue
+        """Refuses the run, or returns warnings."""
+        checks, doubts = self.by_name(), []
+        del checks["scripts"]  # Submitting them is that check.
+        for name, check in checks.items():
             try:
                 check()
             except Doubt as doubt:
-                found[name] = f"{doubt}."
+                doubts.append(f"{doubt}.")
             except NotChecked:
                 continue
             except InputError as error:
                 if name != "set-up":  # A line may work only on compute nodes.
                     raise
-                found[name] = str(error)
-        return [*self.warnings().values(), *found.values()]
+                doubts.append(str(error))
+        return [*self.warnings().values(), *doubts]
 
     def warnings(self) -> dict[str, str]:
-        """What may spoil the run, but is not certain enough to refuse it. Ask after the checks."""
+        """What may spoil the run, but is no reason to refuse it. Call this after the checks."""
         found = {"mpi": _shadowed_mpi(self._plan), "cache": _read_on_the_writer(self._plan)}
         found["layout"] = _shared_file_on_one_stripe(self._plan, self._layout)
         return {name: warning for name, warning in found.items() if warning}
 
-    def _probed(self) -> Probe:
-        self.probe = self.probe or run_probe(self._plan, really_import=self._thorough)
-        return self.probe
+    def _inspection(self) -> Inspection:
+        plan, site = self._plan, self._plan.site
+        key = (plan.settings.python, *plan.packages, *site.setup, *site.environment.items())
+        if key not in self._inspections:
+            self._inspections[key] = inspect_interpreter(plan, really_import=self._thorough)
+        return self._inspections[key]
 
     def _set_up(self) -> str:
         site = self._plan.site
-        if failed := self._probed().failed_lines:
+        if failed := self._inspection().failed_lines:
             lines = "; ".join(f"`{line}` ({said or 'no output'})" for line, said in failed.items())
             raise InputError(
                 f"these set-up lines fail here, and one that fails stops a job: {lines}"
@@ -102,7 +125,7 @@ class Checks:
         return ran
 
     def _launcher(self) -> str:
-        found, report = find_launcher(self._plan), self._probed().report
+        found, report = find_launcher(self._plan), self._inspection().report
         if not (report and report.mpi):
             raise NotChecked("mpi4py's library is unknown")
         check_fits(found, report.mpi)
@@ -149,20 +172,37 @@ class Checks:
         return space.describe(plan, rooms)
 
     def _scripts(self) -> str:
-        """Those of a rendered run as they are, edits too. Else the ones that it would have."""
+        """Tries a rendered run's scripts as they are now, or else those that it would get."""
         run = self._run
         if not self._plan.settings.walltime:
             raise NotChecked("there are none without a plan")
         names = list(dict.fromkeys(f"{run.plan.script_of(each)}.sh" for each in run.plan.phases))
         with tempfile.TemporaryDirectory() as scratch:
-            folder = run.path if (run.path / names[0]).exists() else Path(scratch)
-            for name, script in scripts(run).items() if folder != run.path else ():
-                (folder / name).write_text(script)
+            folder = run.path
+            if not (folder / names[0]).exists():
+                folder = Path(scratch)
+                for name, script in scripts(run).items():
+                    (folder / name).write_text(script)
             verdicts = []
             for name in names:
                 with located(name):
                     verdicts.append(f"{name}: {run.scheduler.try_script(folder / name)}")
         return "; ".join(verdicts)
+
+
+def _check_room_for_kept(plans: Sequence[Plan]) -> None:
+    """Under --keep, the checkpoints of all the runs of a study are on disk at once."""
+    needed: dict[str, int] = {}
+    for plan in plans:
+        if plan.settings.keep and not plan.site.mount:
+            folder = nearest_existing(Path(plan.settings.checkpoint_folder))
+            point, room = mount_of(folder).point, free_room(folder).bytes
+            needed[point] = needed.get(point, 0) + estimates.disk(plan)
+            if room is not None and needed[point] > room:
+                raise InputError(
+                    f"with --keep, the runs together need over {text.size(needed[point])}, and "
+                    f"{folder} has room for {text.size(room)}. Leave out --keep, or make room."
+                )
 
 
 def _shared_file_on_one_stripe(plan: Plan, layout: striping.FileLayout) -> str | None:
@@ -238,7 +278,7 @@ def _folder(plan: Plan) -> str:
 
 
 def _sharing(plan: Plan) -> str:
-    """Whether all nodes see the folder. They must see the run directory, so that is the measure."""
+    """Checks that all nodes see the folder. They must see the run directory, so it is the model."""
     if plan.site.is_local:
         return "one machine does it all"
     folder = Path(plan.settings.checkpoint_folder)
@@ -259,21 +299,24 @@ def _sharing(plan: Plan) -> str:
     raise NotChecked(f"only a job shows whether all nodes see the same {folder}")
 
 
-def _limits(plan: Plan) -> str:
-    site, walltime = plan.site, plan.settings.walltime  # It is unset in a plan that was refused.
+def _limits(run: RunDir) -> str:
+    plan, site, settings = run.plan, run.plan.site, run.plan.settings
+    walltime = settings.walltime  # It is zero in a plan that was refused.
     if site.is_local:
         check_memory(plan, psutil.virtual_memory().available, "this machine has only")
-    demand = Demand(
+    request = JobRequest(
         queue=plan.queue.target if plan.queue else "",
         nodes=max(each.nodes for each in plan.job_layouts),
         walltime=walltime,
         node_memory=estimates.node_memory(plan),
+        nodelist=settings.nodelist,
+        exclude=settings.exclude,
     )
     if not site.queues and site.queue_option == "partition":  # Else the profile has the limits.
-        RunDir(Path(plan.settings.run_dir), plan).scheduler.check_limits(demand)
-    found = [f"about {text.size(demand.node_memory)} of memory a node"]
-    if demand.queue:
-        found.append(f"queue {demand.queue}")
+        run.scheduler.check_limits(request)
+    found = [f"about {text.size(request.node_memory)} of memory a node"]
+    if request.queue:
+        found.append(f"queue {request.queue}")
     if walltime:
         found.append(f"walltime {text.clock(walltime)}")
     return ", ".join(found)

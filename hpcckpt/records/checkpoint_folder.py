@@ -1,7 +1,7 @@
-"""The run's own folder of checkpoints, from which only what the run wrote is ever deleted.
+"""A run's folder of checkpoints. Only what the run itself wrote is ever deleted from it.
 
-The folder bears the run's id. A checkpoint is known by its name, and the files in it by a list that
-lies beside it. One that has no list, since its save was cut short, is the run's as a whole.
+A marker file holds the run's id. A checkpoint is recognised by its name, and its files by a list
+that lies beside it. A checkpoint whose save was cut short has no list, and is deleted whole.
 """
 
 import contextlib
@@ -24,20 +24,20 @@ from hpcckpt.workload.orbax_checkpoints import TREE_METADATA
 
 MARK = "hpcckpt-run-id"
 _SERIES = re.compile(r"\d+-write")
-# The endings are those that the engines give to a checkpoint until they commit it.
+# The engines give a checkpoint one of these suffixes until they commit it.
 _CHECKPOINT = re.compile(r"step-(\d+)(\.incomplete|\.orbax-checkpoint-tmp[-\d]*)?")
 _FILE_LIST = re.compile(r"\.step-(\d+)\.files")
 _NUMBER = re.compile(r"[0-9a-f]{32}|\d+")
 
 
 def name_pattern(path: str | Path, checkpoint: Path) -> str:
-    """A file's path in its checkpoint, with # for each number. So a list is short at any scale."""
+    """A file's path in its checkpoint, with # for each number, which keeps a list of them short."""
     return _NUMBER.sub("#", str(path)[len(str(checkpoint)) + 1 :])
 
 
 class CheckpointFolder:
     def __init__(self, plan: Plan, run_dir: Path | None = None) -> None:
-        """`run_dir` is where the run directory is now. Checkpoints inside it have moved along."""
+        """Give `run_dir` if the run directory was moved, since checkpoints in it moved too."""
         self._plan = plan
         parent, rendered_in = Path(plan.settings.checkpoint_folder), Path(plan.settings.run_dir)
         self._has_default_parent = parent == rendered_in / "checkpoints"
@@ -82,9 +82,10 @@ class CheckpointFolder:
         ]
 
     def _highest_number(self, variant: Path) -> int:
-        """That the run may have written. Under a time budget, one more than has a list."""
+        """The highest checkpoint number that the run can have written."""
         if not self._plan.settings.time_budget:
             return self._plan.settings.checkpoints
+        # The checkpoint after the last one with a list may have been cut short.
         lists = filter(None, map(_FILE_LIST.fullmatch, os.listdir(variant)))
         return 1 + max((int(named[1]) for named in lists), default=0)
 
@@ -105,9 +106,10 @@ class CheckpointFolder:
         write_atomically(_file_list(checkpoint), "\n".join(sorted(patterns)).encode())
 
     def is_ours(self) -> bool:
-        return _bears_mark(self.mark, self._plan.run_id) and not self.path.is_symlink()
+        return _has_run_id(self.mark, self._plan.run_id) and not self.path.is_symlink()
 
     def claim(self) -> None:
+        """Makes the folder and its marker, or checks the marker of one that exists."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
             self.path.mkdir(0o755)
@@ -152,7 +154,7 @@ class CheckpointFolder:
             _remove_if_empty(folder)
 
     def remove_all(self) -> list[Path]:
-        """Returns what it has left, since the run did not write it."""
+        """Removes all that the run wrote. Returns the paths that are left, which others wrote."""
         self._check_mark()
         self.remove_many(self.on_disk())
         self.remove_empty_folders()
@@ -176,13 +178,13 @@ class CheckpointFolder:
     def _check_mark(self) -> None:
         if not self.is_ours():
             raise Failure(
-                f"{self.path} does not bear this run's mark ({MARK}), so it is left alone. "
+                f"{self.path} has no {MARK} with this run's id, so it is left alone. "
                 "Move it away, or render a new run."
             )
 
 
 class SourceFolder:
-    """What a run with no write reads. It has no way to write or delete."""
+    """The checkpoints that --restore-from reads. This class has no way to write or delete."""
 
     def __init__(self, plan: Plan, source: Source) -> None:
         self._plan, self._source, self.path = plan, source, Path(source.path)
@@ -197,15 +199,13 @@ class SourceFolder:
         return _step_folder(_variant_folder(self.path / series, number, engine), checkpoint.number)
 
     def is_ours(self) -> bool:
-        """Whether it is here, and is the one that was planned for."""
-        return (
-            self.mark.exists()
-            if self._source.trees
-            else _bears_mark(self.mark, self._source.run_id)
-        )
+        """Whether the folder is here, and is the one that the plan names."""
+        if self._source.trees:
+            return self.mark.exists()
+        return _has_run_id(self.mark, self._source.run_id)
 
     def read_problem(self, series: str, numbers: range) -> str | None:
-        """It looks only at the folders above the checkpoints, whose lookups belong in the clock."""
+        """It looks into no checkpoint, since that would warm the metadata cache for the restore."""
         variants = range(len(self._plan.variants))
         paths = {self.checkpoint(series, Checkpoint(v, n)) for v in variants for n in numbers}
         gone = {self.path} if not self.is_ours() else set()
@@ -226,7 +226,7 @@ def _step_folder(variant: Path, number: int) -> Path:
     return variant / f"step-{number}"
 
 
-def _bears_mark(mark: Path, run_id: str) -> bool:
+def _has_run_id(mark: Path, run_id: str) -> bool:
     try:
         return mark.read_bytes().strip() == run_id.encode()
     except (FileNotFoundError, NotADirectoryError):

@@ -1,12 +1,13 @@
 """A launch's steps.jsonl: a line for each step, so that recording one never rewrites the others."""
 
+import contextlib
 import os
 from pathlib import Path
 
 import msgspec
 
 from hpcckpt.records.metadata import Step
-from hpcckpt.records.stored import DamagedRecord
+from hpcckpt.records.stored import reading
 
 _LINES = msgspec.json.Decoder(Step)
 
@@ -22,14 +23,9 @@ def append(path: Path, step: Step) -> None:
 
 
 def read(path: Path) -> list[Step]:
-    """The steps whose lines are whole. The rest is being written, or was cut short."""
-    try:
+    """The steps whose lines are whole. A partial last line is being written, or was cut short."""
+    with reading(path), contextlib.suppress(FileNotFoundError):
         # An NFS client, or a disk after a power cut, may show zeros for bytes that it lacks.
         content = path.read_bytes().partition(b"\0")[0]
         return _LINES.decode_lines(content[: content.rfind(b"\n") + 1])
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise DamagedRecord(f"{path} cannot be read ({error.strerror}).") from None
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise DamagedRecord(f"{path} is damaged ({error}).") from None
+    return []

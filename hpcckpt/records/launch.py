@@ -31,13 +31,8 @@ class Ending(msgspec.Struct, frozen=True):
         record.cause = self.cause
 
 
-OVERDUE = Ending(
-    "failed", "it was killed: its walltime has passed, and it recorded no end", cause=Cause.KILLED
-)
-
-
 class _JobEnding(msgspec.Struct):
-    """What the scheduler has said of a launch's job. It is void if the launch goes on."""
+    """How the scheduler said that a launch ended. A later step proves it wrong, and voids it."""
 
     ending: Ending
     steps: int
@@ -46,9 +41,9 @@ class _JobEnding(msgspec.Struct):
 class Launch(NamedTuple):
     """One start of the ranks.
 
-    Any rank, or the job script, may be the first to learn that it is over. The first to make the
-    file `ending` decides, so that no later cause replaces the first one. What the login node
-    learns goes into `job-ending`, which no rank obeys: so looking at a job cannot end it.
+    Any rank, or the job script, may be the first to learn that the launch is over. Whoever makes
+    the file `ending` first decides, so that the original cause is kept. What the login node learns
+    goes into another file, `job-ending`. No rank reads that, so polling cannot end a job.
     """
 
     path: Path
@@ -81,9 +76,9 @@ class Launch(NamedTuple):
 
     @property
     def is_opened(self) -> bool:
-        """False from the making of its folder until its first record is whole.
+        """Whether its first record has been written. On a full disk that may never happen.
 
-        On a full disk it stays so. A folder that has lost its record still has the other files.
+        The other files show that a missing record was lost, which counts as damage.
         """
         try:
             return bool({"metadata.json", "nodes", "ending", "ok"} & set(os.listdir(self.path)))
@@ -91,14 +86,24 @@ class Launch(NamedTuple):
             return True  # Loading it will name the trouble.
 
     def load(self) -> Metadata:
-        """As its own ranks and its script have left it."""
+        """The record as the ranks and the script have left it, without what the scheduler said."""
         record = self._read_record()
         # An ending of ok means that this node still sees an older metadata.json.
         if record.status == "running" and (ending := self.ending()) and ending.status != "ok":
             ending.apply_to(record)
         return record
 
+    def presumed_ending(self, record: Metadata) -> Ending | None:
+        """The ending to assume without asking the scheduler, if the launch cannot be running."""
+        if noted := self.job_ending(record):
+            return noted
+        if record.status == "running" and record.is_overdue:
+            error = "it was killed: its walltime has passed, and it recorded no end"
+            return Ending("failed", error, cause=Cause.KILLED)
+        return None
+
     def job_ending(self, record: Metadata) -> Ending | None:
+        """What `note_job_ending` has stored, if it still holds."""
         try:
             noted = msgspec.json.decode((self.path / "job-ending").read_bytes(), type=_JobEnding)
         except (OSError, ValueError, msgspec.DecodeError):
@@ -106,11 +111,10 @@ class Launch(NamedTuple):
         return noted.ending if noted.steps == len(record.steps) and record.status != "ok" else None
 
     def note_job_ending(self, record: Metadata, ending: Ending) -> None:
-        """So that it outlasts the scheduler's memory. Where it cannot be written, it does not."""
+        """Stores what the scheduler has said, since it will forget. The folder may be read-only."""
+        content = encode(_JobEnding(ending, len(record.steps)))
         with contextlib.suppress(OSError):
-            write_atomically(
-                self.path / "job-ending", encode(_JobEnding(ending, len(record.steps)))
-            )
+            write_atomically(self.path / "job-ending", content)
 
     def job_note(self, name: str) -> list[str]:
         """The lines of `job-name` or `job-cluster`, as the script has noted them."""
@@ -125,7 +129,7 @@ class Launch(NamedTuple):
         return max(file.stat().st_mtime for file in files)
 
     def save(self, record: Metadata) -> None:
-        """With all the steps that have been added."""
+        """Writes metadata.json, with all the steps that have been added."""
         write_atomically(self.path / "metadata.json", encode(self._with_all_steps(record)))
 
     def is_ending(self) -> bool:
@@ -138,7 +142,7 @@ class Launch(NamedTuple):
             return None
 
     def claim_ending(self, ending: Ending) -> bool:
-        """False if another came first, or if the record has been closed already."""
+        """Makes this the launch's ending. False if it has one, or its record is closed already."""
         try:
             with (self.path / "ending").open("xb") as file:
                 file.write(msgspec.json.encode(ending))
@@ -156,7 +160,7 @@ class Launch(NamedTuple):
             self.save(record)
 
     def add_step(self, record: Metadata, step: Step, samples: Sequence[NodeSample]) -> None:
-        """Its cost does not grow with the steps before it. `record` stays as it is."""
+        """Records a step, at a cost that does not grow with their number. It leaves `record`."""
         content = encode_samples(samples)
         (self.path / "nodes").mkdir(exist_ok=True)
         write_atomically(self.path / step.samples_file, content)

@@ -1,4 +1,4 @@
-"""What a launch records. Ranks only observe; the collector judges."""
+"""A launch's metadata.json: what its ranks observed. Only the collector judges it."""
 
 import enum
 import zlib
@@ -35,7 +35,7 @@ class Node(msgspec.Struct, frozen=True, array_like=True):
     ranks: int
 
     def is_same(self, other: "Node") -> bool:
-        """A reboot empties the caches, so it makes another node of the same host."""
+        """Whether it is the same host with the same caches, which a reboot would have emptied."""
         rebooted = self.boot_id and other.boot_id and self.boot_id != other.boot_id
         return self.host == other.host and not rebooted
 
@@ -44,11 +44,11 @@ class Client(NamedTuple):
     """A node, and its mount of the checkpoints' file system."""
 
     node: Node
-    device: int | None  # The mount's device number. None: the record does not have it.
+    device: int | None  # The mount's device number. Records of earlier releases lack it.
 
     @property
     def mount_id(self) -> tuple[str, int] | None:
-        """Equal for containers that share one mount. A device number holds within one kernel."""
+        """Equal for containers that share one mount, and so its cache. None if it is unknown."""
         if not self.node.boot_id or self.device is None:
             return None
         return self.node.boot_id, self.device
@@ -69,10 +69,10 @@ class TracedStep(NamedTuple):
 
 
 class TrainingSteps(msgspec.Struct, frozen=True, kw_only=True):
-    """The stand-in training loop around one save, as rank 0 saw it. All are in lockstep."""
+    """The stand-in training loop around one save, as rank 0 saw it. All ranks step together."""
 
     steps: Annotated[int, msgspec.Meta(ge=1)]  # From the save's start until every rank's commit.
-    seconds: Seconds  # Of those steps, with the stall.
+    seconds: Seconds  # The time of those steps, including the save's blocking.
     baseline_steps: Annotated[int, msgspec.Meta(ge=1)]  # Undisturbed, just before and just after.
     baseline_step_seconds: Seconds  # Their mean.
     baseline_deviation: float
@@ -82,8 +82,8 @@ class TrainingSteps(msgspec.Struct, frozen=True, kw_only=True):
 class Progress(NamedTuple):
     """How one step's bytes moved over its time."""
 
-    source: Literal["engine", "node"]  # Its own counts, or the kernel's for the node's ranks.
-    # What had moved after each of several equal parts of its time, except the last.
+    source: Literal["engine", "node"]  # Who counted the bytes: the engine, or the node's kernel.
+    # The share of the bytes that had moved after each of several equal intervals but the last.
     shares: tuple[float, ...] = ()
     has_waits: bool = True  # Every node could see whether storage held its ranks.
 
@@ -99,10 +99,10 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     blocking_seconds: Seconds
     stages: dict[str, float] = {}  # Mean seconds over the ranks. They sum to `seconds`.
     cpu_seconds: float
-    cores: float | None = None  # That all the ranks together may use.
-    busy_share: float | None = None  # Of those cores' time, used by any program.
-    files: int | None = None  # Of a save: in the checkpoint, with its folders.
-    layout: tuple[Component, ...] = ()  # That most of its bytes lie in, where files are striped.
+    cores: float | None = None  # How many all the ranks together may use.
+    busy_share: float | None = None  # The share of those cores' time that any program used.
+    files: int | None = None  # How many files and folders a save made.
+    layout: tuple[Component, ...] = ()  # The striping that most of its bytes have.
     targets: int | None = None  # How many storage targets hold its files.
     peak_rank_memory: int
     logical_bytes: int
@@ -112,7 +112,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     resident_bytes: int | None = None
     fetched_bytes: int | None = None
     verified: bool | None = None  # None in a restore of a checkpoint whose values are not known.
-    absent_chunks: int = 0  # Of such a one. Orbax has restored them as zeros.
+    absent_chunks: int = 0  # Chunks that such a checkpoint lacks. Orbax restores them as zeros.
     training: TrainingSteps | None = None
     progress: Progress | None = None
     checksum: int = 0
@@ -126,7 +126,10 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
         return f"nodes/{self.kind}-{self.variant}-{self.checkpoint}.json"
 
     def checksum_with(self, samples: bytes, filesystem: Mount) -> int:
-        """Covers the figures that results come from, so that damage cannot pass for a rate."""
+        """Covers the figures behind the results, so that damage cannot pass for a measurement.
+
+        Stored checksums depend on these figures and their order, so neither may change.
+        """
         figures: tuple[object, ...] = (
             self.seconds,
             self.blocking_seconds,
@@ -163,7 +166,6 @@ class Metadata(msgspec.Struct, kw_only=True):
     invocation_start_time: Time
     time_limit_seconds: int
     job_id: str = ""
-    script_host: str = ""
     args: dict[str, object]
     series: str = ""  # The write launch that began the checkpoints; resumes and reads name it.
     versions: dict[str, str] = {}
@@ -179,10 +181,10 @@ class Metadata(msgspec.Struct, kw_only=True):
     peak_device_memory: int | None = None  # Of any GPU, once the launch's steps are done.
     rehearsals: list[Rehearsal] = []
     steps: list[Step] = []
-    cause: Cause | None = None  # Of the error.
+    cause: Cause | None = None  # The kind of `error`.
     unreadable: Checkpoint | None = None  # The checkpoint whose restore ended this launch.
     hosts: list[Node] = []  # In the order of the shards that they took.
-    mount_devices: list[int | None] = []  # Of each of the hosts, the device number of `filesystem`.
+    mount_devices: list[int | None] = []  # The device number of `filesystem` on each host.
 
     @property
     def clients(self) -> list[Client]:
@@ -192,7 +194,7 @@ class Metadata(msgspec.Struct, kw_only=True):
 
     @property
     def loop_seconds(self) -> float:
-        """From the start of its first step to the end of its last."""
+        """The time from the start of its first step to the end of its last."""
         if not self.steps:
             return 0
         first, last = self.steps[0], self.steps[-1]
@@ -202,7 +204,7 @@ class Metadata(msgspec.Struct, kw_only=True):
     def is_overdue(self) -> bool:
         """Whether it has been silent for longer than a whole job may last.
 
-        Not counted from its start, since the job's limit may have been raised by hand.
+        The time counts from its last step, since the job's limit may have been raised by hand.
         """
         last = self.steps[-1].start_time if self.steps else self.invocation_start_time
         return (now() - last).total_seconds() > self.time_limit_seconds + _KILL_DELAY

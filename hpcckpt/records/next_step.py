@@ -1,4 +1,4 @@
-"""What to do next with a run. `status`, `submit`, `--wait` and the reports all ask here."""
+"""Decides what the user should do next with a run, for `status`, `submit` and the reports."""
 
 import enum
 import shlex
@@ -7,22 +7,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcckpt.config.settings import typed_form
-from hpcckpt.plan.plan import MAX_GAP
+from hpcckpt.plan.plan import MAX_GAP, Plan
 from hpcckpt.plan.queues import more_time_than
 from hpcckpt.records.metadata import Cause, now
 from hpcckpt.records.run_records import RunRecords
+from hpcckpt.records.rundir import command_for
 from hpcckpt.records.status import PhaseState, PhaseStatus, RunStatus
 from hpcckpt.records.study import is_study
 from hpcckpt.schedulers.states import Reason
 
 
-class Action(enum.Enum):
+class Action(enum.StrEnum):
     WAIT = enum.auto()
     COLLECT = enum.auto()
-    SUBMIT = enum.auto()  # What is missing, or has failed.
+    SUBMIT = enum.auto()  # A phase is missing, or has failed.
     CANCEL = enum.auto()  # A job will not start by itself.
-    NEW_RUN = enum.auto()  # This one cannot become valid.
-    CHANGE_SETTINGS = enum.auto()  # A new run would fail in the same way. Its cause says how.
+    NEW_RUN = enum.auto()  # This run cannot become valid.
+    CHANGE_SETTINGS = enum.auto()  # A new run would fail in the same way. The error says why.
 
 
 class NextStep(NamedTuple):
@@ -33,58 +34,52 @@ class NextStep(NamedTuple):
 def next_step(records: RunRecords, status: RunStatus) -> NextStep:
     run, plan, (write, read) = records.run, records.run.plan, status
     if read.done:
-        return _typing(Action.COLLECT, run.path)
-    # Only the study keeps its runs from overlapping.
-    folder = run.path.parent if is_study(run.path.parent) else run.path
-    if stuck_phase(status):
-        return _typing(Action.CANCEL, run.path)
-    if not status.finished and (read.live or write.in_doubt or write.is_ending):
+        return _on_folder(Action.COLLECT, run.path)
+    if status.stuck_phase:
+        return _on_folder(Action.CANCEL, run.path)
+    if not status.finished and (read.live or write.is_unknown or write.is_ending):
         return NextStep(Action.WAIT)
     if write.live and plan.site.is_local:
         return NextStep(Action.WAIT)
-    failed = next((each for each in status if each.failed), None)
+    failed = status.failed_phase
     if failed and failed.cause is Cause.SETTINGS:
         return NextStep(Action.CHANGE_SETTINGS)
     can_resume = write.state is PhaseState.STOPPED and plan.settings.hpc
     if failed and failed.cause is Cause.OUT_OF_TIME and not can_resume:
-        return NextStep(Action.NEW_RUN, _with_more_time(records, failed))
+        return NextStep(Action.NEW_RUN, _with_more_time(plan, failed))
     if _cannot_become_valid(records, status):
         return NextStep(Action.NEW_RUN, plan.command)
-    return _typing(Action.SUBMIT, folder)
+    # A run of a study is submitted through the study, which keeps its runs from overlapping.
+    return _on_folder(Action.SUBMIT, run.path.parent if is_study(run.path.parent) else run.path)
 
 
 def next_step_of_study(folder: Path, steps: Sequence[NextStep]) -> NextStep:
-    """Given the next step of each of its runs."""
+    """The most urgent of its runs' next steps."""
     actions = {step.action for step in steps}
     for action in (Action.CANCEL, Action.SUBMIT):
         if action in actions:
-            return _typing(action, folder)
-    return NextStep(Action.WAIT) if Action.WAIT in actions else _typing(Action.COLLECT, folder)
+            return _on_folder(action, folder)
+    return NextStep(Action.WAIT) if Action.WAIT in actions else _on_folder(Action.COLLECT, folder)
 
 
-def stuck_phase(status: RunStatus) -> PhaseStatus | None:
-    """One whose job will not start by itself. The read of a failed write is simply replaced."""
-    stuck = [each for each in status if each.is_stuck and not status.write.failed]
-    return next(iter(stuck), None)
-
-
-def what_holds_it(stuck: PhaseStatus, folder: Path) -> str:
-    path, job = shlex.quote(str(folder)), f"{stuck.phase} job {stuck.job_id}"
+def stuck_message(stuck: PhaseStatus, folder: Path) -> str:
+    """Says why a job does not start, and what the user can do."""
     if stuck.reason is Reason.HELD:
-        problem = f"{job} is held, and starts only once it is released: {stuck.detail}."
+        problem = "is held, and starts only once it is released"
     else:
-        problem = f"{job} cannot start as things stand: {stuck.detail}."
+        problem = "cannot start as things stand"
     return (
-        f"{problem}\nIt stays queued, since that may change.\n"
-        f"  To wait again:  hpcckpt submit --wait {path}\n"
-        f"  To give up:     hpcckpt cancel {path}"
+        f"{stuck.phase} job {stuck.job_id} {problem}: {stuck.detail}.\n"
+        "It stays queued, since that may change.\n"
+        f"  To wait again:  {command_for('submit --wait', folder)}\n"
+        f"  To give up:     {command_for('cancel', folder)}"
     )
 
 
 def must_write_again(records: RunRecords, status: RunStatus) -> bool:
-    """Whether a read of the complete write would be invalid, where a new write and read would not.
+    """Whether the complete write must be repeated for a read to be valid.
 
-    Without --hpc, the read must be the write's first, and follow it at once.
+    Without --hpc, the read must be the first one after the write, and must follow it at once.
     """
     plan = records.run.plan
     if plan.source or plan.settings.hpc or records.unreadable or not status.write.done:
@@ -94,7 +89,7 @@ def must_write_again(records: RunRecords, status: RunStatus) -> bool:
 
 
 def _is_too_late_to_read(records: RunRecords, status: RunStatus) -> bool:
-    """Only here. Behind a queue, a new write would wait as long for its read."""
+    """Never true on a cluster, where a new write would wait just as long for its read."""
     write = records.complete("write")
     ended = write.record.invocation_end_time if write else None
     is_waiting = records.run.plan.site.is_local and not status.read.live
@@ -102,30 +97,25 @@ def _is_too_late_to_read(records: RunRecords, status: RunStatus) -> bool:
 
 
 def _cannot_become_valid(records: RunRecords, status: RunStatus) -> bool:
-    if records.damaged or records.foreign:  # No later launch clears these.
+    plan = records.run.plan
+    if records.damaged or records.foreign or records.wrong_bytes:  # No later launch clears these.
         return True
     # Only a read of that very checkpoint clears an unreadable one, and a new write replaces it.
-    is_replaced = status.write.state in (PhaseState.FAILED, PhaseState.CANCELLED)
-    if records.wrong_bytes or (records.unreadable and is_replaced):
+    if records.unreadable and status.write.state in (PhaseState.FAILED, PhaseState.CANCELLED):
         return True
-    if (
-        records.run.plan.source
-        or records.run.plan.settings.hpc
-        or must_write_again(records, status)
-    ):
+    if plan.source or plan.settings.hpc or must_write_again(records, status):
         return False
-    is_resumed = records.write is not None and records.write.record.status == "stopped"
-    return bool(records.unreadable) or is_resumed or _is_too_late_to_read(records, status)
+    would_resume = records.write is not None and records.write.record.status == "stopped"
+    return bool(records.unreadable) or would_resume or _is_too_late_to_read(records, status)
 
 
-def _typing(action: Action, folder: Path) -> NextStep:
-    return NextStep(action, f"hpcckpt {action.name.lower()} {shlex.quote(str(folder))}")
+def _on_folder(action: Action, folder: Path) -> NextStep:
+    return NextStep(action, command_for(action, folder))
 
 
-def _with_more_time(records: RunRecords, failed: PhaseStatus) -> str:
-    """Empty if no queue allows a longer job."""
-    plan = records.run.plan
-    limit = max(plan.settings.walltime, failed.job.state.time_limit if failed.job else 0)
+def _with_more_time(plan: Plan, failed: PhaseStatus) -> str:
+    """The run's command with a longer walltime. Empty if no queue allows a longer job."""
+    limit = max(plan.settings.walltime, failed.job.status.time_limit if failed.job else 0)
     if not (found := more_time_than(limit, plan)):
         return ""
     queue, walltime = found

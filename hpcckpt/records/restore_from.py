@@ -11,7 +11,7 @@ from hpcckpt.records.study import is_study
 
 
 def with_kept_run(request: Request) -> Request:
-    """A request whose source is no run stays as it is."""
+    """Adds the run that --restore-from names to the request. For a checkpoint it does nothing."""
     path = Path(request.settings.restore_from).expanduser()
     if is_study(path):
         raise InputError(f"--restore-from: {path} is a study. Name one of its runs.")

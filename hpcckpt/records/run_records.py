@@ -1,8 +1,8 @@
-"""The one account of a run: which write and which read count, and what they have done.
+"""The records of all of a run's launches, and which write and which read of them count.
 
-`status`, `submit`, `clean`, `collect` and the ranks all ask here. The write that counts is the
-newest that began. The read that counts is the newest that began on that write's checkpoints.
-A launch that was refused before it began leaves an earlier one good.
+Every command and the ranks use this, so that they agree. The write that counts is the newest one
+that began, that is, whose ranks reached the checkpoints. The read that counts is the newest one
+that began on that write's checkpoints. A launch that fails earlier does not replace a good one.
 """
 
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hpcckpt.plan.plan import Phase, Plan
-from hpcckpt.records.launch import OVERDUE, Ending, Launch
-from hpcckpt.records.metadata import Checkpoint, Kind, Metadata
+from hpcckpt.records.launch import Ending, Launch
+from hpcckpt.records.metadata import Checkpoint, Metadata
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.stored import DamagedRecord
 
@@ -24,7 +24,7 @@ class RecordedLaunch(NamedTuple):
 
     @property
     def began(self) -> bool:
-        """Its ranks got as far as the checkpoints."""
+        """Whether its ranks got as far as the checkpoints."""
         return bool(self.record.series)
 
     @property
@@ -38,7 +38,7 @@ class Series(NamedTuple):
     name: str
     saved: frozenset[Checkpoint] = frozenset()
     restored_in_loop: frozenset[Checkpoint] = frozenset()
-    seconds: float = 0  # That its launches have used of a time budget.
+    seconds: float = 0  # How much of a time budget its launches have used.
 
     @property
     def last(self) -> int:
@@ -46,7 +46,7 @@ class Series(NamedTuple):
         return max((each.number for each in self.saved), default=0)
 
     def kept(self, plan: Plan) -> list[Checkpoint]:
-        """Those that should be on disk: each variant's newest."""
+        """The checkpoints that should still be on disk: each variant's newest."""
         kept: list[Checkpoint] = []
         for variant in range(len(plan.variants)):
             own = sorted(each for each in self.saved if each.variant == variant)
@@ -68,9 +68,9 @@ class RunRecords:
 
     @classmethod
     def of(cls, run: RunDir, endings: Mapping[Launch, Ending] | None = None) -> "RunRecords":
-        """`endings` has all that the scheduler's answer adds to the records.
+        """Loads the records. `endings` says how the scheduler reports launches to have ended.
 
-        Without it, what a scheduler has said earlier counts, and so does a launch's time limit.
+        Without it, each launch gets its presumed ending.
         """
         records = cls(run)
         for launch in run.launches():
@@ -81,7 +81,7 @@ class RunRecords:
             except DamagedRecord as error:
                 records.damaged.append(str(error))
                 continue
-            ending = presumed_ending(launch, record) if endings is None else endings.get(launch)
+            ending = launch.presumed_ending(record) if endings is None else endings.get(launch)
             if ending and record.status != "ok":
                 ending.apply_to(record)
             # The file `ending` is not masked, nor is the record of an earlier release.
@@ -112,7 +112,7 @@ class RunRecords:
         return self.write if phase == "write" else self.read
 
     def complete(self, phase: Phase) -> RecordedLaunch | None:
-        """The launch that counts, if it is complete. A read is so only after a complete write."""
+        """The launch that counts, if it is complete. A read also needs a complete write."""
         write, counting = self.write, self.counting(phase)
         is_written = self.run.plan.source or (write and write.is_complete)
         return counting if is_written and counting and counting.is_complete else None
@@ -135,16 +135,15 @@ class RunRecords:
     def series(self) -> Series | None:
         if source := self.run.plan.source:
             return Series(source.series, frozenset({Checkpoint(0, source.last)}))
-        writes = self.series_writes
-        steps = [step for each in writes for step in each.record.steps]
-
-        def done(kind: Kind) -> frozenset[Checkpoint]:
-            return frozenset(step.subject for step in steps if step.kind == kind)
-
-        if not writes:
+        if not (writes := [each.record for each in self.series_writes]):
             return None
-        seconds = sum(each.record.loop_seconds for each in writes)
-        return Series(writes[0].record.series, done("save"), done("restore"), seconds)
+        steps = [step for record in writes for step in record.steps]
+        return Series(
+            writes[0].series,
+            saved=frozenset(step.subject for step in steps if step.kind == "save"),
+            restored_in_loop=frozenset(step.subject for step in steps if step.kind == "restore"),
+            seconds=sum(record.loop_seconds for record in writes),
+        )
 
     @property
     def series_names(self) -> set[str]:
@@ -157,14 +156,14 @@ class RunRecords:
 
     @property
     def was_fsynced(self) -> bool:
-        """Whether every save of the series was."""
+        """Whether every save of the series was fsynced."""
         records = [each.record for each in self.series_writes]
         saving = [r for r in records if any(step.kind == "save" for step in r.steps)]
         return all(record.args.get("fsync") is True for record in saving)
 
     @property
     def wrong_bytes(self) -> list[FailedRestore]:
-        """Restores that gave other bytes than were saved. Nothing clears one."""
+        """Restores that gave other bytes than were saved. No later launch makes up for one."""
         return [
             FailedRestore(each.launch, step.subject)
             for each in self.launches
@@ -185,13 +184,7 @@ class RunRecords:
         return list(pending.values())
 
 
-def presumed_ending(launch: Launch, record: Metadata) -> Ending | None:
-    """For a launch whose scheduler cannot be asked."""
-    is_overdue = record.status == "running" and record.is_overdue
-    return launch.job_ending(record) or (OVERDUE if is_overdue else None)
-
-
 def _newest(launches: list[RecordedLaunch]) -> RecordedLaunch | None:
-    """The newest that began; failing that, the newest at all, which tells why none did."""
+    """The newest launch that began. If none did, the newest of all, whose record tells why."""
     candidates = [each for each in launches if each.began] or launches
     return candidates[-1] if candidates else None

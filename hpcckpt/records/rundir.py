@@ -14,10 +14,22 @@ from hpcckpt.records.metadata import Metadata, now
 from hpcckpt.records.stored import DamagedRecord, decode
 from hpcckpt.schedulers.base import Scheduler
 
+SUBMIT_LOCK = ".submit.lock"
+
+
+def command_for(verb: str, folder: Path) -> str:
+    """A command for the user to type, such as `hpcckpt submit RUN`."""
+    return f"hpcckpt {verb} {shlex.quote(str(folder))}"
+
 
 class RunDir(NamedTuple):
     path: Path
     plan: Plan
+
+    @classmethod
+    def planned(cls, plan: Plan) -> "RunDir":
+        """The directory that the plan names. It need not exist yet."""
+        return cls(Path(plan.settings.run_dir), plan)
 
     @classmethod
     def open(cls, path: str | Path) -> "RunDir":
@@ -34,7 +46,7 @@ class RunDir(NamedTuple):
 
     @property
     def is_elsewhere(self) -> bool:
-        """It was copied or moved from where its scripts and its plan point."""
+        """Whether it was copied or moved, so that its scripts and its plan point elsewhere."""
         return self.path.resolve() != Path(self.plan.settings.run_dir).resolve()
 
     @property
@@ -44,7 +56,7 @@ class RunDir(NamedTuple):
 
     @property
     def umask(self) -> int:
-        """Under it, a new file is as open as the plan is. record.sh works out the same."""
+        """The umask that gives new files the permissions of plan.json. record.sh does the same."""
         plan_mode, folder_mode = (self.path / "plan.json").stat().st_mode, self.path.stat().st_mode
         umask = 0
         for shift in (3, 0):  # The group, and all others.
@@ -59,26 +71,25 @@ class RunDir(NamedTuple):
 
     @property
     def scheduler(self) -> Scheduler:
-        settings = self.plan.settings
-        return self.plan.site.traits(
-            self.path,
-            settings.walltime,
-            settings.nodelist,
-            settings.exclude,
-            self.plan.site.directives,
-        )
+        site = self.plan.site
+        return site.traits(self.path, self.plan.settings.walltime, site.directives)
 
     @property
     def launch_lock(self) -> Path:
+        """Held by running ranks, and by whoever removes the checkpoints."""
         return self.path / ".launch.lock"
 
     def script(self, script: Script) -> Path:
         return self.path / f"{script}.sh"
 
-    def scripts_to_type(self) -> tuple[str, str | None]:
+    def quoted_scripts(self) -> tuple[str, str | None]:
         """The quoted paths of the first script, and of the one that follows it, if one does."""
         first = shlex.quote(str(self.script(self.plan.script_of("write"))))
         return first, shlex.quote(str(self.script("read"))) if self.plan.has_two_jobs else None
+
+    def lines_to_queue(self) -> list[str]:
+        """The shell lines that queue the run by hand."""
+        return self.scheduler.lines_to_queue(*self.quoted_scripts())
 
     def scheduler_log(self, script: Script) -> Path:
         return self.path / "logs" / f"{script}.out"
@@ -95,10 +106,13 @@ class RunDir(NamedTuple):
         launches = [Launch(path) for path in found if re.fullmatch(r"\d+-(write|read)", path.name)]
         return sorted(launches, key=lambda launch: (launch.number, launch.name))
 
+    @property
+    def last_launch_number(self) -> int:
+        return max((launch.number for launch in self.launches()), default=0)
+
     def new_launch(self, phase: Phase) -> Launch:
-        """For ranks that no job script started."""
-        number = max((launch.number for launch in self.launches()), default=0) + 1
-        launch = Launch(self.path / "invocations" / f"{number:03d}-{phase}")
+        """Opens a record for ranks that were started by hand. In a job, record.sh does this."""
+        launch = Launch(self.path / "invocations" / f"{self.last_launch_number + 1:03d}-{phase}")
         launch.path.mkdir(parents=True)
         launch.save(
             Metadata(

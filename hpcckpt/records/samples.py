@@ -1,4 +1,4 @@
-"""One step, node by node: the files below a launch's nodes/."""
+"""What each node measured in one step, and its stored form in a launch's nodes/ folder."""
 
 import enum
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-SHORTEST_WAIT = 1.0  # That a node records.
+SHORTEST_WAIT = 1.0  # A node records no wait of fewer seconds.
 
 
 class Eviction(enum.StrEnum):
@@ -30,17 +30,17 @@ class Network(NamedTuple):
 class CacheEvidence(NamedTuple):
     """What one node saw of its cache around one restore. A probe that cannot tell gives None."""
 
-    probed_bytes: int  # Of the files, or the ranges of a shared file, that hold its shards.
-    resident_bytes: int | None  # Of those, in its page cache just before.
+    probed_bytes: int  # The size of the files, or ranges of a shared file, that hold its shards.
+    resident_bytes: int | None  # How much of that was in its page cache just before.
     needed_bytes: int  # The uncompressed size of the distinct shards that it read.
-    fetched_bytes: int | None  # From storage, during the restore.
+    fetched_bytes: int | None  # What it fetched from storage during the restore.
     eviction: Eviction
     wrote: bool  # It wrote some of those bytes itself.
     read_before: bool
     # Probed only where the client has a cache of its own, which eviction does not reach.
     resident_before_eviction: int | None = None
-    least_bytes: int | None = None  # What the engine's compression can leave of `needed_bytes`.
-    # False where the probes came after the restore, so as not to pay for its lookups.
+    least_bytes: int | None = None  # The least that `needed_bytes` can be once compressed.
+    # False if the probes ran after the restore, so as not to warm the metadata cache for it.
     probed_first: bool = True
     resident_after: int | None = None  # What they found then.
     # It was in an earlier launch on these checkpoints, and so may have looked their files up.
@@ -84,7 +84,7 @@ _STORED_NONE = -1
 
 
 class _Columns(msgspec.Struct, omit_defaults=True):
-    """The stored form: a list for each figure, which stays small with thousands of nodes."""
+    """The stored form. A list for each figure keeps the file small with thousands of nodes."""
 
     seconds: list[float]
     moved: list[int]
@@ -109,8 +109,8 @@ class _Columns(msgspec.Struct, omit_defaults=True):
     waits: list[Sequence[Wait]] = []
 
 
-# These have a column of their own name, which is left out where all nodes have the default.
-_AS_THEY_ARE = CacheEvidence._fields[CacheEvidence._fields.index("probed_first") :]
+# Each of these has a column of the same name, which is left out if all nodes have the default.
+_OPTIONAL_FIELDS = CacheEvidence._fields[CacheEvidence._fields.index("probed_first") :]
 
 
 def encode_samples(samples: Sequence[NodeSample]) -> bytes:
@@ -123,7 +123,7 @@ def encode_samples(samples: Sequence[NodeSample]) -> bytes:
     caches = [sample.cache for sample in samples if sample.cache]
     more: dict[str, Any] = {
         name: [getattr(cache, name) for cache in caches]
-        for name in _AS_THEY_ARE
+        for name in _OPTIONAL_FIELDS
         if any(getattr(cache, name) != CacheEvidence._field_defaults[name] for cache in caches)
     }
     for name in ("targets", "waits"):
@@ -171,14 +171,14 @@ def decode_samples(content: bytes) -> list[NodeSample]:
         loaded(columns.least),
         *(
             getattr(columns, name) or repeat(CacheEvidence._field_defaults[name])
-            for name in _AS_THEY_ARE
+            for name in _OPTIONAL_FIELDS
         ),
     )
     return list(map(NodeSample, *figures, caches, *lists))
 
 
 def sum_if_known(counts: Iterable[int | None]) -> int | None:
-    """None if any probe could not tell."""
+    """The sum, or None if any count is unknown."""
     total = 0
     for count in counts:
         if count is None:

@@ -1,5 +1,7 @@
-"""Records as JSON files."""
+"""Encodes records as JSON, and reads them back with a check of their format."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,7 +14,7 @@ T = TypeVar("T")
 
 
 class DamagedRecord(Failure):
-    pass
+    """A file of a run directory cannot be read or parsed."""
 
 
 class _Stamp(msgspec.Struct):
@@ -24,13 +26,20 @@ def encode(record: object) -> bytes:
 
 
 def decode(path: Path, kind: type[T]) -> T:
-    try:
+    with reading(path):
         content = path.read_bytes()
         if (found := msgspec.json.decode(content, type=_Stamp).format) > FORMAT:
             raise InputError(
                 f"{path} has format {found}, and this hpcckpt reads up to {FORMAT}. Upgrade it."
             )
         return msgspec.json.decode(content, type=kind)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns any failure to read or parse this file into a DamagedRecord."""
+    try:
+        yield
     except OSError as error:
         raise DamagedRecord(f"{path} cannot be read ({error.strerror}).") from None
     except (msgspec.DecodeError, ValueError, RecursionError) as error:

@@ -19,7 +19,7 @@ BY_HAND_SCRIPT = "queue.sh"
 class Study(NamedTuple):
     path: Path
     runs: list[tuple[Member, RunDir]]
-    lost: list[str]  # Why a run cannot be opened. The others go on without it.
+    lost: list[str]  # A message for each run that cannot be opened. The others go on without it.
 
     @classmethod
     def open(cls, path: str | Path) -> "Study":

@@ -1,7 +1,7 @@
 """Schedulers and launchers.
 
-A scheduler is a module here with a class `SCHEDULER`, and a template of the same name for the
-head of its scripts. Nothing lists them.
+A scheduler is a module here that defines `SCHEDULER`, plus a template of the same name with the
+head of its scripts. It needs no registration: it is found by those two files.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""What hpcckpt asks of a scheduler."""
+"""The interface that every scheduler implements."""
 
 import abc
 import re
@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from hpcckpt.commands import Reply
-from hpcckpt.errors import Failure, InputError
+from hpcckpt.errors import Failure, InputError, NotChecked
 from hpcckpt.schedulers.states import JobId, Listing
 
-_SILENCE = re.compile(
+_LOST_CONTACT = re.compile(
     r"timed out|timeout|unable to contact|zero bytes|\bconnect|communication|try again",
     re.IGNORECASE,
 )
@@ -20,59 +20,56 @@ _ERROR_LINE = re.compile(
 )
 
 
-class Waits(NamedTuple):
+class Dependencies(NamedTuple):
     """The jobs that a new one waits for."""
 
-    to_succeed: str | None = None
-    to_end: tuple[str, ...] = ()
+    after_ok: str | None = None
+    after_any: tuple[str, ...] = ()
 
-    def as_dependency(self) -> str:
-        """As Slurm and PBS both write it."""
-        kinds = {"afterok": [self.to_succeed] if self.to_succeed else [], "afterany": self.to_end}
+    def __str__(self) -> str:
+        """In the syntax that Slurm and PBS share."""
+        kinds = {"afterok": [self.after_ok] if self.after_ok else [], "afterany": self.after_any}
         return ",".join(":".join([kind, *jobs]) for kind, jobs in kinds.items() if jobs)
 
 
-class Demand(NamedTuple):
+class JobRequest(NamedTuple):
     """What the larger job of a run asks for."""
 
     queue: str
     nodes: int
     walltime: int
     node_memory: int
+    nodelist: str
+    exclude: str
 
 
-def says_no(reply: Reply, known_refusals: re.Pattern[str]) -> bool:
-    """Only the last error counts, since a site's notices use the same words.
+def is_refusal(reply: Reply, known_refusals: re.Pattern[str]) -> bool:
+    """Whether the scheduler has certainly rejected the job.
 
-    After a timeout or a lost connection, the scheduler may have taken the job whatever was said.
+    Only the last error line counts, since a site's notices use the same words. After a timeout or
+    a lost connection, the job may be queued whatever the reply says.
     """
     said = reply.err or reply.out
     errors = _ERROR_LINE.findall(said) or said.strip().splitlines()
-    is_answered = reply.code and errors and not _SILENCE.search(reply.out + reply.err)
+    is_answered = reply.code and errors and not _LOST_CONTACT.search(reply.out + reply.err)
     return bool(is_answered and known_refusals.search(errors[-1]))
 
 
-class Refused(Failure):
-    """The scheduler gave no job id. Unless it said no in known words, the job may be queued."""
+class SubmitError(Failure):
+    """The scheduler gave no job id. Unless it clearly refused the job, the job may be queued."""
 
     def __init__(self, reply: Reply, known_refusals: re.Pattern[str]) -> None:
         super().__init__(reply.complaint)
-        self.may_have_queued = reply.was_started and not says_no(reply, known_refusals)
-
-
-class NotChecked(Exception):
-    """A check could not be made here. It has neither passed nor failed."""
+        self.may_have_queued = reply.was_started and not is_refusal(reply, known_refusals)
 
 
 @dataclass
 class Scheduler(abc.ABC):
-    """The scheduler of one run. Its class variables are its traits."""
+    """The scheduler of one run. The class variables describe the scheduler itself."""
 
     run_dir: Path
     walltime: int
-    nodelist: str = ""
-    excluded: str = ""
-    directives: Sequence[str] = ()  # The profile's.
+    directives: Sequence[str] = ()  # From the site's profile.
 
     title: ClassVar[str]
     # There is no queue: a job runs on this machine, and `submit` returns when it has ended.
@@ -80,54 +77,56 @@ class Scheduler(abc.ABC):
     can_name_nodes: ClassVar[bool] = False
     can_exclude_nodes: ClassVar[bool] = False
     has_reservations: ClassVar[bool] = False
-    reservation_is_a_queue: ClassVar[bool] = False  # A job is submitted to it, and to no other.
-    takes_several_queues: ClassVar[bool] = False  # Or reservations; the first that is free serves.
-    # A job that is removed, since the one before it failed, takes along all that wait for its end.
-    failure_spreads: ClassVar[bool] = False
-    commands: ClassVar[tuple[str, ...]] = ()  # Those that a login node must have.
+    reservation_is_a_queue: ClassVar[bool] = False  # So a reservation replaces the job's queue.
+    takes_several_queues: ClassVar[bool] = False  # Or reservations. The first free one is used.
+    # Deleting a queued job also deletes every job that waits for it, even with `afterany`.
+    deletion_cascades: ClassVar[bool] = False
+    commands: ClassVar[tuple[str, ...]] = ()  # The programs that a login node must have.
     job_id_in_shell: ClassVar[str]
-    cluster_in_shell: ClassVar[str] = ""  # Where the id does not name it.
+    cluster_in_shell: ClassVar[str] = ""  # Needed if a job's id does not name its cluster.
     host_file_in_shell: ClassVar[str] = ""  # For a launcher that cannot find the job's nodes.
-    unset_in_job: ClassVar[tuple[str, ...]] = ()
-    unsafe_in_paths: ClassVar[str] = ""
-    # What a job's log says if it was ended at its walltime: a regular expression, with {id} for
-    # the job's id. The log outlasts the scheduler's memory of the job.
+    unset_in_job: ClassVar[tuple[str, ...]] = ()  # Variables that a job must not inherit.
+    unsafe_in_paths: ClassVar[str] = ""  # Characters that a log's path must not hold.
+    gpu_request: ClassVar[str] = ""  # A regular expression for a directive that asks for GPUs.
+    # A regular expression for the log's line about an exceeded walltime, with {id} for the job's
+    # id. The log is still there when the scheduler has forgotten the job.
     out_of_time_in_log: ClassVar[str] = ""
 
     @abc.abstractmethod
-    def by_hand(self, first: str, then: str | None) -> list[str]:
-        """The lines to type, given the quoted paths of the scripts."""
+    def lines_to_queue(self, first: str, then: str | None) -> list[str]:
+        """The shell lines that queue a run by hand, given the quoted paths of its scripts."""
 
     @abc.abstractmethod
-    def in_turn(self, runs: Sequence[tuple[str, str | None]]) -> list[str]:
+    def lines_to_queue_study(self, runs: Sequence[tuple[str, str | None]]) -> list[str]:
         """The same for several runs, so that each starts when all before it have ended."""
 
     @abc.abstractmethod
-    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> JobId:
-        """The job gets this name, whatever a user's template says. `avoid` names hosts to exclude
-        beside those that the script does, and is empty unless the scheduler can exclude nodes.
+    def submit(self, script: Path, name: str, after: Dependencies, avoid: Sequence[str]) -> JobId:
+        """Queues the script under this name, even if a user's template sets another.
+
+        `avoid` has more hosts to exclude. It is empty unless the scheduler can exclude nodes.
         """
 
     @abc.abstractmethod
     def list_jobs(self, known: Mapping[JobId, Path], names: Collection[str]) -> Listing:
-        """The known jobs, each given with its run directory, and the user's live jobs.
+        """Lists the `known` jobs, and the user's live jobs that have one of the `names`.
 
-        Of those, it need only have the ones with these names. The calls that it makes do not grow
-        with the number of jobs, unless the scheduler answers for only some of them.
+        `known` gives each job's run directory. The listing may hold other jobs too. To spare the
+        scheduler, the number of calls should not grow with the number of jobs.
         """
 
     @abc.abstractmethod
     def cancel(self, job: JobId) -> None: ...
 
     def ignored_variables(self, script: Path) -> list[str]:
-        """As NAME=VALUE, the user's variables for this scheduler that `submit` will not obey."""
+        """The user's variables for this scheduler that `submit` will not obey, as NAME=VALUE."""
         return []
 
-    def check_limits(self, demand: Demand) -> None:  # noqa: B027  (a local job has no queue)
+    def check_limits(self, request: JobRequest) -> None:  # noqa: B027  (a local job has no queue)
         """Refuses a request that the scheduler would accept and never run, or raises NotChecked."""
 
     def try_script(self, script: Path) -> str:
-        """What the scheduler says of the script, which is not queued. It may refuse it."""
+        """Asks whether the scheduler would take the script, and returns its answer or refuses."""
         raise NotChecked(f"{self.title} cannot try a script without queueing it")
 
     def can_run_without(self, hosts: Sequence[str], script: Path, nodes: int) -> bool:
@@ -142,5 +141,5 @@ class Scheduler(abc.ABC):
         if found := sorted(set(str(self.run_dir)) & set(self.unsafe_in_paths)):
             raise InputError(
                 f"{self.title} cannot write a log below {self.run_dir}, which holds "
-                f"{' and '.join(found)} Give another --run-dir."
+                f"{' and '.join(map(repr, found))}. Give another --run-dir."
             )

@@ -20,8 +20,8 @@ class Start(NamedTuple):
     nodes: int
     ranks_per_node: int
     cpus_per_rank: int  # Zero if the site does not say.
-    needs_pmi2: bool  # The ranks load a stock MPICH, and the profile names no plugin.
-    socket_cpus: Sequence[tuple[int, int]] = ()  # The first and last that jobs get of each socket.
+    needs_pmi2: bool  # The ranks load pip's MPICH, and the profile has no --mpi argument.
+    socket_cpus: Sequence[tuple[int, int]] = ()  # Each socket's first and last CPU that jobs get.
 
     @property
     def ranks(self) -> int:
@@ -33,14 +33,14 @@ class Launcher(NamedTuple):
     flags: Callable[[Start], list[str]]
     version_marks: tuple[str, ...] = ()  # One of these is in what `mpiexec --version` prints.
     needs_its_own_mpi: bool = False  # It may not start an MPI that pip has installed.
-    # A regular expression for the MPI libraries that it can start, by their own description.
+    # A regular expression for the version strings of the MPI libraries that it can start.
     libraries: str = ""
     variables: str = ""  # NAME=VALUE words that the launcher itself needs.
-    killed_rank: str = ""  # Its line about a rank that died of SIGKILL, as a regular expression.
-    refusal: str = ""  # Likewise, its line about why it has started no rank.
+    killed_rank: str = ""  # A regular expression for its message that a rank got SIGKILL.
+    refusal: str = ""  # A regular expression for its message that it could start no rank.
 
     def line(self, command: str, start: Start, own_arguments: Sequence[str]) -> str:
-        """For a shell, up to the program that it is to start."""
+        """The shell command, without the program that the ranks run."""
         words = ["env", self.variables] if self.variables else []
         words += [shlex.quote(command), *self.flags(start)]
         return " ".join([*words, *map(shlex.quote, own_arguments)])
@@ -72,7 +72,10 @@ def _pals(start: Start) -> list[str]:
 
 
 def _cpu_lists(start: Start) -> list[str]:
-    """Equal shares that stay within a socket. Empty if the sockets are unknown, or too small."""
+    """Each rank's CPUs: an equal share that does not straddle sockets.
+
+    Empty if the sockets are unknown, or have too few CPUs.
+    """
     sockets, ranks = start.socket_cpus, start.ranks_per_node
     if not sockets:
         return []
@@ -156,17 +159,15 @@ LAUNCHERS = {
 
 
 def killed_task(log: str) -> str | None:
-    """What a launcher has said in this log about a rank that was killed."""
+    """A launcher's message in this log that a rank was killed."""
     return _first_match([launcher.killed_rank for launcher in LAUNCHERS.values()], log)
 
 
 def refusal_to_start(log: str) -> str | None:
-    """What a launcher has said in this log about why it started no rank."""
+    """A launcher's message in this log on why it started no rank."""
     return _first_match([launcher.refusal for launcher in LAUNCHERS.values()], log)
 
 
 def _first_match(patterns: Sequence[str], log: str) -> str | None:
-    for pattern in filter(None, patterns):
-        if found := re.search(pattern, log):
-            return found[0]
-    return None
+    found = re.search("|".join(filter(None, patterns)), log)
+    return found[0] if found else None

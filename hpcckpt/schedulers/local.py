@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -14,14 +13,14 @@ from typing import TYPE_CHECKING
 
 from hpcckpt.commands import Reply, call, show_command, show_reply
 from hpcckpt.errors import InputError
-from hpcckpt.schedulers.base import Scheduler, Waits
-from hpcckpt.schedulers.states import JobId, JobState, ListedJob, Listing, State, unanswered
+from hpcckpt.schedulers.base import Dependencies, Scheduler
+from hpcckpt.schedulers.states import JobId, JobState, JobStatus, ListedJob, Listing, unanswered
 
 if TYPE_CHECKING:
     import psutil
 
 _PR_SET_PDEATHSIG = 1
-_GRACE = 30
+_GRACE_SECONDS = 30  # From SIGTERM to SIGKILL, as in Slurm.
 _libc = ctypes.CDLL(None)
 
 
@@ -32,13 +31,13 @@ class Local(Scheduler):
     job_id_in_shell = "$$@$HOSTNAME"
     out_of_time_in_log = "job {id} exceeded its walltime"
 
-    def by_hand(self, first: str, then: str | None) -> list[str]:
+    def lines_to_queue(self, first: str, then: str | None) -> list[str]:
         return [f"bash {first} &&", f"bash {then}"] if then else [f"bash {first}"]
 
-    def in_turn(self, runs: Sequence[tuple[str, str | None]]) -> list[str]:
-        return [" ".join(self.by_hand(*scripts)) for scripts in runs]
+    def lines_to_queue_study(self, runs: Sequence[tuple[str, str | None]]) -> list[str]:
+        return [" ".join(self.lines_to_queue(*scripts)) for scripts in runs]
 
-    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> JobId:
+    def submit(self, script: Path, name: str, after: Dependencies, avoid: Sequence[str]) -> JobId:
         command = ["bash", str(script)]
         show_command(command)
         job = subprocess.Popen(
@@ -47,7 +46,7 @@ class Local(Scheduler):
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=_end_with_parent,
+            preexec_fn=lambda: _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # If we are killed.
         )
         relay = subprocess.Popen(["cat"], stdin=job.stdout, stdout=2, start_new_session=True)
         job_id = f"{job.pid}@{socket.gethostname()}"
@@ -60,7 +59,7 @@ class Local(Scheduler):
         finally:  # Also on Ctrl-C.
             job.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                job.wait(_GRACE)
+                job.wait(_GRACE_SECONDS)
                 relay.wait(2)
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(job.pid, signal.SIGKILL)
@@ -70,7 +69,7 @@ class Local(Scheduler):
         return JobId(job_id, name)
 
     def list_jobs(self, known: Mapping[JobId, Path], names: Collection[str]) -> Listing:
-        jobs = [ListedJob(job, _state_of(job, run_dir)) for job, run_dir in known.items()]
+        jobs = [ListedJob(job, _status_of(job, run_dir)) for job, run_dir in known.items()]
         return Listing(jobs, time.time())
 
     def cancel(self, job: JobId) -> None:
@@ -83,14 +82,17 @@ class Local(Scheduler):
         return "bash can read it"
 
 
-def _state_of(job: JobId, run_dir: Path) -> JobState:
+def _status_of(job: JobId, run_dir: Path) -> JobStatus:
     if (host := job.number.partition("@")[2]) != socket.gethostname():
         return unanswered(f"it ran on {host}", was_asked=False)
-    return JobState(State.RUNNING if _process(job, run_dir) else State.ENDED)
+    return JobStatus(JobState.RUNNING if _process(job, run_dir) else JobState.ENDED)
 
 
 def _process(job: JobId, run_dir: Path) -> "psutil.Process | None":
-    """Process ids are reused; a script works in the run directory, or is read from it."""
+    """The job's process, if it still runs.
+
+    Process ids are reused, so it must work in the run directory or have a file of it open.
+    """
     import psutil  # Slow to import, and most commands need only the traits.
 
     try:
@@ -101,11 +103,6 @@ def _process(job: JobId, run_dir: Path) -> "psutil.Process | None":
         return process
     except (psutil.Error, OSError, ValueError):
         return None
-
-
-def _end_with_parent() -> None:
-    if sys.platform == "linux":
-        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 SCHEDULER = Local

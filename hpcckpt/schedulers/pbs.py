@@ -8,15 +8,23 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from hpcckpt.commands import call
-from hpcckpt.errors import Failure, InputError
-from hpcckpt.schedulers.base import Demand, NotChecked, Refused, Scheduler, Waits
+from hpcckpt.errors import Failure, InputError, NotChecked
+from hpcckpt.schedulers.base import Dependencies, JobRequest, Scheduler, SubmitError
 from hpcckpt.schedulers.pbs_states import ORPHANED, field, read_awaited, read_qstat
-from hpcckpt.schedulers.states import JobId, JobState, ListedJob, Listing, Reason, State, unanswered
+from hpcckpt.schedulers.states import (
+    JobId,
+    JobState,
+    JobStatus,
+    ListedJob,
+    Listing,
+    Reason,
+    unanswered,
+)
 
 _JOB_ID = re.compile(r"^(\d+(?:\.[\w.-]+)?)\s*$", re.MULTILINE)
 _ARRAY_ID = re.compile(r"^\d+\[\d*\](?:\.[\w.-]+)?\s*$", re.MULTILINE)  # Never one of our jobs.
 _FINISHED, _UNKNOWN_ID = 35, 153
-# What qsub says of a script that it cannot read, and the server of a job that it rejects.
+# qsub's errors for a script that it cannot parse, and the server's for a rejected job.
 _REFUSALS = re.compile(
     r"usage:|directive error|illegal|unknown (queue|resource|or missing)|undefined attribute"
     r"|would exceed|maximum number of jobs|violates queue|rejected|is required|no active allocation"
@@ -34,16 +42,17 @@ class Pbs(Scheduler):
     can_name_nodes = True
     has_reservations = True
     reservation_is_a_queue = True
-    failure_spreads = True
+    deletion_cascades = True
     commands = ("qsub", "qstat", "qselect")
     job_id_in_shell = "${PBS_JOBID-}"
     host_file_in_shell = '"$PBS_NODEFILE"'
     unsafe_in_paths = "\"'\\:"  # In -o, a colon ends a host name.
+    gpu_request = "ngpus="
     out_of_time_in_log = "PBS: job killed: walltime"
 
     @staticmethod
     def select_with(select: object, hosts: Sequence[str]) -> str:
-        """For the template: `COUNT:RESOURCES`, with a chunk of its own for each named host."""
+        """For the template: turns `COUNT:RESOURCES` into chunks, one for each named host."""
         count, colon, resources = str(select).partition(":")
         chunks = [f"1:host={host}" for host in hosts]
         if unnamed := int(count) - len(hosts):
@@ -52,7 +61,7 @@ class Pbs(Scheduler):
 
     @staticmethod
     def without_replaced(directives: Sequence[str]) -> list[str]:
-        """For the template. Of two values for a resource, PBS would keep the first."""
+        """For the template: keeps only the last value of a resource. PBS would use the first."""
         kept, named = [], set[str]()
         for directive in reversed(directives):
             if found := _RESOURCE_LIST.fullmatch(directive):
@@ -63,12 +72,12 @@ class Pbs(Scheduler):
             kept.append(directive)
         return [directive for directive in reversed(kept) if directive]
 
-    def by_hand(self, first: str, then: str | None) -> list[str]:
+    def lines_to_queue(self, first: str, then: str | None) -> list[str]:
         if not then:
             return [f"qsub {first}"]
         return [f"write=$(qsub {first})", f'qsub -W depend="afterok:$write" {then}']
 
-    def in_turn(self, runs: Sequence[tuple[str, str | None]]) -> list[str]:
+    def lines_to_queue_study(self, runs: Sequence[tuple[str, str | None]]) -> list[str]:
         scripts = [script for pair in runs for script in pair if script]
         queue = 'jobs+=:$(qsub ${{jobs:+-W "depend=afterany$jobs"}} {})'
         return ["set -e", "jobs=''", *map(queue.format, scripts)]
@@ -78,63 +87,64 @@ class Pbs(Scheduler):
         if not str(self.run_dir).isascii():
             raise InputError(f"PBS takes only ASCII in a log's path, not {self.run_dir}.")
 
-    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> JobId:
-        waits = waits._replace(to_end=_without_ended(waits.to_end))
-        options = ["-W", f"depend={waits.as_dependency()}"] if any(waits) else []
+    def submit(self, script: Path, name: str, after: Dependencies, avoid: Sequence[str]) -> JobId:
+        after = after._replace(after_any=_without_ended(after.after_any))
+        options = ["-W", f"depend={after}"] if any(after) else []
         # With PBS_DPREFIX set, qsub would not see the directives.
         env = {key: value for key, value in os.environ.items() if key != "PBS_DPREFIX"}
         reply = call("qsub", *options, "-N", name, str(script), env=env)
         ids = _JOB_ID.findall(reply.out)
         if not reply.ok or not ids:
-            refusal = Refused(reply, _REFUSALS)
+            refusal = SubmitError(reply, _REFUSALS)
             if not ids and _NEVER_CONNECTED.search(reply.err):
                 refusal.may_have_queued = False
             raise refusal
         return JobId(ids[-1], name)
 
     def list_jobs(self, known: Mapping[JobId, Path], names: Collection[str]) -> Listing:
-        live, gap = _select()
+        live, doubt = _select()
         numbers = list(dict.fromkeys([*(job.number for job in known), *live]))
         listing, awaited = _qstat(numbers) if numbers else (Listing([], time.time()), {})
         # Some sites answer qstat from a cache. Only qselect then knows the newest jobs.
         unlisted = set(live) - {job.id.number for job in listing.jobs}
-        if unlisted:  # Or the job has ended since, on a server that keeps no history.
-            still_live, doubt = _select()
-            unlisted = unlisted if doubt else unlisted & set(still_live)
+        if unlisted:  # Or the job has just ended, on a server that keeps no history.
+            still_live, is_unsure = _select()
+            unlisted = unlisted if is_unsure else unlisted & set(still_live)
         newest = [job for job in known if job.number in unlisted]
-        for name in names if unlisted - {job.number for job in newest} and not listing.gap else ():
-            named, name_gap = _select("-N", name)
-            newest += [JobId(number, name) for number in named if number in unlisted]
-            gap = gap or name_gap
-        just_queued = JobState(State.QUEUED, detail="qstat does not list it yet")
-        orphans = set[str]() if gap else _orphans(awaited, live)
-        jobs = [j._replace(state=ORPHANED) if j.id.number in orphans else j for j in listing.jobs]
+        if unlisted - {job.number for job in newest} and not listing.doubt:
+            for name in names:  # Some may be the run's, queued by hand.
+                named, name_doubt = _select("-N", name)
+                newest += [JobId(number, name) for number in named if number in unlisted]
+                doubt = doubt or name_doubt
+        just_queued = JobStatus(JobState.QUEUED, detail="qstat does not list it yet")
+        orphans = set[str]() if doubt else _orphans(awaited, live)
+        jobs = [j._replace(status=ORPHANED) if j.id.number in orphans else j for j in listing.jobs]
         jobs += [ListedJob(job, just_queued) for job in newest]
-        return Listing(jobs, listing.as_of, listing.gap or gap)
+        return Listing(jobs, listing.as_of, listing.doubt or doubt)
 
     def cancel(self, job: JobId) -> None:
         if (reply := call("qdel", job.number)).code not in (0, _FINISHED, _UNKNOWN_ID):
             raise Failure(f"qdel {job.number} failed: {reply.complaint}")
 
-    def check_limits(self, demand: Demand) -> None:
-        reply = call("qstat", "-Q", demand.queue) if demand.queue else None
+    def check_limits(self, request: JobRequest) -> None:
+        reply = call("qstat", "-Q", request.queue) if request.queue else None
         if reply and "Unknown queue" in reply.complaint:
-            raise InputError(f"PBS has no queue {demand.queue}. qstat -Q lists those that it has.")
+            raise InputError(f"PBS has no queue {request.queue}. qstat -Q lists those that it has.")
         raise NotChecked(
             "the queue's limits are not in the profile, and PBS checks them only in qsub"
         )
 
     def try_script(self, script: Path) -> str:
-        _, gap = _select()
-        if gap and gap.reason is Reason.NO_ANSWER:
+        _, doubt = _select()
+        if doubt and doubt.reason is Reason.NO_ANSWER:
             raise InputError(
-                f"PBS does not answer ({gap.detail}). Try again later, or ask the site's staff."
+                f"PBS does not answer ({doubt.detail}). Try again later, or ask the site's staff."
             )
         return super().try_script(script)
 
 
-def _select(*filters: str) -> tuple[list[str], JobState | None]:
-    """The ids of the user's live jobs, and the state of all others if the list is in doubt."""
+def _select(*filters: str) -> tuple[list[str], JobStatus | None]:
+    """The ids of the user's live jobs, and the status of others if the list may be incomplete."""
     reply = call("qselect", "-u", getpass.getuser(), *filters)
     ids = _JOB_ID.findall(reply.out)
     if reply.ok and (ids or _ARRAY_ID.search(reply.out) or not (reply.out + reply.err).strip()):
@@ -143,40 +153,40 @@ def _select(*filters: str) -> tuple[list[str], JobState | None]:
 
 
 def _without_ended(numbers: tuple[str, ...]) -> tuple[str, ...]:
-    """PBS takes a job that waits for one that it has forgotten, and drops it at once."""
-    live, gap = _select() if numbers else ([], None)
+    """Leaves out jobs that have ended. PBS drops a new job that waits for a forgotten one."""
+    live, doubt = _select() if numbers else ([], None)
     others = [number for number in numbers if number not in live]
-    if gap or not others:
+    if doubt or not others:
         return numbers
     listing, _ = _qstat(others)  # qselect lacks a colleague's jobs, and those that were moved.
-    live += [job.id.number for job in listing.jobs if job.state.may_live]
-    return tuple(number for number in numbers if number in live or listing.gap)
+    live += [job.id.number for job in listing.jobs if job.status.may_live]
+    return tuple(number for number in numbers if number in live or listing.doubt)
 
 
 def _orphans(awaited: Mapping[str, list[str]], live: Sequence[str]) -> set[str]:
-    """The jobs that wait for the end of one that has ended."""
+    """The jobs that still wait for one that has already ended."""
     alive = set(map(_serial, live))
     missing = {each for ids in awaited.values() for each in ids if _serial(each) not in alive}
     if not missing:
         return set()
     parents, _ = _qstat(sorted(missing))
-    alive = {_serial(job.id.number) for job in parents.jobs if job.state.may_live}
-    ended = {each for each in missing if _serial(each) not in alive and not parents.gap}
+    alive = {_serial(job.id.number) for job in parents.jobs if job.status.may_live}
+    ended = {each for each in missing if _serial(each) not in alive and not parents.doubt}
     suspects = [number for number, ids in awaited.items() if ended.intersection(ids)]
-    # They are asked about again, since a job that has only just ended has released them by now.
+    # Ask again: if the parent had only just ended, PBS has released them by now.
     again = _qstat(suspects)[1] if suspects else {}
     return {number for number, ids in again.items() if ended.intersection(ids)}
 
 
 def _serial(number: str) -> str:
-    """PBS writes the server's name now in full and now cut short."""
+    """A job's id without the server's name, which PBS sometimes shortens."""
     return number.partition(".")[0]
 
 
 def _qstat(numbers: Sequence[str]) -> tuple[Listing, dict[str, list[str]]]:
-    """With the jobs that each waits for.
+    """Lists these jobs, and the jobs that each of them waits for.
 
-    Some builds of OpenPBS put only the first job into their JSON. So it asks again.
+    Some builds of OpenPBS put only the first job into their JSON, so it asks again for the rest.
     """
     awaited: dict[str, list[str]] = {}
     listing, left = _qstat_once(numbers, awaited)
@@ -184,19 +194,19 @@ def _qstat(numbers: Sequence[str]) -> tuple[Listing, dict[str, list[str]]]:
         numbers = left
         more, left = _qstat_once(numbers, awaited)
         jobs = {job.id: job for job in listing.jobs + more.jobs}
-        listing = Listing(list(jobs.values()), min(listing.as_of, more.as_of), more.gap)
+        listing = Listing(list(jobs.values()), min(listing.as_of, more.as_of), more.doubt)
     return listing, awaited
 
 
 def _qstat_once(numbers: Sequence[str], awaited: dict[str, list[str]]) -> tuple[Listing, list[str]]:
-    """With the jobs of which it says nothing. It adds to `awaited`."""
+    """Also returns the jobs that the reply does not mention, and adds to `awaited`."""
     asked_at = time.time()
     reply = call("qstat", "-x", "-f", "-F", "json", *numbers)
     if "job history" in reply.err:  # Where it is off, -x hides even running jobs.
         reply = call("qstat", "-f", "-F", "json", *numbers)
     jobs = read_qstat(reply.out)
     awaited.update(read_awaited(reply.out))
-    # It names each job that it does not have. A cache does so on stdout.
+    # qstat names each job that it no longer has. A caching wrapper does so on stdout.
     gone = re.findall(
         r"Unknown Job Id (\d+)|qstat: (\d+)\S* Job has finished", reply.out + reply.err
     )
@@ -204,9 +214,9 @@ def _qstat_once(numbers: Sequence[str], awaited: dict[str, list[str]]) -> tuple[
     left = [number for number in numbers if _serial(number) not in accounted]
     is_only_json = not reply.err.strip() and "{" in reply.out
     complaint = f"its answer lacks {', '.join(left)}" if is_only_json else reply.complaint
-    gap = unanswered(f"qstat: {complaint[:300]}", reply.was_started) if left else None
+    doubt = unanswered(f"qstat: {complaint[:300]}", reply.was_started) if left else None
     stamp = field("timestamp", reply.out)
-    return Listing(jobs, min(asked_at, int(stamp)) if stamp.isdigit() else asked_at, gap), left
+    return Listing(jobs, min(asked_at, int(stamp)) if stamp.isdigit() else asked_at, doubt), left
 
 
 SCHEDULER = Pbs

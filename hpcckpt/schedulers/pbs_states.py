@@ -1,16 +1,24 @@
-"""What qstat prints, in hpcckpt's terms. The letters and numbers are those of OpenPBS's job.h."""
+"""Parses the output of qstat. The letters and numbers are those of OpenPBS's job.h."""
 
 import re
 from pathlib import Path
 
-from hpcckpt.schedulers.states import JobId, JobState, ListedJob, Reason, State, unanswered
+from hpcckpt.schedulers.states import (
+    JobId,
+    JobState,
+    JobStatus,
+    ListedJob,
+    Reason,
+    seconds_of,
+    unanswered,
+)
 
 _JOB_START = re.compile(r'"(\d+(?:\.[\w.-]+)?)"\s*:\s*\{')
 _STATES = {
-    **dict.fromkeys("QWTH", State.QUEUED),  # Also waiting for its time, in transit, and held.
-    **dict.fromkeys("RBSU", State.RUNNING),  # Also begun, and suspended in two ways.
-    "E": State.ENDING,
-    **dict.fromkeys("FX", State.ENDED),
+    **dict.fromkeys("QWTH", JobState.QUEUED),  # Also waiting for its time, in transit, and held.
+    **dict.fromkeys("RBSU", JobState.RUNNING),  # Also begun, and suspended in two ways.
+    "E": JobState.ENDING,
+    **dict.fromkeys("FX", JobState.ENDED),
 }
 _MOVED = "M"  # To another server. Its substate changes once it has ended there.
 _WAITS_FOR_A_JOB = ("21", "22")
@@ -29,33 +37,36 @@ _ENDINGS = {
         ("-1", "-2", "-3", "-4", "-10", "-13", "-21", "-23"), "it could not be started"
     ),
 }
-# PBS neither releases nor removes a job whose forerunner was deleted while it was free to start.
-ORPHANED = JobState(
-    State.QUEUED,
-    Reason.CANNOT_START,
+# If a job is deleted while it is free to start, PBS holds the jobs that depend on it for ever.
+ORPHANED = JobStatus(
+    JobState.QUEUED,
+    Reason.ORPHANED,
     "it waits for a job that was deleted, so PBS will never start it; hpcckpt submit replaces it",
 )
 
 
 def read_qstat(reply: str) -> list[ListedJob]:
-    """Not a JSON parser: what qstat prints is often invalid JSON, in fields of no interest here."""
-    parts = _JOB_START.split(reply)
     jobs = []
-    for number, fields in zip(parts[1::2], parts[2::2], strict=True):
+    for number, fields in _split_by_job(reply):
         log = field("Output_Path", fields).replace("\\/", "/").partition(":")[2]
-        jobs.append(ListedJob(JobId(number, field("Job_Name", fields)), _state(fields), Path(log)))
+        jobs.append(ListedJob(JobId(number, field("Job_Name", fields)), _status(fields), Path(log)))
     return jobs
 
 
 def read_awaited(reply: str) -> dict[str, list[str]]:
-    """For each held job, those whose end it still waits for. PBS strikes out the others."""
-    parts = _JOB_START.split(reply)
+    """For each held job, the jobs that it still waits for."""
     awaited = {}
-    for number, fields in zip(parts[1::2], parts[2::2], strict=True):
+    for number, fields in _split_by_job(reply):
         lists = re.findall(r"\bafter(?:any|ok)(:[^,]*)", field("depend", fields))
         is_held = field("job_state", fields) == "H"
         awaited[number] = re.findall(r":(\d+\.[\w.-]+)", "".join(lists)) if is_held else []
     return awaited
+
+
+def _split_by_job(reply: str) -> list[tuple[str, str]]:
+    """Each job's id and the text of its fields. qstat's JSON is too often invalid for a parser."""
+    parts = _JOB_START.split(reply)
+    return list(zip(parts[1::2], parts[2::2], strict=True))
 
 
 def field(name: str, reply: str) -> str:
@@ -63,39 +74,34 @@ def field(name: str, reply: str) -> str:
     return (match[1] or match[2] or "") if match else ""
 
 
-def _state(fields: str) -> JobState:
+def _status(fields: str) -> JobStatus:
     letter, substate = field("job_state", fields), field("substate", fields)
     comment, exit_status = field("comment", fields), field("Exit_status", fields)
     by_person = bool(set(field("Hold_Types", fields)) & set("uop"))
-    if comment.startswith("Job held by") and not by_person:  # It outlasts the hold.
+    if comment.startswith("Job held by") and not by_person:  # It stays after a release.
         comment = ""
     state = _STATES.get(letter)
     if letter == _MOVED:
-        state = State.QUEUED if substate in ("", _STILL_MOVED) else State.ENDED
+        state = JobState.QUEUED if substate in ("", _STILL_MOVED) else JobState.ENDED
     if state is None:
         return unanswered(f"PBS gives its state as {letter!r}")
-    reason, detail = Reason.ORDINARY, comment if state is State.QUEUED else ""
-    if state is State.ENDED:
+    reason, detail = Reason.ORDINARY, comment if state is JobState.QUEUED else ""
+    if state is JobState.ENDED:
         detail = _ending(exit_status)
     if substate == _DELETED:
         reason = Reason.CANCELLED
     elif exit_status == _OUT_OF_TIME:
         reason = Reason.OUT_OF_TIME
     elif letter == "H":
-        # A dependency is a hold by the system. Any further one was set by a person.
+        # PBS shows a dependency as a system hold. Any other hold was set by a person.
         waits = substate in _WAITS_FOR_A_JOB or (not substate and field("depend", fields))
         is_held = by_person or not waits or "too many failed attempts" in comment
         reason = Reason.HELD if is_held else Reason.DEPENDENCY
         detail = comment or ("on hold" if is_held else "waits for an earlier job")
-    elif state is State.QUEUED and ("Can Never Run" in comment or substate == _STAGE_IN_FAILED):
+    elif state is JobState.QUEUED and ("Can Never Run" in comment or substate == _STAGE_IN_FAILED):
         reason = Reason.CANNOT_START
-    return JobState(state, reason, detail, _time_limit(fields))
-
-
-def _time_limit(fields: str) -> int:
     limit = field("walltime", fields.partition('"Resource_List"')[2].partition("}")[0])
-    found = re.fullmatch(r"(\d+):(\d\d):(\d\d)", limit)
-    return int(found[1]) * 3600 + int(found[2]) * 60 + int(found[3]) if found else 0
+    return JobStatus(state, reason, detail, seconds_of(limit))
 
 
 def _ending(exit_status: str) -> str:

@@ -8,23 +8,22 @@ import re
 import time
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from hpcckpt import text
 from hpcckpt.commands import Reply, call
-from hpcckpt.errors import Failure, InputError, unknown
+from hpcckpt.errors import Failure, InputError, NotChecked
 from hpcckpt.parsing.hosts import expand
-from hpcckpt.schedulers import slurm_states
-from hpcckpt.schedulers.base import Demand, NotChecked, Refused, Scheduler, Waits, says_no
+from hpcckpt.schedulers import slurm_partitions, slurm_states
+from hpcckpt.schedulers.base import Dependencies, JobRequest, Scheduler, SubmitError, is_refusal
 from hpcckpt.schedulers.slurm_variables import (
     directives_of,
     environment_for,
     ignored_with,
+    option_for,
     values_in,
 )
-from hpcckpt.schedulers.states import JobId, JobState, ListedJob, Listing, unanswered
+from hpcckpt.schedulers.states import JobId, JobStatus, ListedJob, Listing, unanswered
 
-# What sbatch says of a script that it cannot read, and the controller of a job that it rejects.
+# sbatch's errors for a script that it cannot parse, and the controller's for a rejected job.
 _REFUSALS = re.compile(
     r"unrecognized option|invalid (option|directive|--|numeric|partition|account|qos|wckey)"
     r"|invalid (feature|node|generic resource|license|time limit)|mutually exclusive|batch script"
@@ -38,20 +37,7 @@ _TRIAL_REFUSALS = re.compile(f"{_REFUSALS.pattern}|allocation failure", re.IGNOR
 _JOB_ID = re.compile(
     r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE
 )
-_UNUSABLE = re.compile(r"down|drain|drng|fail|maint|inval|futr|\*")
-
-
-class _Node(NamedTuple):
-    name: str
-    usable: bool
-    is_reserved: bool
-    memory: int
-
-
-class _Partition(NamedTuple):
-    is_default: bool
-    time_limit: str
-    max_nodes: int  # Zero if there is no limit.
+_CHOSEN_PARTITION = re.compile(r"in partition (\S+)")  # In the reply to sbatch --test-only.
 
 
 class Slurm(Scheduler):
@@ -66,14 +52,15 @@ class Slurm(Scheduler):
     # Inherited from the submitter's shell, one of these contradicts --mem and stops srun.
     unset_in_job = ("SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_NODE")
     unsafe_in_paths = '"\\'
+    gpu_request = r"--gpus|--(gres|tres-per-task)[= ]\S*gpu|(^|\s)-G"
     out_of_time_in_log = r"JOB {id} ON \S+ CANCELLED AT \S+ DUE TO TIME LIMIT"
 
     @staticmethod
     def excluded_by(directives: Sequence[str]) -> list[str]:
-        """A later --exclude replaces an earlier one, so it must repeat these lists."""
+        """The host lists that the directives exclude. A later --exclude must repeat them."""
         return values_in(directives, "--exclude", "-x")
 
-    def by_hand(self, first: str, then: str | None) -> list[str]:
+    def lines_to_queue(self, first: str, then: str | None) -> list[str]:
         if not then:
             return [f"sbatch {first}"]
         return [
@@ -81,7 +68,7 @@ class Slurm(Scheduler):
             f'sbatch --dependency="afterok:${{write%%;*}}" {then}',
         ]
 
-    def in_turn(self, runs: Sequence[tuple[str, str | None]]) -> list[str]:
+    def lines_to_queue_study(self, runs: Sequence[tuple[str, str | None]]) -> list[str]:
         lines = ["set -e", "jobs=''"]
         for first, then in runs:
             behind = '${jobs:+"--dependency=afterany$jobs"}'
@@ -91,13 +78,13 @@ class Slurm(Scheduler):
                 lines += [f"job=$(sbatch --parsable {after} {then})", "jobs+=:${job%%;*}"]
         return lines
 
-    def submit(self, script: Path, name: str, waits: Waits, avoid: Sequence[str]) -> JobId:
-        options = [f"--dependency={waits.as_dependency()}"] if any(waits) else []
+    def submit(self, script: Path, name: str, after: Dependencies, avoid: Sequence[str]) -> JobId:
+        options = [f"--dependency={after}"] if any(after) else []
         reply = self._sbatch(script, avoid, "--parsable", *options, f"--job-name={name}")
         # Sites wrap sbatch, and their wrappers add text.
         ids = _JOB_ID.findall(reply.out)
         if not reply.ok or not ids:
-            raise Refused(reply, _REFUSALS)
+            raise SubmitError(reply, _REFUSALS)
         number, cluster = ids[-1]
         return JobId(number, name, cluster or self._home_cluster)
 
@@ -108,39 +95,35 @@ class Slurm(Scheduler):
             path.stat().st_uid == os.getuid() for path in {self.run_dir, *known.values()}
         )
         whose = ["-u", getpass.getuser()] if are_mine else []
-        jobs, gap = self._squeue(self._clusters, whose)
-        listed = {job.id[:2] for job in jobs}
-        missing: dict[str, list[JobId]] = {}
-        for job in known if gap is None else ():
-            if job[:2] not in listed:
-                missing.setdefault(job.cluster, []).append(job)
-        for cluster, ids in missing.items():
+        jobs, doubt = self._squeue(self._clusters, whose)
+        missing = [] if doubt else _not_among(jobs, known)
+        for cluster in dict.fromkeys(job.cluster for job in missing):
+            ids = [job for job in missing if job.cluster == cluster]
             jobs += self._look_further(cluster, ids, whose)
-        return Listing(jobs, asked_at, gap)
+        return Listing(jobs, asked_at, doubt)
 
     def _look_further(self, cluster: str, ids: list[JobId], whose: list[str]) -> list[ListedJob]:
-        """For jobs that squeue has not listed: on their own cluster, and in the accounts."""
+        """Looks for jobs that squeue did not list: on their own cluster, and then with sacct."""
         jobs, clusters = list[ListedJob](), self._clusters
         if cluster and cluster not in (clusters or self._home_cluster).split(","):
             clusters = cluster
-            jobs, gap = self._squeue(cluster, whose)
-            if gap:
-                detail = f"it is on cluster {cluster}, which gave no answer here: {gap.detail}"
+            jobs, doubt = self._squeue(cluster, whose)
+            if doubt:
+                detail = f"it is on cluster {cluster}, which gave no answer here: {doubt.detail}"
                 return [ListedJob(job, unanswered(detail)) for job in ids]
-        listed = {job.id[:2] for job in jobs}
-        if numbers := ",".join(job.number for job in ids if job[:2] not in listed):
+        if numbers := ",".join(job.number for job in _not_among(jobs, ids)):
             options = ["-j", numbers, "-X", "-n", "-P", "-o", slurm_states.SACCT_FORMAT]
-            jobs += slurm_states.read_sacct(self._call("sacct", *_on(clusters), *options))
+            jobs += slurm_states.read_sacct(_call("sacct", *_on(clusters), *options))
         return jobs
 
-    def _squeue(self, clusters: str, whose: list[str]) -> tuple[list[ListedJob], JobState | None]:
+    def _squeue(self, clusters: str, whose: list[str]) -> tuple[list[ListedJob], JobStatus | None]:
         # Without --all, it leaves out the jobs of hidden partitions.
         options = ["--all", "-t", "all", *whose, "-o", slurm_states.SQUEUE_FORMAT]
-        return slurm_states.read_squeue(self._call("squeue", *_on(clusters), *options))
+        return slurm_states.read_squeue(_call("squeue", *_on(clusters), *options))
 
     @functools.cached_property
     def _clusters(self) -> str:
-        """Those that the run's jobs are sent to, if its profile or its scripts name any."""
+        """The clusters that the run's jobs are sent to. Empty for the default one."""
         lines = list(self.directives)
         with contextlib.suppress(OSError):
             scripts = self.run_dir.glob("*.sh")
@@ -152,13 +135,11 @@ class Slurm(Scheduler):
     def _home_cluster(self) -> str:
         return _name_of_cluster(os.environ.get("PATH"), os.environ.get("SLURM_CONF"))
 
-    def _reaching(self, job: JobId) -> list[str]:
-        """Without an accounting database, Slurm refuses -M even for its own cluster."""
-        is_here = not job.cluster or (not self._clusters and job.cluster == self._home_cluster)
-        return _on(self._clusters if is_here else job.cluster)
-
     def cancel(self, job: JobId) -> None:
-        reply = self._call("scancel", *self._reaching(job), f"--name={job.name}", job.number)
+        # Without an accounting database, Slurm refuses -M even for its own cluster.
+        is_here = not job.cluster or (not self._clusters and job.cluster == self._home_cluster)
+        cluster = _on(self._clusters if is_here else job.cluster)
+        reply = _call("scancel", *cluster, f"--name={job.name}", job.number)
         if not reply.ok and not re.search("Invalid job id|already complet", reply.err):
             raise Failure(f"scancel {job.number} failed: {reply.complaint}")
 
@@ -166,127 +147,42 @@ class Slurm(Scheduler):
         reply = self._sbatch(script, (), "--test-only")
         start = re.search(r"to start at (\S+)", reply.err)
         if reply.ok and start:
-            if partition := re.search(r"in partition (\S+)", reply.err):
-                self._check_account(partition[1], _text_of(script))
+            if partition := _CHOSEN_PARTITION.search(reply.err):
+                account = option_for(_text_of(script), "SBATCH_ACCOUNT")
+                slurm_partitions.check_account(self._query, partition[1], account)
             return f"Slurm would take it, and expects it to start at {start[1]}"
-        if says_no(reply, _TRIAL_REFUSALS):
+        if is_refusal(reply, _TRIAL_REFUSALS):
             raise InputError(f"Slurm refuses it: {reply.complaint}")
         raise NotChecked(f"sbatch --test-only gave no verdict: {reply.complaint}")
-
-    def _check_account(self, partition: str, script: str) -> None:
-        """Unless a site sets EnforcePartLimits, Slurm takes such a job and never starts it."""
-        show = ("scontrol", *_on(self._clusters), "show")
-        found = re.search(r"AllowAccounts=(\S+)", self._call(*show, "partition", partition).out)
-        named = values_in(directives_of(script), "--account", "-A")
-        account = named[-1] if named else environment_for(script).get("SBATCH_ACCOUNT", "")
-        if not found or {"all", account.lower()} & set(found[1].lower().split(",")):
-            return
-        limit = f"partition {partition} takes only jobs of the accounts {found[1]}"
-        # With a database, a user has a default account, and one may lie below an allowed one.
-        if "accounting_storage/slurmdbd" in self._call(*show, "config").out:
-            raise NotChecked(f"Slurm would take it, but {limit}")
-        raise InputError(f"it would never start: {limit}. Change --queue or --account.")
 
     def ignored_variables(self, script: Path) -> list[str]:
         return ignored_with(_text_of(script))
 
-    def check_limits(self, demand: Demand) -> None:
-        partitions = self._partitions()
-        if not partitions:
-            raise NotChecked("sinfo lists no partitions, so their limits are unknown")
-        asked = demand.queue or environment_for().get("SBATCH_PARTITION", "")
-        defaults = [name for name, partition in partitions.items() if partition.is_default]
-        names = asked.split(",") if asked else defaults
-        for name in names:
-            if name not in partitions:
-                raise unknown("partition", name, partitions)
-        misfits = [self._misfit(demand, name, partitions) for name in names]
-        if misfits and all(misfits):  # Of several partitions, one that fits is enough.
-            raise InputError("\nAlso, ".join(filter(None, misfits)))
+    def check_limits(self, request: JobRequest) -> None:
+        queue = request.queue or option_for("", "SBATCH_PARTITION")
+        slurm_partitions.check_limits(self._query, request._replace(queue=queue))
 
     def can_run_without(self, hosts: Sequence[str], script: Path, nodes: int) -> bool:
-        trial = self._sbatch(script, hosts, "--test-only")
-        partition = re.search(r"in partition (\S+)", trial.err)
+        trial, content = self._sbatch(script, hosts, "--test-only"), _text_of(script)
+        partition = _CHOSEN_PARTITION.search(trial.err)
         if not trial.ok or not partition:
             return False
-        content = _text_of(script)
-        directives = directives_of(content)
-        reservations = values_in(directives, "--reservation")
-        reservation = environment_for(content).get("SBATCH_RESERVATION") or ",".join(reservations)
-        usable = [node for node in self._nodes(partition[1]) if node.usable]
-        if reservation:
-            candidates = {node.name for node in usable} & self._reserved_by(reservation)
-        else:
-            candidates = {node.name for node in usable if not node.is_reserved}
-        return len(candidates - {*hosts, *expand(",".join(self.excluded_by(directives)))}) >= nodes
+        reservations = option_for(content, "SBATCH_RESERVATION")
+        usable = slurm_partitions.usable_nodes(self._query, partition[1], reservations)
+        excluded = expand(",".join(self.excluded_by(directives_of(content))))
+        return len(usable - {*hosts, *excluded}) >= nodes
 
     def exclude(self, job: JobId, hosts: Sequence[str]) -> None:
-        shown = self._call("scontrol", "show", "job", job.number)
+        shown = _call("scontrol", "show", "job", job.number)
         if not (already := re.search(r"\bExcNodeList=(\S*)", shown.out)):
             raise Failure(shown.complaint)
         excluded = hosts if already[1] in ("", "(null)") else [already[1], *hosts]
         change = [f"JobId={job.number}", f"ExcNodeList={','.join(excluded)}"]
-        if not (reply := self._call("scontrol", "update", *change)).ok:
+        if not (reply := _call("scontrol", "update", *change)).ok:
             raise Failure(reply.complaint)
 
-    def _misfit(self, demand: Demand, name: str, partitions: dict[str, _Partition]) -> str | None:
-        """Why this partition cannot run the job, if it cannot."""
-        partition, nodes = partitions[name], self._nodes(name)
-        offered = min(partition.max_nodes or len(nodes), len(nodes))
-        if (
-            0 < offered < demand.nodes
-            or 0 < slurm_states.seconds_of(partition.time_limit) < demand.walltime
-        ):
-            return (
-                f"partition {name} takes up to {offered} node(s) for {partition.time_limit}, and "
-                f"the run asks for {demand.nodes} for {text.clock(demand.walltime)}. Change "
-                f"--nodes or --walltime, or --queue (there are: {', '.join(sorted(partitions))})."
-            )
-        members = {node.name for node in nodes}
-        if members and (strangers := sorted(set(expand(self.nodelist)) - members)):
-            return f"partition {name} has no node {strangers[0]}. Change --nodelist or --queue."
-        if members and (left := len(members - set(expand(self.excluded)))) < demand.nodes:
-            return (
-                f"--exclude leaves {text.count(left, 'node')} of partition {name}, and the run "
-                f"asks for {demand.nodes}. Exclude fewer, or change --nodes or --queue."
-            )
-        memory = max((node.memory for node in nodes), default=0)
-        if text.GIB < memory < demand.node_memory:  # Where it is not scheduled, Slurm says 1 MB.
-            return (
-                f"the run needs about {text.size(demand.node_memory)} of memory on each node, and "
-                f"the largest node of {name} has {text.size(memory)}. Use more nodes."
-            )
-        if not nodes:
-            raise NotChecked(f"sinfo lists no nodes in partition {name}, so its size is unknown")
-        return None
-
-    def _reserved_by(self, reservations: str) -> set[str]:
-        """The nodes of these reservations, which commas join."""
-        listing = self._call(
-            "scontrol", *_on(self._clusters), "--oneliner", "show", "reservation"
-        ).out
-        rows = re.findall(r"^ReservationName=(\S+) .*?\bNodes=(\w\S*)", listing, re.MULTILINE)
-        return set(
-            expand(",".join(nodes for name, nodes in rows if name in reservations.split(",")))
-        )
-
-    def _partitions(self) -> dict[str, _Partition]:
-        listing = self._sinfo("--all", "-o", "%P|%l|%s")
-        return {
-            name.rstrip("*"): _Partition(name.endswith("*"), limit, int(most or 0))
-            for name, limit, most in re.findall(r"^(\S+)\|(\S+)\|\d+-?(\d*)", listing, re.MULTILINE)
-        }
-
-    def _nodes(self, partition: str) -> list[_Node]:
-        # sinfo refuses --all together with -p.
-        listing = self._sinfo("-N", "-p", partition, "-o", "%N|%t|%m")
-        return [
-            _Node(name, not _UNUSABLE.search(state), "resv" in state, int(megabytes) * text.MIB)
-            for name, state, megabytes in re.findall(r"^(\S+)\|(\S+)\|(\d+)", listing, re.MULTILINE)
-        ]
-
-    def _sinfo(self, *args: str) -> str:
-        return self._call("sinfo", *_on(self._clusters), "-h", *args).out
+    def _query(self, command: str, *args: str) -> str:
+        return _call(command, *_on(self._clusters), *args).out
 
     def _sbatch(self, script: Path, avoid: Sequence[str], *options: str) -> Reply:
         content = _text_of(script)
@@ -295,8 +191,15 @@ class Slurm(Scheduler):
             options = (*options, f"--exclude={','.join(excluded)}")
         return call("sbatch", *options, str(script), env=environment_for(content))
 
-    def _call(self, *argv: str) -> Reply:
-        return call(*argv, env=environment_for())
+
+def _call(*argv: str) -> Reply:
+    return call(*argv, env=environment_for())
+
+
+def _not_among(listed: list[ListedJob], jobs: Collection[JobId]) -> list[JobId]:
+    """It ignores the cluster, which squeue prints only under -M."""
+    found = {(job.id.number, job.id.name) for job in listed}
+    return [job for job in jobs if (job.number, job.name) not in found]
 
 
 def _text_of(script: Path) -> str:
@@ -304,8 +207,8 @@ def _text_of(script: Path) -> str:
 
 
 @functools.cache
-def _name_of_cluster(*what_selects_it: str | None) -> str:
-    """Of the one that commands reach from here. Empty if it does not say."""
+def _name_of_cluster(*cache_key: str | None) -> str:
+    """The name of the cluster that commands reach by default. Empty if it does not answer."""
     env = {name: value for name, value in environment_for().items() if name != "SLURM_CLUSTERS"}
     found = re.search(r"\nClusterName\s*=\s*(\S+)", call("scontrol", "show", "config", env=env).out)
     return found[1] if found else ""

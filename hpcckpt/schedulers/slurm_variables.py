@@ -1,7 +1,8 @@
-"""Slurm also takes options from variables, and those beat a script's directives.
+"""The environment for Slurm's commands.
 
-A few are passed on, where the script leaves their option open. The rest would change the job's
-shape, filter a query, or leak from an enclosing job, so Slurm's commands do not see them.
+Slurm also takes options from variables, and those override a script's directives. A few are passed
+on, unless the script sets that option. The rest are withheld, since they would change the job's
+size, filter a query, or leak in from an enclosing job.
 """
 
 import os
@@ -37,11 +38,11 @@ def values_in(lines: Sequence[str], *spellings: str) -> list[str]:
     """Every value that these directives or commands give to one option."""
     starts = "|".join(f"{each}[= ]" if each.startswith("--") else f"{each} ?" for each in spellings)
     found = re.findall(rf"""(?<!\S)(?:{starts})["']?([^\s"']+)""", "\n".join(lines))
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(reversed(found)))[::-1]  # A repeated value keeps its last place.
 
 
 def environment_for(script: str = "") -> dict[str, str]:
-    """The variables for a command of Slurm's, which is to submit the script with this text."""
+    """The environment for one of Slurm's commands. For sbatch, give the text of the script."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -49,8 +50,14 @@ def environment_for(script: str = "") -> dict[str, str]:
     }
 
 
+def option_for(script: str, variable: str) -> str:
+    """The value that a job gets for this variable's option: the script's last, else the user's."""
+    values = _script_values(variable, script)
+    return values[-1] if values else environment_for(script).get(variable, "")
+
+
 def ignored_with(script: str) -> list[str]:
-    """As NAME=VALUE, the user's variables that ask for something that this job will not get."""
+    """The user's variables that ask for something that this job will not get, as NAME=VALUE."""
     ignored = []
     for name in sorted(os.environ.keys() - environment_for(script).keys()):
         value = os.environ[name]

@@ -1,15 +1,14 @@
 """The folder that a command is given."""
 
-import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcckpt.records.rundir import RunDir
+from hpcckpt.records.rundir import RunDir, command_for
 from hpcckpt.records.study import Study, is_study
 
 
 class Folder(NamedTuple):
-    """A run, or a study."""
+    """A run directory or a study, so that a command can treat both as a list of runs."""
 
     path: Path
     runs: list[RunDir]
@@ -27,7 +26,7 @@ class Folder(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """Of its runs. A lone run needs none."""
+        """The name of each run in its study. It is empty for a run on its own."""
         return [member.name for member, _ in self.study.runs] if self.study else [""]
 
     @property
@@ -39,6 +38,5 @@ class Folder(NamedTuple):
     def is_local(self) -> bool:
         return all(run.plan.site.is_local for run in self.runs)
 
-    @property
-    def quoted(self) -> str:
-        return shlex.quote(str(self.path))
+    def command(self, verb: str) -> str:
+        return command_for(verb, self.path)

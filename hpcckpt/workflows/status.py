@@ -12,8 +12,7 @@ from hpcckpt.records.next_step import (
     Action,
     next_step,
     next_step_of_study,
-    stuck_phase,
-    what_holds_it,
+    stuck_message,
 )
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.workflows.folders import Folder
@@ -97,8 +96,8 @@ def _lines_of_run(seen: Snapshot, verdict: _Verdict) -> list[str]:
         lines.append(f"{verdict.outcome}{ending}")
     if status.finished and (left := _left_on_disk(run)):
         lines.append(left)
-    if stuck := stuck_phase(status):
-        lines.append(f"The {what_holds_it(stuck, run.path)}")
+    if stuck := status.stuck_phase:
+        lines.append(f"The {stuck_message(stuck, run.path)}")
     elif command := next_step(seen.records, status).command:
         lines.append(f"Next: {command}")
     return lines

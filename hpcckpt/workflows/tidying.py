@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from hpcckpt.errors import Failure
+from hpcckpt.jobs import Say
 from hpcckpt.jobs.clean import check_owns_checkpoints, remove_checkpoints
 from hpcckpt.jobs.poll import Snapshot, poll_all
-from hpcckpt.jobs.submit import Say
 from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.storage.locks import exclusively

@@ -7,7 +7,7 @@ import pytest
 
 from hpcckpt.errors import InputError
 from hpcckpt.jobs.gpu_plugin import check_gpu_plugin
-from hpcckpt.jobs.interpreter import check_interpreter, run_probe
+from hpcckpt.jobs.interpreter import check_interpreter, inspect_interpreter
 from tests.support import plan_of, python_seeing
 
 
@@ -52,4 +52,4 @@ def test_the_plugin_is_found_by_its_entry_point_and_not_imported():
     plan = plan_of("platform=gpu", f"python={python_seeing('site')}")
     jaxlib = importlib.metadata.version("jaxlib")
     with pytest.raises(InputError, match=f"jax-cuda14-pjrt 0.1.0 beside jaxlib {jaxlib}"):
-        check_interpreter(plan, run_probe(plan, really_import=False))
+        check_interpreter(plan, inspect_interpreter(plan, really_import=False))

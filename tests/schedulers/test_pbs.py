@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.schedulers.base import Refused, Waits
+from hpcckpt.schedulers.base import Dependencies, SubmitError
 from hpcckpt.schedulers.pbs_states import read_qstat
-from hpcckpt.schedulers.states import JobId, Reason, State
+from hpcckpt.schedulers.states import JobId, JobState, Reason
 from tests.support import (
     QUICK,
     ROOT,
@@ -45,7 +45,7 @@ def listed(monkeypatch, qstat, *numbers):
     stand_ins(monkeypatch, qstat=qstat, qselect="true")
     run = RunDir.open(rendered(POLARIS))
     listing = run.scheduler.list_jobs({JobId(each, "name"): run.path for each in numbers}, [])
-    return [job.state for job in listing.jobs], listing.gap
+    return [job.status for job in listing.jobs], listing.doubt
 
 
 @pytest.mark.parametrize(
@@ -67,23 +67,23 @@ def listed(monkeypatch, qstat, *numbers):
 )
 def test_recorded_replies(name, state, reason, detail):
     [job] = read_qstat((REPLIES / f"{name}.json").read_text(errors="replace"))
-    assert job.state[:2] == (State[state], Reason[reason]) and detail in job.state.detail
+    assert job.status[:2] == (JobState[state], Reason[reason]) and detail in job.status.detail
     assert job.id.number.endswith(".pbs1") and job.id.name
 
 
 @pytest.mark.parametrize(
     ("fields", "state"),
     [
-        ({"job_state": "M", "substate": 94}, State.QUEUED),
-        ({"job_state": "M", "substate": 92}, State.ENDED),
-        ({"job_state": "S"}, State.RUNNING),
-        ({"job_state": "Z"}, State.UNKNOWN),
-        ({}, State.UNKNOWN),
+        ({"job_state": "M", "substate": 94}, JobState.QUEUED),
+        ({"job_state": "M", "substate": 92}, JobState.ENDED),
+        ({"job_state": "S"}, JobState.RUNNING),
+        ({"job_state": "Z"}, JobState.UNKNOWN),
+        ({}, JobState.UNKNOWN),
     ],
 )
 def test_rarer_states(fields, state):
     [job] = read_qstat(json.dumps({"Jobs": {"1.pbs1": fields}}))
-    assert job.state.state is state
+    assert job.status.state is state
 
 
 @pytest.mark.parametrize(
@@ -97,23 +97,23 @@ def test_rarer_states(fields, state):
     ],
 )
 def test_a_job_is_absent_only_if_pbs_says_so(monkeypatch, qstat, numbers, count, is_whole):
-    found, gap = listed(monkeypatch, qstat, *numbers.split())
-    assert (len(found), gap is None) == (count, is_whole)
+    found, doubt = listed(monkeypatch, qstat, *numbers.split())
+    assert (len(found), doubt is None) == (count, is_whole)
 
 
 @pytest.mark.parametrize("number", ["4711[].pbs01", "4711[3].pbs01", "4711[]"])
 def test_an_array_job_of_the_user_is_passed_over(monkeypatch, number):
     stand_ins(monkeypatch, qselect=f"echo '{number}'", qstat="exit 1")
     listing = RunDir.open(rendered(POLARIS)).scheduler.list_jobs({}, ["name"])
-    assert (listing.jobs, listing.gap) == ([], None)
+    assert (listing.jobs, listing.doubt) == ([], None)
 
 
 @pytest.mark.parametrize(("job", "number", "code"), [("running", 1, 0), ("finished", 2, 153)])
 def test_a_server_without_history(monkeypatch, job, number, code):
     with_x, without = replay(f"nohistory-{job}", 0), replay(f"nohistory-{job}-without-x", code)
     qstat = f"if [[ $1 == -x ]]; then {with_x}; else {without}; fi"
-    found, gap = listed(monkeypatch, qstat, f"{number}.pbs1")
-    assert ([each.state for each in found], gap) == ([] if code else [State.RUNNING], None)
+    found, doubt = listed(monkeypatch, qstat, f"{number}.pbs1")
+    assert ([each.state for each in found], doubt) == ([] if code else [JobState.RUNNING], None)
 
 
 @pytest.mark.parametrize("name", ["dependent-of-failed", "finished-ok"])
@@ -251,8 +251,8 @@ def test_a_failed_daos_mount_does_not_benchmark_tmp(home, monkeypatch):
 
 
 def test_json_is_never_shown_as_a_complaint(monkeypatch):
-    _, gap = listed(monkeypatch, replay("two-jobs", 0), "12.pbs1")
-    assert gap.detail == "qstat: its answer lacks 12.pbs1"
+    _, doubt = listed(monkeypatch, replay("two-jobs", 0), "12.pbs1")
+    assert doubt.detail == "qstat: its answer lacks 12.pbs1"
 
 
 def test_a_job_that_ends_between_qselect_and_qstat_is_not_called_queued(monkeypatch):
@@ -260,7 +260,7 @@ def test_a_job_that_ends_between_qselect_and_qstat_is_not_called_queued(monkeypa
     qstat = f"touch ended; {replay('nohistory-finished-without-x', 153)}"
     stand_ins(monkeypatch, qselect="[[ -e ended ]] || echo 2.pbs1", qstat=qstat)
     listing = run.scheduler.list_jobs({JobId("2.pbs1", "name"): run.path}, ["name"])
-    assert (listing.jobs, listing.gap) == ([], None)
+    assert (listing.jobs, listing.doubt) == ([], None)
 
 
 @pytest.mark.parametrize(
@@ -270,7 +270,7 @@ def test_a_job_that_ends_between_qselect_and_qstat_is_not_called_queued(monkeypa
 def test_the_comment_of_a_hold_is_shown_only_while_it_lasts(letter, substate, holds):
     fields = {"job_state": letter, "substate": substate, "Hold_Types": holds}
     [job] = read_qstat(json.dumps({"1.pbs1": fields | {"comment": "Job held by me on Monday"}}))
-    assert ("held by" in job.state.detail) == ("u" in holds)
+    assert ("held by" in job.status.detail) == ("u" in holds)
 
 
 @pytest.mark.parametrize(
@@ -284,8 +284,8 @@ def test_only_a_refused_connection_has_certainly_queued_nothing(
     words = f"{cause}\nqsub: cannot connect to server pbs1 (errno=15010)"
     stand_ins(monkeypatch, qsub=f"echo '{words}' >&2; exit 162")
     run = RunDir.open(rendered(POLARIS))
-    with pytest.raises(Refused) as refusal:
-        run.scheduler.submit(run.script("write"), "name", Waits(), ())
+    with pytest.raises(SubmitError) as refusal:
+        run.scheduler.submit(run.script("write"), "name", Dependencies(), ())
     assert refusal.value.may_have_queued == may_have_queued
 
 
@@ -302,7 +302,7 @@ def test_no_job_waits_for_one_that_pbs_has_forgotten(home):
     run = RunDir.open(rendered(f"{POLARIS} {QUICK} --queue capacity"))
     gone, live = (shell("qsub", run.script("write")).out.strip() for _ in range(2))
     shell("qdel", gone).expect(0)
-    job = run.scheduler.submit(run.script("read"), "name", Waits(None, (gone, live)), ())
+    job = run.scheduler.submit(run.script("read"), "name", Dependencies(None, (gone, live)), ())
     fields = json.loads((home / "jobs" / job.number).read_text())
     for number in (job.number, live):
         shell("qdel", number)

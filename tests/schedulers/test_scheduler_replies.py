@@ -9,10 +9,10 @@ from hpcckpt.commands import Reply
 from hpcckpt.jobs.jobs_file import JobsFile, SubmittedJob
 from hpcckpt.records.metadata import Cause
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.schedulers.base import Refused, Waits
+from hpcckpt.schedulers.base import Dependencies, SubmitError
 from hpcckpt.schedulers.launchers import killed_task
-from hpcckpt.schedulers.slurm_states import job_state, read_squeue
-from hpcckpt.schedulers.states import Reason, State
+from hpcckpt.schedulers.slurm_states import job_status, read_squeue
+from hpcckpt.schedulers.states import JobState, Reason
 from tests.made_up_slurm import FAULTS, HEADER, MadeUpSlurm
 from tests.support import QUICK, hpcckpt, launch, records, rendered, stand_ins
 
@@ -39,39 +39,39 @@ def states(code):
 @pytest.mark.parametrize(
     ("word", "why", "state", "reason"),
     [
-        ("PENDING", "Resources", State.QUEUED, Reason.ORDINARY),
-        ("PENDING", "QOSMaxJobsPerUserLimit", State.QUEUED, Reason.ORDINARY),
-        ("PENDING", "ReqNodeNotAvail, Reserved for maintenance", State.QUEUED, Reason.ORDINARY),
-        ("PENDING", "A reason of the future", State.QUEUED, Reason.ORDINARY),
-        ("PENDING", "Dependency", State.QUEUED, Reason.DEPENDENCY),
-        ("PENDING", "JobHeldAdmin", State.QUEUED, Reason.HELD),
-        ("PENDING", "launch failed requeued held", State.QUEUED, Reason.HELD),
-        ("SPECIAL_EXIT", "None", State.QUEUED, Reason.HELD),
-        ("PENDING", "QOSMaxWallDurationPerJobLimit", State.QUEUED, Reason.CANNOT_START),
-        ("PENDING", "Reservation r is invalid", State.QUEUED, Reason.CANNOT_START),
+        ("PENDING", "Resources", JobState.QUEUED, Reason.ORDINARY),
+        ("PENDING", "QOSMaxJobsPerUserLimit", JobState.QUEUED, Reason.ORDINARY),
+        ("PENDING", "ReqNodeNotAvail, Reserved for maintenance", JobState.QUEUED, Reason.ORDINARY),
+        ("PENDING", "A reason of the future", JobState.QUEUED, Reason.ORDINARY),
+        ("PENDING", "Dependency", JobState.QUEUED, Reason.DEPENDENCY),
+        ("PENDING", "JobHeldAdmin", JobState.QUEUED, Reason.HELD),
+        ("PENDING", "launch failed requeued held", JobState.QUEUED, Reason.HELD),
+        ("SPECIAL_EXIT", "None", JobState.QUEUED, Reason.HELD),
+        ("PENDING", "QOSMaxWallDurationPerJobLimit", JobState.QUEUED, Reason.CANNOT_START),
+        ("PENDING", "Reservation r is invalid", JobState.QUEUED, Reason.CANNOT_START),
         (
             "PENDING",
             "Job's account not known, so it can't use this partition (a allows b)",
-            State.QUEUED,
+            JobState.QUEUED,
             Reason.CANNOT_START,
         ),
-        ("PENDING", "DependencyNeverSatisfied", State.QUEUED, Reason.CANNOT_START),
-        ("REQUEUED", "None", State.QUEUED, Reason.ORDINARY),
-        ("SUSPENDED", "None", State.RUNNING, Reason.ORDINARY),
-        ("COMPLETING", "None", State.ENDING, Reason.ORDINARY),
-        ("TIMEOUT", "TimeLimit", State.ENDED, Reason.OUT_OF_TIME),
-        ("CANCELLED", "by 1234", State.ENDED, Reason.CANCELLED),
-        ("CANCELLED", "DependencyNeverSatisfied", State.ENDED, Reason.ORDINARY),
-        ("REVOKED", "None", State.UNKNOWN, Reason.NO_ANSWER),
-        ("HIBERNATING", "None", State.UNKNOWN, Reason.NO_ANSWER),
+        ("PENDING", "DependencyNeverSatisfied", JobState.QUEUED, Reason.CANNOT_START),
+        ("REQUEUED", "None", JobState.QUEUED, Reason.ORDINARY),
+        ("SUSPENDED", "None", JobState.RUNNING, Reason.ORDINARY),
+        ("COMPLETING", "None", JobState.ENDING, Reason.ORDINARY),
+        ("TIMEOUT", "TimeLimit", JobState.ENDED, Reason.OUT_OF_TIME),
+        ("CANCELLED", "by 1234", JobState.ENDED, Reason.CANCELLED),
+        ("CANCELLED", "DependencyNeverSatisfied", JobState.ENDED, Reason.ORDINARY),
+        ("REVOKED", "None", JobState.UNKNOWN, Reason.NO_ANSWER),
+        ("HIBERNATING", "None", JobState.UNKNOWN, Reason.NO_ANSWER),
     ],
 )
 def test_slurms_states_and_reasons(word, why, state, reason):
-    assert job_state(word, why)[:2] == (state, reason)
+    assert job_status(word, why)[:2] == (state, reason)
 
 
 def test_one_of_several_partitions_may_still_start_a_job():
-    assert not job_state("PENDING", "PartitionTimeLimit", "short,long").is_stuck
+    assert not job_status("PENDING", "PartitionTimeLimit", "short,long").is_stuck
 
 
 @pytest.mark.parametrize(
@@ -144,8 +144,8 @@ def test_a_job_that_may_have_been_queued_keeps_its_run_and_is_not_queued_again(s
 def test_only_the_last_error_can_be_a_refusal(monkeypatch, site, words, may_have_queued):
     run = RunDir.open(rendered(f"--site {site}"))
     monkeypatch.setattr(f"hpcckpt.schedulers.{site}.call", lambda *_, **__: Reply(1, "", words))
-    with pytest.raises(Refused) as refusal:
-        run.scheduler.submit(run.script("write"), "name", Waits(), ())
+    with pytest.raises(SubmitError) as refusal:
+        run.scheduler.submit(run.script("write"), "name", Dependencies(), ())
     assert refusal.value.may_have_queued == may_have_queued
 
 
