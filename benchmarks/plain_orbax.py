@@ -11,8 +11,8 @@ from orbax.checkpoint import v1 as ocp
 
 from benchmarks.patches.backed_memory import touch_and_free
 from hpcckpt.direct.restoring import assemble
-from hpcckpt.engines.engine import RuntimeSetup
 from hpcckpt.engines.jax_common import runtime as jax_runtime
+from hpcckpt.engines.runtime import RuntimeSetup
 from hpcckpt.ranks.rendezvous import find_rendezvous
 from hpcckpt.ranks.world import World
 from hpcckpt.records.rundir import RunDir

@@ -187,10 +187,10 @@ def on_call(number, method, action, phase="write", rank=1):
     return f"""
 if (RANK, PHASE) == ({rank}, {phase!r}):
     import itertools, pathlib, signal, time
-    from hpcckpt.storage.transfer import Transfer
+    from hpcckpt.storage.array_files import ArrayTransfer as Transfer
     real, calls = Transfer.{method}, itertools.count(1)
-    def faulty(self, work):
-        real(self, work)
+    def faulty(self, *work):
+        real(self, *work)
         if next(calls) == {number} and not os.path.exists("mended"):
             {action}
     Transfer.{method} = faulty

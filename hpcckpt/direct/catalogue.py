@@ -29,7 +29,7 @@ class StoredKind(msgspec.Struct, frozen=True):
         return ZarrArray(name, self.shape, self.chunk_shape, self.dtype, trailer)
 
     def piece_number(self, part: Box) -> int:
-        """Of the piece that holds this part, in C order."""
+        """The number, in C order, of the piece that holds this part."""
         number = 0
         for (start, _), length, piece in zip(part, self.shape, self.piece_shape, strict=True):
             number = number * (length // piece) + start // piece
@@ -38,7 +38,7 @@ class StoredKind(msgspec.Struct, frozen=True):
 
 class Catalogue(msgspec.Struct):
     kinds: list[StoredKind] = []
-    writer_lists: list[tuple[int, ...]] = []  # Each has the process that wrote each piece.
+    writer_lists: list[tuple[int, ...]] = []  # In each, the process that wrote each piece.
     writer_list_of_kind: list[int] = []
     kind_of_leaf: dict[str, int] = {}
 

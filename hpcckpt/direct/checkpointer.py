@@ -92,7 +92,7 @@ class DirectCheckpointer:
         return restored
 
     def restore_item(self, folder: Path, abstract_state: object, *, pad: bool) -> Any:
-        """From the folder of one tree, whether or not its checkpoint is known to be committed."""
+        """Restores the folder of one tree, without asking whether its checkpoint is committed."""
         context = self._context(pad)
         handler = DirectPyTreeHandler(context, self._own_options)
         target = _standardize_abstract_checkpointables(abstract_state)
@@ -108,7 +108,7 @@ class DirectCheckpointer:
 
 
 def _save_arguments(context: v1.Context, tree: object) -> BasePyTreeSaveArgs:
-    """Orbax resolves them leaf by leaf, which is needless where no option is set."""
+    """Orbax resolves the arguments leaf by leaf, which is needless where no option is set."""
     saving = context.array.saving
     if saving.scoped_storage_options_creator or any(vars(saving.storage_options).values()):
         return create_v0_save_args(context, tree)
@@ -130,10 +130,10 @@ def _local_folder(path: str | os.PathLike[str]) -> Path:
 
 
 def _tree_folder(checkpoint: Path) -> Path | None:
-    """The checkpoint itself, or its only item, as v1 and a CheckpointManager lay it out."""
+    """The folder of a committed checkpoint's only tree: itself, or its one item. Else None."""
     if TMP_DIR_SUFFIX in checkpoint.name or not (checkpoint / COMMIT_SUCCESS_FILE).exists():
         return None
-    for place in ("", "*/"):  # The seal marks a tree of ours that has lost its metadata.
+    for place in ("", "*/"):  # Our list of checksums marks a tree that has lost its metadata.
         files = [
             file
             for name in (TREE_METADATA, file_checksums.FILE)

@@ -30,7 +30,7 @@ def make_durable() -> None:
             return await stock_rename(src, dst)
         await asyncio.to_thread(_sync, _contents(Path(src)))
         renamed = await stock_rename(src, dst)
-        await asyncio.to_thread(_sync, _way_to(Path(dst)))
+        await asyncio.to_thread(_sync, _parents(Path(dst)))
         return renamed
 
     async def write_text(path: os.PathLike[str], text: str) -> object:
@@ -40,14 +40,14 @@ def make_durable() -> None:
             return await stock_write_text(path, text)
         await asyncio.to_thread(_sync, _contents(file.parent))
         written = await stock_write_text(path, text)
-        await asyncio.to_thread(_sync, _way_to(file.parent, file, file.parent))
+        await asyncio.to_thread(_sync, _parents(file.parent, file, file.parent))
         return written
 
     async_path.rename, async_path.write_text = rename, write_text
 
 
 def _commits_ours(folder: Path) -> bool:
-    """An item of a step that is still temporary is left to that step's commit."""
+    """Whether it holds a tree of ours. An item of a temporary step is left to that step."""
     has_our_tree = (folder / file_checksums.FILE).exists() or any(
         folder.glob(f"*/{file_checksums.FILE}")
     )
@@ -55,7 +55,7 @@ def _commits_ours(folder: Path) -> bool:
 
 
 def _contents(checkpoint: Path) -> Iterator[Path]:
-    """Each process has fsynced its own store already."""
+    """The paths to fsync before the commit. Each process has fsynced its own store already."""
     for folder, below, files in os.walk(checkpoint):
         below[:] = [name for name in below if not name.startswith(ocdbt.PROCESS_PREFIX)]
         yield from (Path(folder, name) for name in (*files, "."))
@@ -63,8 +63,8 @@ def _contents(checkpoint: Path) -> Iterator[Path]:
         yield from (of_manager, of_manager.parent)
 
 
-def _way_to(checkpoint: Path, *more: Path) -> Iterator[Path]:
-    """The folders above it that this save may have made, or made an entry in."""
+def _parents(checkpoint: Path, *more: Path) -> Iterator[Path]:
+    """`more`, and the folders above the checkpoint that this save may have made or changed."""
     yield from more
     device = checkpoint.stat().st_dev
     for folder in checkpoint.resolve().parents:

@@ -48,7 +48,7 @@ def direct_context(**options: Any) -> v1.Context:
 
 
 class DirectPyTreeHandler(v1.handlers.PyTreeHandler):  # type: ignore[misc]
-    """v1's own handler, which resolves targets and options, on top of ours."""
+    """v1's own handler, which resolves targets and options, with our tree handler below it."""
 
     def __init__(self, context: v1.Context, options: DirectOptions) -> None:
         super().__init__(context=context)
@@ -63,7 +63,7 @@ class DirectPyTreeHandler(v1.handlers.PyTreeHandler):  # type: ignore[misc]
         self.trees = self._handler_impl = DirectTreeHandler(stock, arrays, options)
 
     async def save(self, directory: v1.path.PathAwaitingCreation, checkpointable: object) -> Any:
-        if self.trees.save_limit:  # It may write before it returns, which is when v1 would begin.
+        if self.trees.save_limit:  # It may write before it returns, and so needs the folder now.
             await directory.await_creation()
         return await super().save(directory, checkpointable)
 

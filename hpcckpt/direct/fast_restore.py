@@ -1,8 +1,8 @@
-"""Spares Orbax the leaves of a restore that leave it nothing to resolve.
+"""Restores plain arrays without Orbax's bookkeeping for each leaf.
 
-Its bookkeeping for a thousand leaves takes as long as reading a gigabyte. Where the target has just
-the stored structure, an array of ours that is asked for as it was stored, on a given sharding, can
-only be read as it is. Orbax restores the other leaves, as a flat tree of their names.
+That bookkeeping takes as long for a thousand leaves as reading a gigabyte. It has nothing to decide
+where the target has the stored structure, and asks for one of our arrays in its stored shape and
+type, on a given sharding. Orbax restores the other leaves, as a flat tree of their names.
 """
 
 import copy
@@ -42,8 +42,8 @@ class _Stored(msgspec.Struct):
 
 
 @dataclasses.dataclass
-class _Given:
-    """In the place of Orbax's reader of _METADATA."""
+class _FixedMetadata:
+    """Stands in for Orbax's reader of _METADATA."""
 
     metadata: InternalTreeMetadata
 
@@ -78,7 +78,7 @@ def restore_tree(
     found = {}
     if others:
         of_others = copy.copy(handler)
-        of_others._metadata_manager = _Given(_flat_metadata(stored))  # type: ignore[assignment]
+        of_others._metadata_manager = _FixedMetadata(_flat_metadata(stored))  # type: ignore[assignment]
         found = of_others.restore(directory, arguments(others))
     found |= zip(ours, restore(tree, [*ours.values()], handler.options, limit), strict=True)
     return structure.unflatten([found[name] for name in names])
@@ -87,7 +87,7 @@ def restore_tree(
 def _entries_of(
     handler: DirectTreeHandler, directory: Any, paths: list[Any]
 ) -> list[_Entry] | None:
-    """The stored entry of each path, if the shortcut is safe and the tree has just these paths."""
+    """The stored entry of each path, if the fast path is safe and the tree has just these paths."""
     is_plain = isinstance(handler.arrays, DirectArrayHandler) and handler.arrays.reads_plainly
     if not is_plain or handler._pytree_metadata_options.support_rich_types:
         return None

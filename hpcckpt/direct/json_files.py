@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def read_or_empty(file: Path, kind: type[T]) -> T:
-    """A tree of stock Orbax's, or of an earlier release, does not have the file."""
+    """Gives an empty value for a tree without the file, as stock Orbax's and older ones are."""
     try:
         return msgspec.json.decode(file.read_bytes(), type=kind)
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Orbax's reading of a tree's structure, and its last step of a save, each with our seal."""
+"""Verifies a tree's small files before Orbax reads them, and checksums them at the commit."""
 
 import asyncio
 import errno
@@ -32,7 +32,7 @@ class CheckedMetadataManager(MetadataManager):  # type: ignore[misc]
             raise OSError(errno.EIO, f"is damaged ({error!r})", file) from error
 
     async def finalize_async(self, directory: Path) -> None:
-        """On the first process, once all have written."""
+        """Runs on the first process, once all have written."""
         self._on_stage(Stage.COMMIT)
         if is_local(directory) and (directory / catalogue.FILE).exists():
             await asyncio.to_thread(check_writers, Path(directory), jax.process_index())

@@ -20,7 +20,7 @@ class DirectOptions:
     io_block: int = _USUAL_IO.block
     buffered: bool = False
     insist_on_direct: bool = False
-    # The benchmark's view of a save or a restore.
+    # For the benchmark. A restore may make several transfers.
     on_stage: BeginStage = lambda _: None
     on_transfer: Callable[[Transfer], None] = lambda _: None
 

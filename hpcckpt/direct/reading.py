@@ -11,7 +11,7 @@ import numpy as np
 from hpcckpt.direct.stores import SavedTree
 from hpcckpt.storage import checksums
 from hpcckpt.storage.batches import batched_by_bytes
-from hpcckpt.storage.boxes import Box, cut, extent, overlap, whole, within
+from hpcckpt.storage.boxes import Box, cut, extent, overlap, volume, whole, within
 from hpcckpt.storage.chunks import Chunk, CoalescedRead, Task, coalesce, copying_tasks
 from hpcckpt.storage.memory import JAX_ALIGNMENT, Array, allocate, packed
 from hpcckpt.storage.ocdbt import Location
@@ -23,14 +23,14 @@ _ARENA_BYTES = 128 * 2**20
 
 
 class Shard(NamedTuple):
-    """A part of a stored array that is wanted. What reaches past the array is zero."""
+    """A wanted part of a stored array. Where it reaches past the array, it reads as zeros."""
 
     array: ZarrArray
     box: Box
 
     @property
     def nbytes(self) -> int:
-        return math.prod(extent(self.box)) * np.dtype(self.array.dtype).itemsize
+        return volume(self.box) * np.dtype(self.array.dtype).itemsize
 
 
 class Reader:
@@ -63,11 +63,11 @@ class Reader:
 
     @property
     def files(self) -> list[Path]:
-        """Those that hold the shards. Without OCDBT, also those of compressed arrays."""
+        """The files that hold the shards. Without OCDBT, this works for compressed arrays too."""
         return list({c.path: None for c in self._chunks.values() if isinstance(c, Chunk)})
 
     def parts(self, shard: Shard, most_bytes: int) -> list[Box]:
-        """Cut between chunks where that is enough, and never through one that is verified whole."""
+        """Cuts a shard to size: between chunks if possible, and never through a sole checksum."""
         array = shard.array
         most = most_bytes // np.dtype(array.dtype).itemsize
         parts = cut(shard.box, array.chunk_shape, most)
@@ -82,7 +82,7 @@ class Reader:
         transfer: Transfer,
         buffer: Callable[[int], Array] | None = None,
     ) -> list[Array]:
-        """Into fresh memory, or into the page-aligned bytes that `buffer(a length)` gives."""
+        """Reads into fresh memory, or into the page-aligned memory that `buffer(nbytes)` gives."""
         same = [self._chunk_that_is(shard) for shard in shards]
         areas: list[CoalescedRead | Shard] = [*coalesce(filter(None, same), _ARENA_BYTES)]
         areas += [shard for shard, chunk in zip(shards, same, strict=True) if not chunk]
@@ -103,7 +103,7 @@ class Reader:
         return [_view(shard, *found[chunk.key if chunk else shard]) for shard, chunk in pairs]
 
     def _chunk_that_is(self, shard: Shard) -> Chunk | None:
-        """If the shard can be used where it is read to, as on the layout that wrote it."""
+        """The chunk that equals this shard, if any. It can be used where it is read to."""
         for key, box in shard.array.chunks(shard.box)[:1]:
             chunk = self._chunks[key]
             if box == shard.box and isinstance(chunk, Chunk) and not chunk.offset % JAX_ALIGNMENT:

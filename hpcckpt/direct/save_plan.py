@@ -1,4 +1,4 @@
-"""What a save of one tree does. A training job saves the same tree each time, so it is kept."""
+"""The plan of one tree's save. A training job saves the same tree each time, so it is cached."""
 
 import base64
 import functools
@@ -26,28 +26,28 @@ _kept: list[tuple[object, "SavePlan"]] = []
 
 
 class SavePlan:
-    """Leaves are known by their numbers in the flattened tree. It holds on to none of them."""
+    """It names leaves by their numbers in the flattened tree, and keeps none of them alive."""
 
     def __init__(
         self, flat: Sequence[tuple[KeyPath, Any]], leaves: Sequence[object], rules: SaveSettings
     ) -> None:
         self.rules = rules
-        self.parts: list[tuple[str, int, OwnChunk]] = []  # A key, the leaf's number, and its cut.
-        self.others: list[int] = []  # Those that stock Orbax writes.
+        self.parts: list[tuple[str, int, OwnChunk]] = []  # A key, the leaf's number, and the chunk.
+        self.others: list[int] = []  # The leaves that stock Orbax writes.
         self.empty_nodes: list[int] = []  # They are only in the metadata.
         self.tree_metadata: bytes | None = None  # Orbax's _METADATA, once it has been made.
         self._ours: dict[str, ArraySpec] = {}
         self._kinds: dict[ArraySpec, StoredKind | None] = {}
-        cuts: dict[ArraySpec, list[OwnChunk]] = {}
+        chunks: dict[ArraySpec, list[OwnChunk]] = {}
         names = _distinct_names([path for path, _ in flat])
         arrays = []
         for number, (name, (path, value), leaf) in enumerate(zip(names, flat, leaves, strict=True)):
             if isinstance(leaf, ArraySpec) and leaf not in self._kinds:
                 kind = self._kinds[leaf] = chunking.stored_kind(leaf, rules) if path else None
-                cuts |= {leaf: chunking.own_chunks(kind, value)} if kind else {}
-            if isinstance(leaf, ArraySpec) and leaf in cuts:
+                chunks |= {leaf: chunking.own_chunks(kind, value)} if kind else {}
+            if isinstance(leaf, ArraySpec) and leaf in chunks:
                 self._ours[name] = leaf
-                self.parts += [(key_prefix(name) + cut.key, number, cut) for cut in cuts[leaf]]
+                self.parts += [(key_prefix(name) + own.key, number, own) for own in chunks[leaf]]
             elif jax.tree_util.all_leaves([value]):
                 self.others.append(number)
             else:
@@ -100,7 +100,7 @@ def plan_for(
     rules: SaveSettings,
     *settings: object,
 ) -> SavePlan:
-    """`settings` are all else that the tree's metadata depends on."""
+    """A cached plan, or a new one. `settings` are all else that the metadata depends on."""
     leaves = [_described(value, arg) for (_, value), arg in zip(flat, args, strict=True)]
     paths = [path for path, _ in flat]
     # The keys 1, 1.0 and True are equal, but are stored under different names.

@@ -13,7 +13,7 @@ from hpcckpt.direct.chunking import OwnChunk
 from hpcckpt.direct.save_plan import SavePlan
 from hpcckpt.direct.stores import OwnStore
 from hpcckpt.storage.batches import batched_by_bytes
-from hpcckpt.storage.boxes import extent, within
+from hpcckpt.storage.boxes import corner, extent, within
 from hpcckpt.storage.memory import Array
 from hpcckpt.storage.transfer import Transfer
 
@@ -23,21 +23,21 @@ _NO_MESH = jax.sharding.Mesh(np.empty((), object), ())
 class _Part(NamedTuple):
     key: str
     value: jax.Array
-    cut: OwnChunk
+    chunk: OwnChunk
 
     @property
     def nbytes(self) -> int:
-        return self.cut.copied_bytes
+        return self.chunk.copied_bytes
 
 
 class Save:
-    """One save of one process: `write_early` if `must_write_early`, `copy_rest`, `write_rest`."""
+    """One process's save. Call `write_early` if it must, then `copy_rest` and `write_rest`."""
 
     def __init__(
         self, plan: SavePlan, values: Sequence[jax.Array], store: OwnStore, transfer: Transfer
     ) -> None:
         self._store, self._transfer = store, transfer
-        parts = [_Part(key, values[number], cut) for key, number, cut in plan.parts]
+        parts = [_Part(key, values[number], chunk) for key, number, chunk in plan.parts]
         # As much as the limit allows is kept for the background, and so comes last.
         limit = plan.rules.bytes_in_flight or math.inf
         self._rest = next(batched_by_bytes(reversed(parts), limit), [])[::-1]
@@ -73,12 +73,12 @@ class Save:
 def _to_host(parts: Sequence[_Part]) -> dict[str, Array]:
     """The chunks, by key. Each is a view of pinned memory, or of the array itself on the CPU."""
     with jax.set_mesh(_NO_MESH):  # The script's mesh does not fit an operation on one shard.
-        copies = [_begin_copy(part.value, part.cut) for part in parts]
+        copies = [_begin_copy(part.value, part.chunk) for part in parts]
     return {part.key: np.asarray(copy) for part, copy in zip(parts, copies, strict=True)}
 
 
 def _begin_copy(value: jax.Array, part: OwnChunk) -> jax.Array | Array:
-    """The part in host memory, or on its way to pinned memory."""
+    """Returns the chunk in host memory, or on its way to pinned memory."""
     shard, is_whole = value.addressable_data(part.shard_number), part.box == part.shard_box
     if not part.copied_bytes:
         return shard if is_whole else np.asarray(shard)[within(part.box, part.shard_box)]
@@ -87,6 +87,6 @@ def _begin_copy(value: jax.Array, part: OwnChunk) -> jax.Array | Array:
     if is_whole:
         copy = jax.device_put(shard, pinned)
         return copy
-    corner = [start - base for (start, _), (base, _) in zip(part.box, part.shard_box, strict=True)]
-    copy = jax.device_put(jax.lax.dynamic_slice(shard, corner, extent(part.box)), pinned)
+    sliced = jax.lax.dynamic_slice(shard, corner(part.box, part.shard_box), extent(part.box))
+    copy = jax.device_put(sliced, pinned)
     return copy.block_until_ready()  # The slice has then left the device's memory.

@@ -34,19 +34,19 @@ class OwnStore:
         self._sizes: dict[str, int] = {}
 
     def add(self, chunks: Mapping[str, Array], transfer: Transfer) -> None:
-        """Their memory is free once it returns."""
+        """Writes the chunks. Their memory may be reused once it returns."""
         keys, trailer = iter(chunks), CHECKSUM_BYTES if self._checksums else 0
         (self._folder / _VALUES_FILE).parent.mkdir(parents=True, exist_ok=True)
-        for group in batched_by_bytes(chunks.values(), self._most_file_bytes):
-            file = self._file_with_room(sum(chunk.nbytes for chunk in group))
+        for batch in batched_by_bytes(chunks.values(), self._most_file_bytes):
+            file = self._file_with_room(sum(chunk.nbytes for chunk in batch))
             offsets, self._sizes[file] = transfer.append(
-                self._folder / file, self._sizes.get(file, 0), group, self._checksums
+                self._folder / file, self._sizes.get(file, 0), batch, self._checksums
             )
-            for chunk, offset in zip(group, offsets, strict=True):
+            for chunk, offset in zip(batch, offsets, strict=True):
                 self._index[next(keys)] = Location(file, offset, chunk.nbytes + trailer)
 
     def finish(self, headers: dict[str, bytes], fingerprint: int, transfer: Transfer) -> None:
-        """Makes all of it durable."""
+        """Writes the index, and fsyncs everything."""
         if self._index or headers:
             (self._folder / _VALUES_FILE).parent.mkdir(parents=True, exist_ok=True)
             index = ocdbt.write_index(self._folder, self._index | headers, fingerprint)
@@ -61,7 +61,7 @@ class OwnStore:
 
 
 def check_writers(tree: Path, primary: int) -> None:
-    """Before the commit: each process that has pieces to write has written those of this tree."""
+    """Checks before the commit that every writer has saved its part of this same tree."""
 
     def fingerprint(process: int) -> int:
         try:
@@ -100,7 +100,7 @@ class SavedTree:
     def locate(
         self, lengths: Mapping[str, int], writers: Mapping[int, list[str]]
     ) -> dict[str, Value]:
-        """Where each chunk is, given the length that it should have, and who wrote some."""
+        """Finds each chunk, and checks its length. `writers` lists the keys of known writers."""
         if not self._is_packed:
             return {key: Location(key, 0, length) for key, length in lengths.items()}
         found: dict[str, Value] = {}

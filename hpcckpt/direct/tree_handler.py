@@ -1,4 +1,4 @@
-"""Orbax's handler of trees, in which all its APIs end. A save's plain arrays are taken from it."""
+"""Subclasses the tree handler that all of Orbax's APIs end in, to write plain arrays itself."""
 
 import asyncio
 import copy
@@ -27,9 +27,7 @@ from hpcckpt.direct.type_handlers import DirectArrayHandler, is_local, listing_o
 from hpcckpt.storage.stages import Stage
 from hpcckpt.storage.transfer import Transfer
 
-_Planned = tuple[
-    SavePlan, list[tuple[KeyPath, Any]], list[Any], Any
-]  # Leaves, arguments, structure.
+_Planned = tuple[SavePlan, list[tuple[KeyPath, Any]], list[Any], Any]  # And the tree.
 
 
 def all_processes() -> ocp.options.MultiprocessingOptions:
@@ -38,7 +36,7 @@ def all_processes() -> ocp.options.MultiprocessingOptions:
 
 
 class DirectTreeHandler(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
-    """Made from a stock handler whose handlers of leaves are wrapped. It keeps all its options."""
+    """Copies a stock handler, with all its options. Its type handlers must be wrapped already."""
 
     def __init__(self, stock: Any, arrays: object, options: DirectOptions) -> None:
         self.__dict__ = dict(vars(stock))
@@ -138,6 +136,7 @@ class DirectTreeHandler(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
             save.write_rest()
             store.finish(plan.headers if is_primary else {}, plan.fingerprint, transfer)
             options.on_transfer(transfer)
+            options.on_stage(Stage.WAIT)
 
         def write_metadata(leaves: list[Any]) -> None:
             plan.tree_metadata = plan.tree_metadata or describe(leaves)
@@ -177,7 +176,7 @@ class DirectTreeHandler(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
 
 @jax.tree_util.register_pytree_with_keys_class
 class _Pruned:
-    """Some leaves of a tree, at the paths that they have there. Orbax names them by these."""
+    """Some leaves of a tree, at their original paths, by which Orbax names them."""
 
     def __init__(self, children: Iterable[tuple[Any, Any]] = ()) -> None:
         self.children = dict(children)

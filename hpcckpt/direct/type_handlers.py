@@ -1,4 +1,4 @@
-"""Wraps Orbax's handlers of leaves, which get each leaf with its target and options resolved."""
+"""Wraps Orbax's type handlers, which get each leaf with its target and options resolved."""
 
 import asyncio
 import contextlib
@@ -48,7 +48,7 @@ def is_local(path: object) -> bool:
 
 
 def wrapped(stock: Any, options: DirectOptions) -> Any:
-    """A handler of another kind, such as that of strings, writes files that the seal covers."""
+    """Other handlers, such as that of strings, stay as they are: `file_checksums` covers them."""
     if isinstance(stock, _STOCK.ArrayHandler):
         return DirectArrayHandler(stock, options)
     return CheckedTypeHandler(stock, options) if isinstance(stock, _STOCK.NumpyHandler) else stock
@@ -106,11 +106,11 @@ class CheckedTypeHandler:
 
 
 class DirectArrayHandler(CheckedTypeHandler):
-    """Of jax.Arrays. It reads those that are stored as their bare bytes, whoever wrote them."""
+    """For jax.Array. It reads arrays that are stored as bare bytes itself, whoever wrote them."""
 
     @property
     def reads_plainly(self) -> bool:
-        """False of a handler that broadcasts from one replica, or is a script's own."""
+        """False for a handler that broadcasts from one replica, or that is a script's own."""
         return type(self.stock) is _STOCK.ArrayHandler and self.is_plain
 
     @property
@@ -167,7 +167,7 @@ def _targets(
 
 @contextlib.contextmanager
 def naming_damage(folder: os.PathLike[str]) -> Iterator[None]:
-    """TensorStore names a chunk's key but not its file, and Orbax buries even that."""
+    """Turns an error of damaged data into one that names the file, which TensorStore does not."""
     try:
         yield
     except Exception as error:

@@ -1,17 +1,17 @@
-"""The seam between the driver and an engine. An engine moves bytes, and reads no clock."""
+"""The interface between the driver and an engine. An engine moves bytes, and reads no clock."""
 
 import abc
 import importlib
-import socket
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from hpcckpt.engines.spec import EngineSpec
-from hpcckpt.storage.byte_ranges import WHOLE_FILE, FileRanges
+from hpcckpt.storage.byte_ranges import FileRanges
 from hpcckpt.storage.memory import Array
 from hpcckpt.storage.stages import BeginStage
+from hpcckpt.storage.transfer import Transfer
 from hpcckpt.workload.layout import Layout, Leaf
 from hpcckpt.workload.state import Place, State
 
@@ -34,43 +34,28 @@ class Ranks(Protocol):
     def run_on_root(self, work: Callable[[], T]) -> T: ...
 
 
-class Rendezvous(NamedTuple):
-    """A free port on rank 0's node, at an address that every node has been seen to reach."""
-
-    host: str
-    port: int
-    own_host: str  # This node's address on the same network.
-
-    @property
-    def address(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
-def listen(host: str, port: int = 0) -> socket.socket:
-    """At this address alone, which is of IPv4 or of IPv6."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
-
-
-class RuntimeSetup(NamedTuple):
-    """What a runtime needs to know to start."""
-
-    rendezvous: Rendezvous
-    needs_collectives: bool  # Without them, no rank need connect to any but rank 0.
-    on_gpus: bool
-    devices_per_rank: int
-    gpu_backend: str
-    gpu_order: tuple[int, ...]
-
-
 class Moved(NamedTuple):
-    """What one rank did in a save or a restore."""
+    """The bytes that a rank moved in a save or a restore."""
 
-    bytes: int  # Zero also where the engine could not count them.
-    direct_bytes: int = 0  # Of those, with O_DIRECT.
-    synced_bytes: int = 0  # Of those, fsynced before the commit.
-    all_synced: bool = False  # Known from the engine's settings, in place of that count.
+    bytes: int  # Also 0 where the engine could not count them.
+    direct_bytes: int = 0  # Those moved with O_DIRECT.
+    synced_bytes: int = 0  # Those fsynced before the commit.
+    all_synced: bool = False  # In place of that count, where the engine's settings promise it.
     stages_known: bool = True  # False if the engine never heard that its own I/O had ended.
+
+    @classmethod
+    def of(cls, transfer: Transfer) -> "Moved":
+        return cls(transfer.bytes, transfer.direct_bytes, transfer.synced_bytes)
+
+    @classmethod
+    def total(cls, parts: Sequence["Moved"]) -> "Moved":
+        return cls(
+            sum(part.bytes for part in parts),
+            sum(part.direct_bytes for part in parts),
+            sum(part.synced_bytes for part in parts),
+            all(part.all_synced for part in parts),
+            any(part.stages_known for part in parts),  # A rank with nothing to move hears nothing.
+        )
 
 
 class PendingSave(NamedTuple):
@@ -89,7 +74,7 @@ class PendingSave(NamedTuple):
 
 class Restored(NamedTuple):
     moved: Moved
-    shards: Iterable[tuple[Place, Array]]  # Taken outside the clock, so it may copy lazily.
+    shards: Iterable[tuple[Place, Array]]  # Iterated outside the clock, so it may copy lazily.
 
 
 @dataclass
@@ -123,21 +108,21 @@ class Engine(abc.ABC, Generic[Spec, Held]):
     def restore(self, path: Path, target: Held) -> Restored:
         """Returns once this rank's shards are in real memory."""
 
-    def files_to_read(self, path: Path) -> list[Path]:
-        """Every file of array data that this rank's restore may read.
-
-        These are evicted and probed, so an engine that cannot list them gets no cold read.
-        """
-        return []
-
     def ranges_to_read(self, path: Path) -> FileRanges:
-        """In place of `files_to_read`, for an engine whose files hold other nodes' bytes too."""
-        return dict.fromkeys(self.files_to_read(path), WHOLE_FILE)
+        """All the array data that this rank's restore may read.
+
+        It is evicted and probed, so an engine that cannot list it gets no cold read.
+        """
+        return {}
+
+    def ranges_written(self, path: Path) -> FileRanges:
+        """The array data that this rank's save has written. It tells which targets it used."""
+        return {}
 
     def bytes_so_far(self) -> int:
-        """What this process has moved, for the timeline. Another thread asks, during a step.
+        """The bytes that this process has moved. Another thread asks during a step.
 
-        Where it stays the same, the kernel's counters of the process are used instead.
+        If the count does not change, the timeline uses the kernel's counters instead.
         """
         return 0
 
@@ -150,15 +135,15 @@ class Engine(abc.ABC, Generic[Spec, Held]):
         return self.spec.uses_o_direct
 
     def for_checkpoint(self, path: Path, trees: Sequence[str], is_bare: bool) -> "AnyEngine":
-        """One that restores these items of an Orbax checkpoint, if its spec says that it can."""
+        """An engine that restores these items of another program's Orbax checkpoint."""
         raise NotImplementedError
 
     def stored_sizes(self) -> dict[Place, float]:
-        """Of such a checkpoint: what this rank's shards take in its files."""
+        """For another program's checkpoint: the stored size of each of this rank's shards."""
         return {}
 
     def absent_chunks(self) -> set[str]:
-        """Of such a checkpoint: the chunks that this rank's shards touch, and that it lacks."""
+        """For another program's checkpoint: the chunks of this rank's shards that it lacks."""
         return set()
 
     @property
@@ -167,7 +152,7 @@ class Engine(abc.ABC, Generic[Spec, Held]):
         return None
 
     def peak_device_memory(self) -> int | None:
-        """The most that arrays have taken of any of this rank's devices. None if unknown."""
+        """The peak memory of this rank's fullest device. None if that is unknown."""
         return None
 
     @property

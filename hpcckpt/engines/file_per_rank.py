@@ -8,10 +8,11 @@ from typing import ClassVar, NamedTuple
 from hpcckpt.engines.engine import Engine, Moved, PendingSave, Spec
 from hpcckpt.storage import durable
 from hpcckpt.storage.boxes import overlap, within
+from hpcckpt.storage.byte_ranges import FileRanges, whole_files
 from hpcckpt.storage.memory import Array
 from hpcckpt.storage.stages import Stage
 from hpcckpt.workload.layout import Piece
-from hpcckpt.workload.state import Place, State, places
+from hpcckpt.workload.state import Place, State, allocate, places
 
 
 class Entry(NamedTuple):
@@ -26,10 +27,10 @@ class FilePerRank(Engine[Spec, State]):
 
     @abc.abstractmethod
     def write_file(self, path: Path, contents: dict[Entry, Array]) -> Moved:
-        """Writes and fsyncs it."""
+        """Writes this rank's file, and fsyncs it."""
 
     def write_draft(self, draft: Path, contents: dict[Entry, Array]) -> Moved:
-        """Makes the folder, and fills it. Every rank calls it, with contents or without."""
+        """Makes the folder, and fills it. Every rank calls it, even one with no contents."""
         self.ranks.run_on_root(draft.mkdir)
         if not contents:
             return Moved(0)
@@ -82,8 +83,14 @@ class FilePerRank(Engine[Spec, State]):
             durable.fsync(path.parent)
         return PendingSave.finished(moved)
 
-    def files_to_read(self, path: Path) -> list[Path]:
-        return [self.file(path, rank) for rank in self.entries_to_read]
+    def prepare_restore(self) -> State:
+        return allocate(self.reading, self.ranks.rank)  # Its pages are first touched in the clock.
+
+    def ranges_to_read(self, path: Path) -> FileRanges:
+        return whole_files(self.file(path, rank) for rank in self.entries_to_read)
+
+    def ranges_written(self, path: Path) -> FileRanges:
+        return whole_files([self.file(path, self.ranks.rank)] if self._own_entries else [])
 
     @functools.cached_property
     def _own_entries(self) -> dict[Entry, Place]:

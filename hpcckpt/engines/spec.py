@@ -7,14 +7,14 @@ import msgspec
 from hpcckpt.workload.layout import Layout
 
 Options = dict[str, bool | int]
-# Of a rate.
+# What can limit a rate.
 Limit = Literal["stall", "slow-target", "slow-node", "metadata", "client-cpu", "storage", "unclear"]
 
 
 class Package(NamedTuple):
     module: str  # As it is imported.
     distribution: str  # As it is installed.
-    extra: str = ""  # The one of hpcckpt that brings it, if it is optional.
+    extra: str = ""  # The extra of hpcckpt that installs it, if it is optional.
 
 
 class IorRun(NamedTuple):
@@ -66,7 +66,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         return []
 
     def sweep_on_gpus(self, written: Layout) -> list[Options]:
-        """Those that it adds under --platform gpu."""
+        """The further changes that `tune` tries under --platform gpu."""
         return []
 
     @property
@@ -76,7 +76,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def most_pinned_bytes(self) -> float:
-        """That a rank's save from GPUs copies to pinned host memory at once."""
+        """The most that a rank's save from GPUs holds in pinned host memory at once."""
         return 0
 
     @property
@@ -114,7 +114,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def saves_by_computing(self) -> bool:
-        """Whether a save computes on the global arrays, for which CPUs need them too."""
+        """Whether a save computes on the global arrays, which on CPUs needs collectives too."""
         return False
 
     def cures_for(self, limit: Limit) -> list[dict[str, object]]:
@@ -122,7 +122,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
         return []
 
     def cures_for_idle_writers(self) -> list[dict[str, object]]:
-        """The same, where only the ranks of the first replica write."""
+        """Changes of settings to try where only the ranks of the first replica write."""
         return []
 
     def as_ior(self, written: Layout, cpus_per_rank: int, stripe_unit: int) -> IorRun | None:

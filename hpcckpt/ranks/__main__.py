@@ -10,7 +10,7 @@ from hpcckpt.ranks.watchdog import Watchdog
 from hpcckpt.records.launch import Launch
 from hpcckpt.records.rundir import RunDir
 
-# Else MPI listens on every network that the machine has, though all its ranks are here.
+# Without these, MPI listens on all of the machine's networks even if every rank is local.
 _ONE_MACHINE_ONLY = {
     "UCX_TLS": "self,sm",
     "FI_TCP_IFACE": "lo",

@@ -1,4 +1,4 @@
-"""Evicts the files that this node is about to read, and observes its caches around the read.
+"""Evicts the files that this node is about to read, and probes its page cache for them.
 
 Opening a file pays for its lookup, its locks and its layout, which a restarted job has yet to pay
 for. So the probes come after the restore wherever they can prove as much there.
@@ -9,22 +9,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcckpt.ranks.placement import PriorAccess
-from hpcckpt.ranks.read_size import ReadSize
 from hpcckpt.ranks.world import World
-from hpcckpt.records.samples import CacheEvidence, Eviction, Network, sum_if_known
+from hpcckpt.records.samples import Eviction, sum_if_known
 from hpcckpt.storage import page_cache
 from hpcckpt.storage.byte_ranges import FileRanges, Ranges, bytes_within, union
-from hpcckpt.storage.filesystems.base import FileSystem, Traffic
-from hpcckpt.storage.filesystems.striping import uncounted_bytes
+from hpcckpt.storage.filesystems.base import FileSystem
 
 _ATTEMPTS = 3
-_QUIET = 2**20  # Other programs that read more than this between two laps would blur the count.
 
 
 class Probe(NamedTuple):
-    """The bytes that a node reads."""
+    """How much of what a node reads was found in its page cache."""
 
-    share: FileRanges  # The files that this rank probes, so the work does not grow with the job.
+    share: FileRanges  # The files that this rank has probed. The node's ranks share them out.
     probed_bytes: int
     resident_bytes: int | None
     eviction: Eviction
@@ -32,13 +29,10 @@ class Probe(NamedTuple):
 
 
 class _WorkingProbes(NamedTuple):
+    """Which of the two probes have told a cached file from an evicted one on this node."""
+
     pages: bool
     fetches: bool
-
-
-def counts_own_read(traffic: Traffic | None) -> bool:
-    """Whether the node's counters promise to tell what the next restore fetches."""
-    return traffic is not None and traffic.is_exact and traffic.read_bytes <= _QUIET
 
 
 def can_probe_afterwards(
@@ -48,6 +42,7 @@ def can_probe_afterwards(
     is_counted: bool,
     sees_pages: bool,
 ) -> bool:
+    """Whether the read can be proved cold without opening its files before the clock starts."""
     if prior.wrote or prior.read_before or not filesystem.remote:
         return False
     if is_direct and filesystem.direct_bypasses_cache:
@@ -58,13 +53,13 @@ def can_probe_afterwards(
 
 
 class NodeCache:
-    """One node's cache. Its ranks make the same calls together."""
+    """One node's page cache. All of the node's ranks must make each call."""
 
     def __init__(
         self, world: World, filesystem: FileSystem, eviction: Eviction, control: Path
     ) -> None:
         """`control` is a small file on the same mount, on which the probes are tried."""
-        self._world, self._eviction, self.filesystem = world, eviction, filesystem
+        self._world, self._eviction, self._filesystem = world, eviction, filesystem
         self._has_dropped = False
         tried = _try_probes(control) if world.is_node_leader else None
         world.barrier()
@@ -77,12 +72,12 @@ class NodeCache:
         is_direct: bool,
         is_counted: bool,
     ) -> Probe | None:
-        """Evicts and probes. None where that can wait until after the restore."""
-        facts = (self.filesystem, prior, is_direct, is_counted, self._working.pages)
+        """Evicts and probes. Returns None where the probe can wait until after the restore."""
+        facts = (self._filesystem, prior, is_direct, is_counted, self._working.pages)
         if can_probe_afterwards(*facts):
             self._has_dropped = self._drop_all() is Eviction.DROP_CACHES  # It opens no file.
             return None
-        share, own_cache = self._share_out(list_files()), self.filesystem.own_cache
+        share, own_cache = self._share_out(list_files()), self._filesystem.own_cache
         before = self._probe(share, Eviction.NONE).resident_bytes if own_cache else None
         eviction = self._drop_all()
         probe = self._probe(share, eviction)._replace(resident_before_eviction=before)
@@ -90,14 +85,14 @@ class NodeCache:
             self._drop_all()
         return probe
 
-    def probe(self, own_files: FileRanges) -> Probe:
-        """After a restore for which `before_restore` gave None."""
+    def after_restore(self, own_files: FileRanges) -> Probe:
+        """Probes, if `before_restore` has returned None."""
         probe = self._probe(self._share_out(own_files), Eviction.NONE)
         return probe._replace(eviction=Eviction.DROP_CACHES) if self._has_dropped else probe
 
     def fetched_so_far(self) -> int | None:
-        """By this rank. Nothing is fetched through the block layer from a remote file system."""
-        is_counted = self._working.fetches and not self.filesystem.remote
+        """What this rank has fetched from a local disk. None on a remote file system."""
+        is_counted = self._working.fetches and not self._filesystem.remote
         return page_cache.process_fetched_bytes() if is_counted else None
 
     def fetched_since(self, before: int | None) -> int | None:
@@ -106,59 +101,14 @@ class NodeCache:
         own = None if before is None or after is None else after - before
         return sum_if_known(self._world.node_comm.allgather(own))
 
-    def evidence(
-        self,
-        probe: Probe,
-        probed_first: bool,
-        prior: PriorAccess,
-        needed: ReadSize,
-        fetched: int | None,
-        traffic: Traffic | None,
-    ) -> CacheEvidence:
-        """After the restore, since opening a file may itself copy it to the node's disk."""
-        own = [self.filesystem.is_on_node_disk(path) for path in probe.share]
-        held = set().union(*self._world.node_comm.allgather(set(own)))
-        network = self._network(probe.share, traffic)
-        return CacheEvidence(
-            probed_bytes=probe.probed_bytes,
-            resident_bytes=probe.resident_bytes if probed_first else None,
-            needed_bytes=needed.bytes,
-            fetched_bytes=network.bytes if network and network.is_exact else fetched,
-            eviction=probe.eviction,
-            wrote=prior.wrote,
-            read_before=prior.read_before,
-            resident_before_eviction=probe.resident_before_eviction,
-            least_bytes=needed.least_bytes,
-            probed_first=probed_first,
-            resident_after=None if probed_first else probe.resident_bytes,
-            took_part=prior.took_part,
-            dropped_lookups=probe.eviction is Eviction.DROP_CACHES,
-            on_node_disk=True if True in held else None if None in held else False,
-            network=network,
-            read_nearby=prior.read_nearby,
-        )
-
-    def _network(self, share: FileRanges, traffic: Traffic | None) -> Network | None:
-        if traffic is None:
-            return None
-        own = sum_if_known(self._uncounted(path, share[path], traffic) for path in share)
-        uncounted = sum_if_known(self._world.node_comm.allgather(own))
-        if uncounted is None:
-            return None
-        return Network(traffic.fetched_bytes, traffic.is_exact, traffic.read_bytes, uncounted)
-
-    def _uncounted(self, path: Path, ranges: Ranges, traffic: Traffic) -> int | None:
-        if not self.filesystem.stripes:
-            return 0
-        stored = self.filesystem.stored_file(path, ranges)
-        if not stored:  # A copy on the node's disk makes the layout one of its own kind.
-            return 0 if self.filesystem.is_on_node_disk(path) else None
-        if traffic.is_exact and stored.bytes_by_target.keys() - traffic.targets:
-            return None
-        return uncounted_bytes(stored.layout, path.stat().st_size, ranges)
+    def is_on_node_disk(self, probe: Probe) -> bool | None:
+        """Whether the client keeps any of the files on a disk of its own. None if unknown."""
+        own = {self._filesystem.is_on_node_disk(path) for path in probe.share}
+        answers = set().union(*self._world.node_comm.allgather(own))
+        return True if True in answers else None if None in answers else False
 
     def _drop_all(self) -> Eviction:
-        """If that was asked for. Returns the kind of eviction that this node can do."""
+        """Drops the node's caches, if that was asked for. Returns the eviction that applies."""
         if self._eviction is not Eviction.DROP_CACHES:
             return self._eviction
         dropped = self._world.node_comm.bcast(self._world.is_node_leader and page_cache.drop_all())
@@ -169,7 +119,7 @@ class NodeCache:
         return dict(list(union(node.allgather(own_files)).items())[node.rank :: node.size])
 
     def _probe(self, share: FileRanges, eviction: Eviction) -> Probe:
-        """Of the whole node, each of whose ranks gives its share of the files."""
+        """Each rank evicts and probes its share of the files. Returns the node's totals."""
         own = [_probe_file(path, ranges, eviction) for path, ranges in share.items()]
         files = [each for part in self._world.node_comm.allgather(own) for each in part]
         resident = sum_if_known(resident for _, resident in files) if self._working.pages else None
@@ -177,7 +127,7 @@ class NodeCache:
 
 
 def _try_probes(control: Path) -> _WorkingProbes:
-    """Sandboxes answer with constants, so a probe counts once it has told cached from not."""
+    """Sandboxes answer with constants, so each probe must first tell cached from evicted."""
     pages = fetches = False
     for _ in range(_ATTEMPTS):
         page_cache.evict(control)
@@ -194,7 +144,7 @@ def _try_probes(control: Path) -> _WorkingProbes:
 
 
 def _probe_file(path: Path, ranges: Ranges, eviction: Eviction) -> tuple[int, int | None]:
-    """The bytes in those ranges, and how many of them are resident.
+    """Returns the bytes in those ranges, and how many of them are resident.
 
     The whole file is evicted, since the kernel keeps a large page that reaches out of a range.
     """

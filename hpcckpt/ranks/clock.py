@@ -16,13 +16,13 @@ class Timing(NamedTuple):
     blocking_seconds: float  # Until training could have gone on.
     cpu_seconds: float
     stages: dict[Stage, float]  # They sum to `seconds`.
-    start: float = 0  # By `perf_counter`.
-    cores: float = 0  # That the rank may use.
-    busy_share: float | None = None  # Of their time, used by any program.
+    start: float  # By `perf_counter`.
+    cores: float = 0  # How many the rank may use.
+    busy_share: float | None = None  # The share of those cores' time that any program used.
 
     @property
     def own_seconds(self) -> float:
-        """Until the rank's own data had moved, which is where a slow node shows."""
+        """The time until the rank's own data had moved. A slow node shows here."""
         return self.seconds - self.stages.get(Stage.WAIT, 0) - self.stages.get(Stage.COMMIT, 0)
 
 
@@ -39,14 +39,14 @@ class Clock:
         self._began = {stage: time.perf_counter()}
 
     def begin_stage(self, stage: Stage) -> None:
-        """A stage that comes before the current one is passed over: two threads may report."""
+        """Ignores a stage that comes before the current one, since two threads may report."""
         with self._lock:
             current = next(reversed(self._began))
             if _ORDER.index(stage) > _ORDER.index(current):
                 self._began[stage] = time.perf_counter()
 
     def unblock(self) -> None:
-        """A background save has given control back."""
+        """Notes that a background save has returned control to the caller."""
         self._unblocked_at = time.perf_counter()
 
     def stop(self) -> Timing:

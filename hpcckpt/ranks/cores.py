@@ -13,7 +13,7 @@ from hpcckpt.ranks.world import World
 
 
 class CoreTimes(NamedTuple):
-    """Seconds of this rank's cores since the boot, whichever program used them."""
+    """The seconds that this rank's cores have spent since the boot, on any program."""
 
     idle: float
     total: float
@@ -29,7 +29,7 @@ class Cores:
         self._own = psutil.Process().cpu_affinity()
         of_node = set().union(*world.node_comm.allgather(set(self._own)))
         # Ranks may share cores, so each counts its even part of the node's.
-        self.count = min(len(of_node), _containers_quota()) / world.local_size
+        self.count = min(len(of_node), _cgroup_quota()) / world.local_size
 
     def times(self) -> CoreTimes:
         of_cores = psutil.cpu_times(percpu=True)
@@ -37,7 +37,7 @@ class Cores:
         return CoreTimes(sum(each.idle + each.iowait for each in own), sum(map(sum, own)))
 
 
-def _containers_quota() -> float:
+def _cgroup_quota() -> float:
     with contextlib.suppress(OSError, ValueError):  # It says "max" where there is none.
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return int(quota) / int(period)

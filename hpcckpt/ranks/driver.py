@@ -34,8 +34,8 @@ from hpcckpt.storage.stages import Stage
 from hpcckpt.workload import state, values
 from hpcckpt.workload.layout import Layout
 
-_ENGINE_PATIENCE = 30  # So that the watchdog, whose message says more, gives up first.
-_STEP_PATIENCE = 3  # Times as long as training steps should take.
+_ENGINE_GRACE = 30  # Added to an engine's timeout, so that the watchdog's better message wins.
+_STEP_SLACK = 3  # Training steps may take this many times as long as they should.
 _CHECKPOINTS_TRACED = 10
 
 
@@ -47,7 +47,7 @@ class _Saved(NamedTuple):
 @dataclass
 class Driver:
     plan: Plan
-    layout: Layout  # Of this launch.
+    layout: Layout  # How this launch's ranks hold the state.
     world: World
     watchdog: Watchdog
     series: str
@@ -69,7 +69,7 @@ class Driver:
             written=written,
             reading=reading,
             begin_stage=self.clock.begin_stage,
-            timeout_seconds=math.ceil(self.plan.settings.timeout) + _ENGINE_PATIENCE,
+            timeout_seconds=math.ceil(self.plan.settings.timeout) + _ENGINE_GRACE,
             insist_on_direct=self.plan.settings.o_direct,
         )
         source = self.plan.source
@@ -97,13 +97,13 @@ class Driver:
             self._doing("saving", checkpoint)
             start_time = self._start_clock(Stage.COPY)
             timing, moved = self._finish(self._begin(checkpoint, held))
-        self.world.barrier()  # No rank's next task takes CPU or disk from a slower one.
+        self.world.barrier()  # So that no rank's next task takes CPU or disk from a slower rank.
         self._doing("counting the files of", checkpoint, leeway=self.observer.tool_timeout)
-        figures = self.observer.after_save(engine, self.path(checkpoint), timing, moved)
+        stats = self.observer.after_save(engine, self.path(checkpoint), timing, moved)
         files, name_patterns = list_in_parallel(self.world, self.path(checkpoint))
         if self.world.rank == 0:
             CheckpointFolder(self.plan).list_files(self.path(checkpoint), name_patterns)
-        self._record("save", checkpoint, start_time, figures, training=training, files=files)
+        self._record("save", checkpoint, start_time, stats, training=training, files=files)
 
     def _begin(self, checkpoint: Checkpoint, held: object) -> PendingSave:
         pending = self.engines[checkpoint.variant].begin_save(self.path(checkpoint), held)
@@ -120,7 +120,7 @@ class Driver:
         if not (work and settings.train_step):
             return None
         if work not in self._loops:
-            limit = settings.timeout + _STEP_PATIENCE * CALIBRATION_STEPS * settings.train_step
+            limit = settings.timeout + _STEP_SLACK * CALIBRATION_STEPS * settings.train_step
             self.watchdog.begin_task("calibrating the training step", limit)
             self._loops[work] = TrainingLoop(self.world, work, settings.train_step)
         return self._loops[work]
@@ -128,11 +128,11 @@ class Driver:
     def _save_while_training(
         self, checkpoint: Checkpoint, held: object, loop: TrainingLoop
     ) -> tuple[datetime, _Saved, TrainingSteps]:
-        leeway = _STEP_PATIENCE * baseline_seconds(self.plan)
+        leeway = _STEP_SLACK * baseline_seconds(self.plan)
         self._doing("training before", checkpoint, leeway=leeway)
         before = loop.undisturbed()
 
-        self._doing("saving", checkpoint, leeway=_STEP_PATIENCE * self.plan.settings.train_step)
+        self._doing("saving", checkpoint, leeway=_STEP_SLACK * self.plan.settings.train_step)
         start_time, start = self._start_clock(Stage.COPY), no_steps_yet()
         pending = self._begin(checkpoint, held)
         waiter = ThreadPoolExecutor(1, thread_name_prefix="hpcckpt-wait")
@@ -143,7 +143,7 @@ class Driver:
         # `result` raises a failed save's error at once; the other ranks might never be done.
         through = loop.until(lambda: finishing.done() and bool(finishing.result()), since=start)
 
-        leeway += _STEP_PATIENCE * LONGEST_BASELINE_SECONDS
+        leeway += _STEP_SLACK * LONGEST_BASELINE_SECONDS
         self._doing("training after", checkpoint, leeway=leeway)
         after = loop.undisturbed(loop.baseline_steps_after(through))
         timing, moved = finishing.result()
@@ -165,19 +165,19 @@ class Driver:
         timing = self._stop_clock()
         self.world.barrier()
         self._doing("probing", checkpoint, reads=True, leeway=self.observer.tool_timeout)
-        figures = self.observer.after_restore(engine, before, timing, restored.moved)
+        stats = self.observer.after_restore(engine, before, timing, restored.moved)
 
         self._doing("verifying", checkpoint)
         if self.plan.reads_foreign_checkpoint:
             absent = self.world.comm.reduce(engine.absent_chunks(), MPI.BOR) or ()
-            self._record("restore", checkpoint, start_time, figures, absent_chunks=len(absent))
+            self._record("restore", checkpoint, start_time, stats, absent_chunks=len(absent))
             return
         rank, seed = self.world.rank, self._seed(checkpoint)
         wrong = state.wrong_leaves(restored.shards, engine.written, engine.reading, rank, seed)
         self.world.barrier()
         first_wrong_rank = self.world.comm.allreduce(rank if wrong else self.world.size, MPI.MIN)
         verified = first_wrong_rank == self.world.size
-        self._record("restore", checkpoint, start_time, figures, verified=verified)
+        self._record("restore", checkpoint, start_time, stats, verified=verified)
         if rank == first_wrong_rank:
             raise Failure(
                 f"{path} was restored with wrong bytes in {text.some(wrong)}, on rank {rank} "
@@ -231,8 +231,8 @@ class Driver:
 
 
 def release_memory() -> None:
-    """Without this a rank would hold several states, and outgrow what was planned for it."""
+    """Frees the last step's state. A rank that held several would exceed its planned memory."""
     gc.collect()  # Engines leave arrays in reference cycles.
-    # glibc keeps what each thread has freed for that thread; after stock Orbax, a whole state.
+    # glibc keeps freed memory in each thread's arena: after stock Orbax, as much as a whole state.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

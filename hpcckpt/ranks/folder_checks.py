@@ -1,22 +1,23 @@
-"""Rank 0's look at the checkpoint folder before any timing.
+"""Checks and prepares the checkpoint folder before any timing.
 
 Each write launch that starts afresh begins a series of checkpoints under its own name, so no
 file name is ever used twice and no node can hold a stale copy.
 """
 
-import contextlib
 import os
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcckpt.errors import Failure
-from hpcckpt.plan.plan import Plan
+from hpcckpt.errors import Failure, InputError
+from hpcckpt.plan.plan import Phase, Plan
 from hpcckpt.plan.refusals import lock_problem
 from hpcckpt.plan.space import shortage
-from hpcckpt.records.checkpoint_folder import CheckpointFolder, SourceFolder
+from hpcckpt.ranks.parallel_files import remove_in_parallel
+from hpcckpt.ranks.watchdog import Watchdog
+from hpcckpt.ranks.world import World
+from hpcckpt.records.checkpoint_folder import CheckpointFolder, SourceFolder, folder_to_read
 from hpcckpt.records.launch import Launch
-from hpcckpt.records.metadata import Metadata
 from hpcckpt.records.run_records import RunRecords, Series
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.storage.filesystems.kinds import kind_of
@@ -26,20 +27,83 @@ from hpcckpt.storage.filesystems.room import free_room
 # A network file system may show another node's changes late: NFS by up to a minute.
 LONGEST_LAG = 60.0
 _USUAL_LAG = 5.0
+NEW_FOLDER_LAG = 10.0  # Until the other nodes see a folder that rank 0 has made.
 
 
 class OpenedSeries(NamedTuple):
     """The series that a launch will write or read."""
 
     series: Series
-    fsynced: bool = False  # Of the saves so far.
+    fsynced: bool = False  # Every save so far was.
     striping: str = ""
     superseded: frozenset[str] = frozenset()  # Earlier series, which the write removes.
 
 
-def open_for_writing(records: RunRecords, launch: Launch, folder: CheckpointFolder) -> OpenedSeries:
+def open_series(
+    world: World, phase: Phase, records: RunRecords, launch: Launch
+) -> tuple[OpenedSeries, Mount]:
+    """Rank 0 opens the series, with its `records`. Each node then checks that it sees the same."""
     plan = records.run.plan
-    mount = check_filesystem(plan, folder)
+    folder = folder_to_read(plan)
+    mount = world.run_on_root(lambda: _checked_mount(plan, folder))
+
+    def open_on_root() -> OpenedSeries:
+        if isinstance(folder, SourceFolder):
+            return _open_source(records, folder)
+        if phase == "write":
+            return _open_for_writing(records, launch, folder, mount)
+        return _open_for_reading(records, folder)
+
+    opened = world.run_on_root(open_on_root)
+    if world.is_node_leader:
+        _check_shared(plan, folder, mount, world.node.host)
+    world.barrier()
+    return opened, mount
+
+
+def prepare_for_writing(plan: Plan, world: World, watchdog: Watchdog, opened: OpenedSeries) -> None:
+    """Makes the series' folders, and deletes the checkpoints that the write supersedes or redoes.
+
+    Since it deletes, it must come after every refusal, and after the series is on record.
+    """
+    folder, name, kept = CheckpointFolder(plan), opened.series.name, opened.series.kept(plan)
+    task = f"preparing {folder.path}"
+    watchdog.begin_task(task, plan.slow_task_timeout)
+    if world.rank == 0 and (lost := folder.missing(name, kept)):
+        watchdog.begin_task(task, plan.slow_task_timeout, reading=lost[0])
+        path = folder.checkpoint(name, lost[0])
+        raise Failure(f"{path} was committed, and is gone. Check the storage.")
+
+    def leftovers() -> list[Path]:
+        for variant in range(len(plan.variants)):
+            folder.variant(name, variant).mkdir(parents=True, exist_ok=True)
+        found = [path for each in (*opened.superseded, name) for path in folder.on_disk(each)]
+        # A checkpoint that was cut short, or that has no timing on record, is written again.
+        complete = {folder.checkpoint(name, checkpoint) for checkpoint in kept}
+        return [path for path in found if path not in complete]
+
+    remove_in_parallel(world, folder, leftovers)
+    if world.rank == 0:
+        for superseded in opened.superseded:
+            folder.remove_empty_folders(superseded)
+
+
+def wait_for_the_write(run: RunDir) -> None:
+    """Gives the write's last record a bounded time to become visible on this node."""
+    started = time.monotonic()
+    while True:
+        records = RunRecords.of(run)
+        may_be_ending = records.damaged or any(r.record.phase == "write" for r in records.running)
+        limit = LONGEST_LAG if may_be_ending else _USUAL_LAG
+        if records.complete("write") or time.monotonic() - started > limit:
+            return
+        time.sleep(0.5)
+
+
+def _open_for_writing(
+    records: RunRecords, launch: Launch, folder: CheckpointFolder, mount: Mount
+) -> OpenedSeries:
+    plan = records.run.plan
     folder.claim()
     if problem := lock_problem(plan, folder.path):
         raise Failure(problem)
@@ -58,57 +122,14 @@ def open_for_writing(records: RunRecords, launch: Launch, folder: CheckpointFold
     )
 
 
-def leftovers(plan: Plan, folder: CheckpointFolder, opened: OpenedSeries) -> list[Path]:
-    """Makes the series' folders, and lists what must go before the first save."""
-    series = opened.series
-    for variant in range(len(plan.variants)):
-        folder.variant(series.name, variant).mkdir(parents=True, exist_ok=True)
-    found = [path for name in (*opened.superseded, series.name) for path in folder.on_disk(name)]
-    # A checkpoint that was cut short, or that has no timing on record, is written again.
-    kept = {folder.checkpoint(series.name, checkpoint) for checkpoint in series.kept(plan)}
-    return [path for path in found if path not in kept]
-
-
-def wait_for_the_write(run: RunDir) -> None:
-    """Gives the write's last record a bounded time to become visible on this node."""
-    started = time.monotonic()
-    while True:
-        records = RunRecords.of(run)
-        may_be_ending = records.damaged or any(r.record.phase == "write" for r in records.running)
-        patience = LONGEST_LAG if may_be_ending else _USUAL_LAG
-        if records.complete("write") or time.monotonic() - started > patience:
-            return
-        time.sleep(0.5)
-
-
-def open_source(records: RunRecords, folder: SourceFolder) -> OpenedSeries:
-    plan, series = records.run.plan, records.series
-    assert plan.source and series
-    check_filesystem(plan, folder)
-    if problem := folder.read_problem(series.name, plan.kept_of(series.last)):
-        raise Failure(f"{problem}, so there is nothing to read.")
-    return OpenedSeries(series, striping=plan.source.striping)
-
-
-def launches_of_source(plan: Plan) -> list[Metadata]:
-    """Those that handled the checkpoints of the run that is restored, as far as they are known."""
-    with contextlib.suppress(Failure, OSError):
-        if plan.source and plan.source.run_dir:
-            return [
-                each.record for each in RunRecords.of(RunDir.open(plan.source.run_dir)).in_series
-            ]
-    return []
-
-
-def open_for_reading(records: RunRecords, folder: CheckpointFolder) -> OpenedSeries:
+def _open_for_reading(records: RunRecords, folder: CheckpointFolder) -> OpenedSeries:
     write, series = records.write, records.series
     if write is None and records.foreign:
         other_run = records.foreign[-1].record.run_id
         raise Failure(f"the write record belongs to run {other_run}, not to this one.")
-    if not (series and records.complete("write")):
+    if not (write and series and records.complete("write")):
         state = f"has status {write.record.status!r}" if write else "has left no readable record"
         raise Failure(f"the write job did not finish (it {state}), so there is nothing to read.")
-    check_filesystem(records.run.plan, folder)
     deadline = time.monotonic() + _USUAL_LAG
     numbers = records.run.plan.kept_of(series.last)
     while problem := folder.read_problem(series.name, numbers):
@@ -118,10 +139,18 @@ def open_for_reading(records: RunRecords, folder: CheckpointFolder) -> OpenedSer
                 "folder shared between nodes? Run write.sh again."
             )
         time.sleep(0.5)
-    return OpenedSeries(series, records.was_fsynced, write.record.striping if write else "")
+    return OpenedSeries(series, records.was_fsynced, write.record.striping)
 
 
-def check_filesystem(plan: Plan, folder: CheckpointFolder | SourceFolder) -> Mount:
+def _open_source(records: RunRecords, folder: SourceFolder) -> OpenedSeries:
+    plan, series = records.run.plan, records.series
+    assert plan.source and series
+    if problem := folder.read_problem(series.name, plan.kept_of(series.last)):
+        raise Failure(f"{problem}, so there is nothing to read.")
+    return OpenedSeries(series, striping=plan.source.striping)
+
+
+def _checked_mount(plan: Plan, folder: CheckpointFolder | SourceFolder) -> Mount:
     mount, expected = mount_of(folder.path), plan.settings.expect_filesystem
     if expected and not mount.is_a(expected):
         raise Failure(
@@ -129,6 +158,21 @@ def check_filesystem(plan: Plan, folder: CheckpointFolder | SourceFolder) -> Mou
             "so the run would measure the wrong storage. Did a mount fail?"
         )
     return mount
+
+
+def _check_shared(
+    plan: Plan, folder: CheckpointFolder | SourceFolder, first: Mount, host: str
+) -> None:
+    """Checks that this node sees rank 0's folder, and on the same kind of file system."""
+    own, deadline = _checked_mount(plan, folder), time.monotonic() + NEW_FOLDER_LAG
+    while own.type != first.type or not folder.is_ours():
+        if own.type != first.type or time.monotonic() > deadline:
+            raise InputError(
+                f"{host} does not see the same {folder.path} as the first node (it is on "
+                f"{own.type} here, {first.type} there). Start a new run, with a "
+                "--checkpoint-folder that all nodes share."
+            )
+        time.sleep(0.25)
 
 
 def _resumable(records: RunRecords, folder: CheckpointFolder) -> Series | None:
@@ -140,12 +184,14 @@ def _resumable(records: RunRecords, folder: CheckpointFolder) -> Series | None:
 
 
 def _check_room(plan: Plan, folder: CheckpointFolder, superseded: set[str]) -> None:
+    """The superseded series count as free, since they will be deleted before the first save."""
     room = free_room(folder.path)
-    if shortage(plan, [room], folder.path.parent):  # Only then is it worth walking through these.
-        going = [path for name in superseded for path in (folder.path / name).rglob("*")]
-        if room.bytes is not None:
-            room = room._replace(bytes=room.bytes + sum(path.lstat().st_size for path in going))
-        if room.files is not None:
-            room = room._replace(files=room.files + len(going))
+    if not shortage(plan, [room], folder.path.parent):  # That spares a walk through them.
+        return
+    going = [path for name in superseded for path in (folder.path / name).rglob("*")]
+    if room.bytes is not None:
+        room = room._replace(bytes=room.bytes + sum(path.lstat().st_size for path in going))
+    if room.files is not None:
+        room = room._replace(files=room.files + len(going))
     if problem := shortage(plan, [room], folder.path.parent):
         raise Failure(problem)

@@ -20,7 +20,7 @@ _WARM_UP = 0  # The number of the checkpoint that is not timed.
 
 
 def write(driver: Driver, series: Series) -> None:
-    """Does the steps that the series still lacks."""
+    """Does the saves, and the restores in the loop, that the series still lacks."""
     plan, settings = driver.plan, driver.plan.settings
     _warm_up(driver)
     has_saved = False
@@ -43,7 +43,7 @@ def write(driver: Driver, series: Series) -> None:
 
 
 def _rounds(driver: Driver, series: Series) -> Iterator[int]:
-    """The checkpoints' numbers. Rank 0's clock ends a time budget, and only between two rounds."""
+    """Yields the checkpoints' numbers. A time budget ends between rounds, by rank 0's clock."""
     settings, begun = driver.plan.settings, max(1, series.last)
     deadline = time.monotonic() + settings.time_budget - series.seconds
     for number in itertools.islice(itertools.count(1), settings.checkpoints or None):
@@ -138,7 +138,7 @@ def _rehearse_restores(driver: Driver) -> None:
 
 @contextlib.contextmanager
 def _rehearsal(driver: Driver, kind: Kind, variant: int) -> Iterator[None]:
-    """Records the slowest rank's seconds, apart from the steps."""
+    """Times a rehearsal, and records the slowest rank's seconds apart from the steps."""
     driver.world.spinning_barrier()
     start = time.perf_counter()
     yield

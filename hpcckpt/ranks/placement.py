@@ -1,5 +1,6 @@
 """Gives each reading node shards that it has not handled before, as IOR's -C does."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -9,19 +10,22 @@ import msgspec
 import numpy as np
 from mpi4py import MPI
 
+from hpcckpt.errors import Failure
 from hpcckpt.plan.plan import Phase, Plan
 from hpcckpt.ranks.world import World
 from hpcckpt.records.checkpoint_folder import folder_to_read
 from hpcckpt.records.metadata import Client, Metadata, Node
+from hpcckpt.records.run_records import RunRecords
+from hpcckpt.records.rundir import RunDir
 from hpcckpt.workload.layout import Layout, source_ranks
 
 
 class PriorAccess(NamedTuple):
-    """What this node did before with the data that it is about to read."""
+    """What a node has done before with the data that it is about to read."""
 
     wrote: bool
     read_before: bool
-    took_part: bool = True  # In an earlier launch on these checkpoints, whatever its shards were.
+    took_part: bool = True  # It was in an earlier launch on these checkpoints, with any shards.
     read_nearby: bool = False  # It has read some part of a shared file, and may have read ahead.
 
 
@@ -40,32 +44,36 @@ class _Choices(NamedTuple):
 
 
 def clients(plan: Plan, world: World) -> list[Client]:
-    """On rank 0, every node with its mount of the checkpoint folder; elsewhere, nothing."""
+    """Every node, with its mount of the checkpoint folder. Only rank 0 gets the list."""
     device = folder_to_read(plan).path.stat().st_dev if world.is_node_leader else None
     return world.gather_by_node(Client(world.node, device), lambda of_ranks: of_ranks[0])
 
 
-def place(
-    plan: Plan, phase: Phase, world: World, earlier: Sequence[Metadata]
-) -> tuple[World, PriorAccess]:
-    """Numbers each node's ranks in a row, however the launcher dealt them out.
+def place_readers(world: World, records: RunRecords) -> tuple[World, PriorAccess]:
+    """Renumbers the ranks by the rotation of the nodes that leaves the fewest with known shards.
 
-    `earlier`, the launches that have handled these checkpoints, is rank 0's.
+    Only rank 0's `records` are used.
     """
+    plan = records.run.plan
     nodes = clients(plan, world)
-    if phase == "write" or plan.reads_foreign_checkpoint:
-        first_ranks = world.run_on_root(lambda: _first_ranks(nodes))
-        has_read = world.run_on_root(
-            lambda: [any(roles) for roles in _earlier_roles(nodes, earlier)]
-        )
-        prior = PriorAccess(phase == "write", phase == "read" and has_read[world.node_index])
-        return world.renumbered(first_ranks[world.node_index]), prior
-    own = world.run_on_root(lambda: _choices(nodes, earlier))[world.node_index]
+    choices = world.run_on_root(lambda: _choices(nodes, _earlier_launches(records)))
+    own = choices[world.node_index]
+    if plan.reads_foreign_checkpoint:  # Its writers are unknown, so a rotation gains nothing.
+        return world.renumbered(world.node_index), PriorAccess(False, bool(own.roles))
     under_rotation = [_prior_access(plan, world, own.roles, first) for first in own.first_ranks]
-    familiar_ranks = np.array([each.wrote or each.read_before for each in under_rotation], np.int64)
-    world.comm.Allreduce(MPI.IN_PLACE, familiar_ranks)
-    best = int(familiar_ranks.argmin())
+    warm_ranks = np.array([each.wrote or each.read_before for each in under_rotation], np.int64)
+    world.comm.Allreduce(MPI.IN_PLACE, warm_ranks)
+    best = int(warm_ranks.argmin())
     return world.renumbered(own.first_ranks[best]), under_rotation[best]
+
+
+def _earlier_launches(records: RunRecords) -> list[Metadata]:
+    """The launches that have handled these checkpoints, in this run or in the one it restores."""
+    source, launches = records.run.plan.source, list(records.in_series)
+    if source and source.run_dir:
+        with contextlib.suppress(Failure, OSError):
+            launches = [*RunRecords.of(RunDir.open(source.run_dir)).in_series, *launches]
+    return [each.record for each in launches]
 
 
 def _first_ranks(nodes: Sequence[Client]) -> list[int]:
@@ -73,7 +81,7 @@ def _first_ranks(nodes: Sequence[Client]) -> list[int]:
 
 
 def _earlier_roles(nodes: list[Client], earlier: Sequence[Metadata]) -> Iterator[list[_Role]]:
-    """For each node its own roles, and then those of other containers that used its mount."""
+    """Yields each node's own roles, followed by those of other containers that used its mount."""
     by_host: dict[str, list[tuple[Node, _Role]]] = {}
     by_mount: dict[tuple[str, int] | None, list[_Role]] = {}
     survives_a_reboot = any(record.filesystem.caches_on_disk for record in earlier)
@@ -107,16 +115,16 @@ def _choices(nodes: list[Client], earlier: Sequence[Metadata]) -> list[_Choices]
 
 
 def _without_scalars(layout: Layout) -> Layout:
-    """Rank 0 writes a step counter and every rank reads it. Those few bytes warm no read."""
+    """Rank 0 writes a step counter, and every rank reads it. Those few bytes make no read warm."""
     arrays = tuple(leaf for leaf in layout.leaves if leaf.shape)
     return msgspec.structs.replace(layout, leaves=arrays or layout.leaves)
 
 
 def _prior_access(plan: Plan, world: World, roles: list[_Role], first_rank: int) -> PriorAccess:
-    """Judged by whole files or parts of the writing ranks, which errs toward "handled before"."""
+    """Counts a writing rank's whole file as touched if any of it was, and so errs toward warm."""
     shared = any(spec.replicas_share_writing for spec in plan.specs)
     layouts = {"write": _without_scalars(plan.write), "read": _without_scalars(plan.read)}
-    written: set[int] = set()  # Both hold ranks of the write job, which stand for their files.
+    written: set[int] = set()  # Both sets name files, by the rank that wrote them.
     read: set[int] = set()
     for role in roles:
         if role.phase == "write":

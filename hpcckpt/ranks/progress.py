@@ -15,7 +15,7 @@ from hpcckpt.records.samples import SHORTEST_WAIT, Wait
 
 Floats = NDArray[np.float64]
 _MOST_POINTS = 100
-_ALMOST_NOTHING = 0.05  # Of the node's mean rate in the step.
+_ALMOST_NOTHING = 0.05  # As a share of the node's mean rate in the step.
 # A step's record lists about this many waits at most, so that it stays small at any scale.
 _MOST_WAITS, _LEAST_WAITS_OF_A_NODE = 20_000, 2
 
@@ -31,22 +31,22 @@ class Trace(NamedTuple):
 class NodeProgress(NamedTuple):
     times: Floats  # From the start of the step, a tick apart.
     moved: Floats  # Bytes so far.
-    is_held: NDArray[np.bool_]  # During the tick that ends then.
-    is_by_engine: bool
+    is_blocked: NDArray[np.bool_]  # Whether any rank was, during the tick that ends then.
+    is_by_engine: bool  # The engine counted the bytes, and not the kernel.
 
 
 class StepProgress(NamedTuple):
-    waits: Sequence[Wait] = ()  # Of the node, on its first rank.
-    of_job: Progress | None = None  # On rank 0.
+    waits: Sequence[Wait] = ()  # The node's. Only its first rank has them.
+    of_job: Progress | None = None
 
 
 def gather(
     world: World, own: Trace, start: float, seconds: float, kind: Kind, is_direct: bool
 ) -> StepProgress:
-    """All ranks call it together, each with its own start and length of the step."""
+    """All ranks must call it, each with its own start and length of the step."""
     seconds = world.comm.allreduce(seconds, MPI.MAX)
     points = min(_MOST_POINTS, int(seconds / TICK))
-    # The bytes at each point, then whether any node lacked the engine's counts, or is blind.
+    # The bytes at each point; then the nodes that lack the engine's counts; then the blind nodes.
     sums, waits = np.zeros(points + 2), []
     if traces := world.node_comm.gather(own):
         node = node_progress(traces, start, seconds, kind, is_direct)
@@ -54,9 +54,8 @@ def gather(
         sums[:points] = np.interp(np.linspace(0, seconds, points + 1)[1:], node.times, node.moved)
         sums[points:] = node.moved[-1] and not node.is_by_engine, is_blind
         most = max(_LEAST_WAITS_OF_A_NODE, _MOST_WAITS * world.local_size // world.size)
-        waits = sorted(waits_of(node, seconds), key=lambda wait: -wait.seconds)[
-            : 0 if is_blind else most
-        ]
+        if not is_blind:
+            waits = sorted(waits_of(node, seconds), key=lambda wait: -wait.seconds)[:most]
     world.comm.Allreduce(MPI.IN_PLACE, sums)
     *moved, by_counters, blind = sums.tolist()
     shares = tuple(round(each / moved[-1], 4) for each in moved[:-1] if moved[-1])
@@ -66,10 +65,11 @@ def gather(
 def node_progress(
     traces: Sequence[Trace], start: float, seconds: float, kind: Kind, is_direct: bool
 ) -> NodeProgress:
+    """Merges the samples of a node's ranks onto one grid of ticks."""
     every = [start, start + seconds, *(s.time for trace in traces for s in trace.samples)]
     first_tick = int(min(every) / TICK)
     times = np.arange(first_tick, int(max(every) / TICK) + 2) * TICK - start
-    is_held = np.zeros(len(times), bool)
+    is_blocked = np.zeros(len(times), bool)
     counts = np.zeros((len(times), len(Counters._fields)))
     totals = np.zeros(len(Counters._fields))
     for trace in traces:
@@ -78,8 +78,10 @@ def node_progress(
             tick = int(sample.time / TICK) - first_tick
             if sample.time > start:
                 own[tick] = np.subtract(sample.counters, trace.first)
-            if sample.held_since is not None:
-                is_held[max(0, int(sample.held_since / TICK) - first_tick + 1) : tick + 1] = True
+            if sample.blocked_since is not None:
+                is_blocked[max(0, int(sample.blocked_since / TICK) - first_tick + 1) : tick + 1] = (
+                    True
+                )
         own[times >= seconds] = total
         counts += np.maximum.accumulate(own)
         totals += total
@@ -93,17 +95,17 @@ def node_progress(
         moved = np.maximum(moved, fetched)
     moved = np.where(times >= seconds, whole, np.minimum(np.maximum.accumulate(moved), whole))
     times[np.searchsorted(times, seconds)] = seconds  # All has moved by the step's very end.
-    return NodeProgress(times, moved, is_held, is_by_engine)
+    return NodeProgress(times, moved, is_blocked, is_by_engine)
 
 
 def waits_of(node: NodeProgress, seconds: float) -> list[Wait]:
-    """The times in which storage held one of its ranks, and it moved almost nothing."""
+    """The times in which a rank was blocked on storage, and the node moved almost nothing."""
     whole = node.moved[-1]
     # A long stall lowers the mean rate, until the counters' noise alone would exceed its share.
     most = max(QUIET_BYTES, _ALMOST_NOTHING * TICK * whole / seconds)
     is_quiet = np.diff(node.moved, prepend=0) <= most
     waits, tick = [], 0
-    for is_waiting, ticks in itertools.groupby(node.is_held & is_quiet):
+    for is_waiting, ticks in itertools.groupby(node.is_blocked & is_quiet):
         count = len(list(ticks))
         # On average it began half a tick before the first whole one, and ended as much after.
         start, length = node.times[tick] - 1.5 * TICK, (count + 1) * TICK

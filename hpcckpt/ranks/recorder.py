@@ -31,7 +31,7 @@ class Recorder:
         self._last = 0  # The number of the series' newest checkpoint.
 
     def begin(self, opened: OpenedSeries, clients: list[Client], mount: Mount) -> None:
-        """Comes before the first byte moves, so that even a killed read counts as one."""
+        """Must come before the first byte moves, so that even a killed read is on record."""
         plan, record = self._plan, self._record
         record.args = plan.shared_settings | plan.mlperf_args(record.phase)
         record.args["fsync"], self._last = opened.fsynced, opened.series.last
@@ -93,7 +93,7 @@ class Recorder:
         self._unless_ending(lambda: self._launch.save(self._record))
 
     def _unless_ending(self, write: Callable[[], None]) -> None:
-        """Never returns once the launch is ending.
+        """Writes to the record, or never returns if the launch is being ended.
 
         The loop would otherwise go on until the abort, and delete a checkpoint whose successor
         is on no record.
@@ -101,7 +101,7 @@ class Recorder:
         if not self._launch.is_ending():
             write()
         if self._launch.is_ending():
-            if ending := self._launch.ending():  # That write may have replaced it, or added a step.
+            if ending := self._launch.ending():  # Our write may have overwritten the ending.
                 self._launch.close(ending)
             time.sleep(_ABORT_WAIT)
             raise Failure("this launch was closed from outside.")

@@ -16,17 +16,17 @@ import psutil
 from mpi4py import MPI
 
 from hpcckpt import text
-from hpcckpt.engines.engine import Rendezvous, listen
+from hpcckpt.engines.runtime import Rendezvous, listen
 from hpcckpt.errors import Failure
 from hpcckpt.ranks.world import World
 
-CONNECT_SECONDS = 15.0
+_CONNECT_SECONDS = 15.0
 _LOOPBACK = "127.0.0.1"
 _TOKEN_BYTES = 16
 
 
 class _Offer(NamedTuple):
-    """A port on which rank 0 answers with a token, which tells it from any other listener."""
+    """A port on which rank 0 answers with a token, which tells it apart from other listeners."""
 
     host: str
     port: int
@@ -85,7 +85,7 @@ def _offer(host: str) -> Iterator[_Offer]:
 
 
 def _first_that_all_reach(world: World, offers: list[_Offer]) -> tuple[str, str]:
-    """Rank 0's address, and this node's own on the way there. One rank of each node tries."""
+    """Returns rank 0's address, and this node's on that network. One rank of each node tries."""
     pool = ThreadPoolExecutor(max(1, len(offers)))  # All at once, so the wait does not add up.
     tries = [pool.submit(_try, offer) for offer in offers if world.is_node_leader]
     pool.shutdown(wait=False)
@@ -99,7 +99,7 @@ def _first_that_all_reach(world: World, offers: list[_Offer]) -> tuple[str, str]
         failed = [each for each in world.gather_by_node(own, "".join) if each]
         complaints.append(f"{offer.host} from {text.some(failed, 2)}")
 
-    def refuse() -> tuple[str, str]:
+    def refuse() -> tuple[str, str]:  # Only rank 0 has the complaints.
         raise Failure(
             f"the ranks cannot meet: no address of {world.node.host} is reached by TCP from every "
             f"node. Not reached: {'; '.join(complaints)}. Does a firewall stand between them?"
@@ -109,8 +109,8 @@ def _first_that_all_reach(world: World, offers: list[_Offer]) -> tuple[str, str]
 
 
 def _try(offer: _Offer) -> str:
-    """Returns this node's address on the way to the offer."""
-    with socket.create_connection((offer.host, offer.port), CONNECT_SECONDS) as connection:
+    """Connects to the offer, and returns this node's end of the connection."""
+    with socket.create_connection((offer.host, offer.port), _CONNECT_SECONDS) as connection:
         if connection.recv(_TOKEN_BYTES, socket.MSG_WAITALL) != offer.token:
             raise OSError("another program answers there")
         own_host: str = connection.getsockname()[0]

@@ -1,7 +1,5 @@
-"""A thread that notes a rank's I/O counters at each tick, and whether storage holds the rank."""
+"""A thread that samples a rank's I/O counters, and whether the rank is blocked on storage."""
 
-import contextlib
-import re
 import signal
 import threading
 import time
@@ -11,16 +9,17 @@ from typing import NamedTuple
 
 from hpcckpt.storage.blocked_calls import BlockedCalls, Call, can_see_calls
 from hpcckpt.storage.memory import PAGE
+from hpcckpt.storage.page_cache import kernel_counters
 
 TICK = 0.2
-QUIET_BYTES = 2**18  # In one tick. Less is logs, barriers and the sampler's own reading.
+QUIET_BYTES = 2**18  # Less than this in a tick is only logs, barriers and the sampler's own reads.
 # A library that waits while it holds the GIL stops this thread too. That shows as a long gap
 # between two samples, in which the process did not compute.
 _LONG_GAP, _IDLE_SHARE = 1.0, 0.2
 
 
 class Counters(NamedTuple):
-    """Bytes so far."""
+    """The bytes that have moved so far, by several counts."""
 
     by_engine: int
     read: int  # This and the next are counted when a system call returns.
@@ -37,7 +36,7 @@ class Counters(NamedTuple):
 class Sample(NamedTuple):
     time: float
     counters: Counters
-    held_since: float | None = None  # Storage has held the rank in one call from then until now.
+    blocked_since: float | None = None  # The rank has been blocked on storage from then until now.
 
 
 class Sampler:
@@ -63,14 +62,14 @@ class Sampler:
             self._thread.join()
 
     def take(self) -> list[Sample]:
-        """Those since the last call, and one more: the step may have ended just after a gap."""
+        """The samples since the last call, and a new one, as the step may have ended in a gap."""
         self._add(self.sample())
         with self._lock:
             samples, self._samples = self._samples, []
         return samples
 
-    def take_whether_it_saw_waits(self) -> bool:
-        """Since the last call. A job that was suspended looks as if storage had held it."""
+    def could_see_waits(self) -> bool:
+        """Whether it could since the last call. A suspended job looks blocked on storage."""
         was_suspended, self._was_suspended = self._was_suspended, False
         return self._thread.is_alive() and can_see_calls() and not was_suspended
 
@@ -78,8 +77,8 @@ class Sampler:
         self._was_suspended = True
 
     def sample(self) -> Sample:
-        own = _numbers("/proc/self/io")
-        node = _numbers("/proc/vmstat") if self._leads_node else {}
+        own = kernel_counters()
+        node = kernel_counters("/proc/vmstat") if self._leads_node else {}
         of_process = (own.get(name, 0) for name in ("rchar", "wchar", "read_bytes", "write_bytes"))
         written_back = node.get("nr_written", 0) * PAGE
         counters = Counters._make([self.count_of_engine(), *of_process, written_back])
@@ -93,11 +92,11 @@ class Sampler:
             now = self.sample()
             pairs = zip(now.counters.of_process, last.counters.of_process, strict=True)
             is_quiet = all(new - old < QUIET_BYTES for new, old in pairs)
-            # Looking at every thread is the costly part, so a rank that computes is spared half.
+            # Looking at every thread is the costly part, so a computing rank skips every other.
             has_looked = is_quiet and bool(last_calls or not has_looked)
             calls = self._calls.now() if has_looked else set()
             if calls & last_calls:
-                now = now._replace(held_since=free_until)
+                now = now._replace(blocked_since=free_until)
             elif last_calls:
                 free_until = last.time
             if not is_quiet or (has_looked and not calls):
@@ -110,16 +109,7 @@ class Sampler:
         with self._lock:
             gap = sample.time - self._last_time
             if gap > _LONG_GAP and cpu - self._last_cpu < _IDLE_SHARE * gap:
-                sample = sample._replace(held_since=self._last_time)
+                sample = sample._replace(blocked_since=self._last_time)
             self._samples.append(sample)
             if gap > 0:
                 self._last_time, self._last_cpu = sample.time, cpu
-
-
-def _numbers(path: str) -> dict[str, int]:
-    with contextlib.suppress(OSError):  # Not every kernel counts.
-        pairs = re.findall(
-            r"^(\w+_bytes|[rw]char|nr_written):? (\d+)", Path(path).read_text(), re.M
-        )
-        return {name: int(number) for name, number in pairs}
-    return {}

@@ -1,80 +1,71 @@
-"""Brings a launch from MPI's start to its loop, checking what can be checked before timing."""
+"""Takes a launch from MPI's start, through the checks and the engines' start, to its loop."""
 
 import contextlib
 import gc
 import importlib
 import os
+import resource
 import time
 from collections.abc import Iterator, Sequence
 
 from mpi4py import MPI
 
 from hpcckpt import text
-from hpcckpt.engines.engine import RuntimeSetup, engine_class
+from hpcckpt.engines.engine import engine_class
+from hpcckpt.engines.runtime import RuntimeSetup
 from hpcckpt.errors import Failure, InputError
 from hpcckpt.plan.plan import Phase, Plan
 from hpcckpt.ranks import folder_checks, phases, placement
 from hpcckpt.ranks.driver import Driver
 from hpcckpt.ranks.observer import Observer
-from hpcckpt.ranks.parallel_files import remove_in_parallel
 from hpcckpt.ranks.recorder import Recorder
 from hpcckpt.ranks.rendezvous import find_rendezvous
 from hpcckpt.ranks.watchdog import Watchdog
 from hpcckpt.ranks.world import World, unlink_shared_memory
-from hpcckpt.records.checkpoint_folder import CheckpointFolder, SourceFolder, folder_to_read
+from hpcckpt.records.checkpoint_folder import folder_to_read
+from hpcckpt.records.launch import Launch
 from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.samples import Eviction
 from hpcckpt.storage.filesystems.kinds import kind_of
-from hpcckpt.storage.filesystems.mounts import Mount, mount_of
+from hpcckpt.storage.filesystems.mounts import mount_of
 from hpcckpt.storage.locks import exclusively
 
-_MARK_WAIT = 10.0  # A network file system may show rank 0's new folder this late.
-_TOOL_CALLS = 4  # To check a pool, to set a layout, and to read it before and after.
-# Where launchers tell a rank how many they have started.
+_TOOL_CALLS = 4  # Of the file system's tool: to check a pool, and to read, set and reread a layout.
+# In these, launchers tell a rank how many ranks they have started.
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 Seconds = dict[str, float]
 
 
 def run_phase(run: RunDir, phase: Phase, watchdog: Watchdog) -> None:
-    plan, layout = run.plan, run.plan.layout(phase)
+    plan = run.plan
     if phase not in plan.phases:
         raise InputError(f"this run has no {phase} phase.")
-    world = _join_world(plan, phase, watchdog, run)
-    launch = watchdog.launch
-    assert launch is not None
+    world, launch = _join_world(run, phase, watchdog)
     start_up = {"python_and_mpi": time.monotonic() - watchdog.started}
     folder = folder_to_read(plan)
-    check_limit = plan.settings.timeout + _MARK_WAIT
+    check_limit = plan.settings.timeout + folder_checks.NEW_FOLDER_LAG
 
     with contextlib.ExitStack() as held:
         with _timed(start_up, "checks"):
             if phase == "read" and not plan.source:
-                watchdog.begin_task(
-                    "waiting for the write's record", folder_checks.LONGEST_LAG + check_limit
-                )
+                limit = folder_checks.LONGEST_LAG + check_limit
+                watchdog.begin_task("waiting for the write's record", limit)
                 world.run_on_root(lambda: folder_checks.wait_for_the_write(run))
             checking = f"checking the checkpoint folder {folder.path.parent}"
-            watchdog.begin_task(checking, check_limit)
+            watchdog.begin_task(checking, check_limit)  # Even finding the mount may hang.
             check_limit += _TOOL_CALLS * kind_of(mount_of(folder.path)).tool_timeout
             watchdog.begin_task(checking, check_limit)
             if world.rank == 0 and not held.enter_context(exclusively(run.launch_lock)):
                 raise Failure("another launch of this run is at work. Wait for it, or cancel it.")
             records = RunRecords.of(run) if world.rank == 0 else RunRecords(run)
-            if isinstance(folder, SourceFolder):
-                opened = world.run_on_root(lambda: folder_checks.open_source(records, folder))
-            elif phase == "write":
-                opened = world.run_on_root(
-                    lambda: folder_checks.open_for_writing(records, launch, folder)
-                )
-            else:
-                opened = world.run_on_root(lambda: folder_checks.open_for_reading(records, folder))
-            mount = _shared_mount(plan, world, folder)
+            opened, mount = folder_checks.open_series(world, phase, records, launch)
 
             watchdog.begin_task("placing the ranks", plan.slow_task_timeout)
-            earlier = folder_checks.launches_of_source(plan) if world.rank == 0 else []
-            earlier += [each.record for each in records.in_series]
-            world, prior = placement.place(plan, phase, world, earlier)
+            if phase == "write":
+                world = world.renumbered(world.node_index)
+            else:
+                world, prior = placement.place_readers(world, records)
             watchdog.rank = world.rank
 
         clients = placement.clients(plan, world)
@@ -82,7 +73,7 @@ def run_phase(run: RunDir, phase: Phase, watchdog: Watchdog) -> None:
         if recorder:
             recorder.begin(opened, clients, mount)
         if phase == "write":
-            _prepare_folder(plan, world, watchdog, CheckpointFolder(plan), opened)
+            folder_checks.prepare_for_writing(plan, world, watchdog, opened)
 
         watchdog.begin_task("starting the engines", plan.start_up_timeout)
         gc.disable()  # Collections would take a quarter of the time of the imports.
@@ -99,7 +90,9 @@ def run_phase(run: RunDir, phase: Phase, watchdog: Watchdog) -> None:
         gc.freeze()  # Later collections then skip everything that the imports made.
         gc.enable()
         watchdog.begin_task("setting up the engines", plan.start_up_timeout)
-        driver = Driver(plan, layout, world, watchdog, opened.series.name, observer, recorder)
+        driver = Driver(
+            plan, plan.layout(phase), world, watchdog, opened.series.name, observer, recorder
+        )
         if phase == "write":
             phases.write(driver, opened.series)
         else:
@@ -111,17 +104,17 @@ def run_phase(run: RunDir, phase: Phase, watchdog: Watchdog) -> None:
         world.barrier()
 
 
-def _join_world(plan: Plan, phase: Phase, watchdog: Watchdog, run: RunDir) -> World:
+def _join_world(run: RunDir, phase: Phase, watchdog: Watchdog) -> tuple[World, Launch]:
     watchdog.abort_job, watchdog.rank = MPI.COMM_WORLD.Abort, MPI.COMM_WORLD.rank
     watchdog.is_waiting = World.waiting.is_set
     watchdog.take_signals()
-    world, planned = World(MPI.COMM_WORLD), plan.layout(phase).ranks
-    if plan.site.is_local and world.is_node_leader:
+    world, planned = World(MPI.COMM_WORLD), run.plan.layout(phase).ranks
+    if run.plan.site.is_local and world.is_node_leader:
         unlink_shared_memory()
     watchdog.launch = watchdog.launch or world.run_on_root(lambda: run.new_launch(phase))
     if world.size != planned:
         raise InputError(_why_the_size_differs(world.size, planned))
-    return world
+    return world, watchdog.launch
 
 
 def _why_the_size_differs(size: int, planned: int) -> str:
@@ -138,50 +131,15 @@ def _why_the_size_differs(size: int, planned: int) -> str:
     )
 
 
-def _shared_mount(plan: Plan, world: World, folder: CheckpointFolder | SourceFolder) -> Mount:
-    """One rank of every node checks that it sees rank 0's folder, on the same kind of storage."""
-    first = world.run_on_root(lambda: folder_checks.check_filesystem(plan, folder))
-    if world.is_node_leader:
-        own = folder_checks.check_filesystem(plan, folder)
-        deadline = time.monotonic() + _MARK_WAIT
-        while own.type == first.type and not folder.is_ours() and time.monotonic() < deadline:
-            time.sleep(0.25)
-        if own.type != first.type or not folder.is_ours():
-            raise InputError(
-                f"{world.node.host} does not see the same {folder.path} as the first node (it is "
-                f"on {own.type} here, {first.type} there). Start a new run, with a "
-                "--checkpoint-folder that all nodes share."
-            )
-    world.barrier()
-    return first
-
-
-def _prepare_folder(
-    plan: Plan,
-    world: World,
-    watchdog: Watchdog,
-    folder: CheckpointFolder,
-    opened: folder_checks.OpenedSeries,
-) -> None:
-    task, name = f"preparing {folder.path}", opened.series.name
-    watchdog.begin_task(task, plan.slow_task_timeout)
-    if world.rank == 0:
-        for lost in folder.missing(name, opened.series.kept(plan)):
-            watchdog.begin_task(task, plan.slow_task_timeout, reading=lost)
-            path = folder.checkpoint(name, lost)
-            raise Failure(f"{path} was committed, and is gone. Check the storage.")
-    # This deletes, so it comes after every refusal, and after the series is on record.
-    remove_in_parallel(world, folder, lambda: folder_checks.leftovers(plan, folder, opened))
-    if world.rank == 0:
-        for superseded in opened.superseded:
-            folder.remove_empty_folders(superseded)
-
-
 def _start_engines(plan: Plan, phase: Phase, world: World, start_up: Seconds) -> str:
-    """Returns the kind of device that holds the state."""
+    """Imports the engines and starts their runtimes. Returns the device that holds the state."""
     with _timed(start_up, "imports"):
         for spec in plan.specs:
             engine_class(spec)
+    # In a runtime, rank 0 holds a socket for every rank. With collectives, so does every rank.
+    _, most_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # The kernel's own limit has been lowered below it.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_open_files, most_open_files))
     world.barrier()
     runtimes = dict.fromkeys(spec.runtime for spec in plan.specs if spec.runtime)
     devices = set()

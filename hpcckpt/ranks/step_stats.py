@@ -1,7 +1,6 @@
-"""Brings the ranks' figures for one step together on rank 0, node by node."""
+"""The statistics of one step: a rank's, then each node's, then the job's record."""
 
 import resource
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
@@ -17,7 +16,7 @@ from hpcckpt.storage.stages import Stage
 
 
 class StepStats(NamedTuple):
-    """One step as a rank saw it, or a group of ranks: times are the slowest's, counts are sums."""
+    """One step of a rank, or of a group of ranks: times are the slowest's, and counts are sums."""
 
     seconds: float
     blocking_seconds: float
@@ -30,7 +29,8 @@ class StepStats(NamedTuple):
     commit_seconds: float
     stage_seconds: dict[Stage, float]  # Summed over the ranks.
     moved: Moved
-    cache: CacheEvidence | None = None  # It describes the whole node.
+    # The observer's findings. A node's first rank holds the node's, and rank 0 also the job's.
+    cache: CacheEvidence | None = None
     targets: StepTargets = StepTargets()
     progress: StepProgress = StepProgress()
 
@@ -40,7 +40,7 @@ class StepStats(NamedTuple):
             seconds=timing.seconds,
             blocking_seconds=timing.blocking_seconds,
             own_seconds=timing.own_seconds,
-            peak_memory=_peak_memory(),
+            peak_memory=1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
             ranks=1,
             cpu_seconds=timing.cpu_seconds,
             cores=timing.cores,
@@ -57,7 +57,7 @@ class StepStats(NamedTuple):
             for stage, seconds in part.stage_seconds.items():
                 stage_seconds[stage] += seconds
         busy = [part.busy_cores for part in parts if part.busy_cores is not None]
-        return cls(
+        return parts[0]._replace(
             seconds=max(part.seconds for part in parts),
             blocking_seconds=max(part.blocking_seconds for part in parts),
             own_seconds=max(part.own_seconds for part in parts),
@@ -68,17 +68,7 @@ class StepStats(NamedTuple):
             busy_cores=sum(busy) if len(busy) == len(parts) else None,
             commit_seconds=max(part.commit_seconds for part in parts),
             stage_seconds=dict(stage_seconds),
-            moved=Moved(
-                sum(part.moved.bytes for part in parts),
-                sum(part.moved.direct_bytes for part in parts),
-                sum(part.moved.synced_bytes for part in parts),
-                all(part.moved.all_synced for part in parts),
-                # A rank that had nothing to move may hear nothing.
-                any(part.moved.stages_known for part in parts),
-            ),
-            cache=parts[0].cache,
-            targets=parts[0].targets,
-            progress=parts[0].progress,
+            moved=Moved.total([part.moved for part in parts]),
         )
 
     def as_sample(self) -> NodeSample:
@@ -97,7 +87,7 @@ class StepStats(NamedTuple):
         return self.moved.all_synced or self.moved.synced_bytes >= self.moved.bytes > 0
 
     def mean_stages(self) -> dict[str, float]:
-        """They sum to the step, since a rank that is done early waits for the slowest."""
+        """The ranks' mean seconds in each stage. A rank that is done early counts as waiting."""
         means = {stage: total / self.ranks for stage, total in self.stage_seconds.items()}
         means[Stage.WAIT] = means.get(Stage.WAIT, 0) + max(0, self.seconds - sum(means.values()))
         if Stage.COMMIT in means:  # One rank commits, and for that long the others wait for it.
@@ -138,8 +128,3 @@ def step_of(
         resident_bytes=sum_if_known(c.resident_bytes for c in caches) if caches else None,
         fetched_bytes=sum_if_known(c.fetched_bytes for c in caches) if caches else None,
     )
-
-
-def _peak_memory() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024

@@ -13,13 +13,13 @@ from hpcckpt.storage.filesystems.striping import Component, StoredFile
 
 # A step's record lists about this many uses at most, so that it stays small at any scale.
 _MOST_USES, _LEAST_USES_OF_A_NODE = 20_000, 4
-# A file that holds only an index would make a target count as used.
+# A target with less than this share of a rank's fullest one holds only an index, and is left out.
 _LEAST_SHARE_OF_A_RANK = 0.01
-Layouts = Counter[tuple[Component, ...]]  # The bytes that lie in each.
+Layouts = Counter[tuple[Component, ...]]  # The bytes that lie in each layout.
 
 
 class RankUse(NamedTuple):
-    """What one rank moved, and until when."""
+    """The bytes that one rank moved on each target, and when it was done."""
 
     bytes_by_target: dict[int, int]
     seconds: float
@@ -27,14 +27,14 @@ class RankUse(NamedTuple):
 
 class StepTargets(NamedTuple):
     of_node: Sequence[TargetUse] = ()
-    layout: tuple[Component, ...] = ()  # This and the number are of the job, and only on rank 0.
+    layout: tuple[Component, ...] = ()  # This and the next are the job's. Only rank 0 has them.
     number_used: int | None = None
 
 
-def survey(
+def gather_targets(
     world: World, stored: Sequence[StoredFile | None], own: NodeSample, traffic: Traffic | None
 ) -> StepTargets:
-    """All ranks call it together, each with its own files and its own part in the step."""
+    """All ranks must call it, each with the files that it wrote or read, and its own sample."""
     layouts: Layouts = Counter()
     held: Counter[int] = Counter()
     for file in filter(None, stored):
@@ -53,7 +53,7 @@ def survey(
 
 
 def node_uses(ranks: Sequence[RankUse], traffic: Traffic | None, most: int) -> list[TargetUse]:
-    """Slowest first. Of more than `most`, evenly spaced ones from the slowest to the fastest."""
+    """The node's use of each target, slowest first. More than `most` are thinned out evenly."""
     uses = []
     for index in {index for rank in ranks for index in rank.bytes_by_target}:
         users = [rank for rank in ranks if index in rank.bytes_by_target]

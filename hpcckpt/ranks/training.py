@@ -14,12 +14,12 @@ from hpcckpt.records.metadata import TracedStep, TrainingSteps
 
 _CALIBRATION_ROUNDS = 8
 _NEAR_ENOUGH = 0.05
-_MOST_GROWTH = 30  # In one round, since a tiny step is mostly the cost of dispatching it.
+_MOST_GROWTH = 30  # A round's largest factor. A tiny step is mostly the cost of its dispatch.
 _MOST_TRACED = 60
 
 
 class Steps(NamedTuple):
-    """Steps that followed each other, as `time.perf_counter` saw their start and their ends."""
+    """Consecutive training steps. The times are by `time.perf_counter`."""
 
     start: float
     ends: list[float]
@@ -31,10 +31,10 @@ class Steps(NamedTuple):
 
 
 class TrainingLoop:
-    """Every rank makes the same calls. The ranks meet after each step, as gradients make them."""
+    """All ranks must make each call. They meet after each step, as in an all-reduce."""
 
     def __init__(self, world: World, work: TrainingWork, step_seconds: float) -> None:
-        """Finds the amount of work that takes this long while all ranks are at it."""
+        """Calibrates the amount of work that takes `step_seconds` while all ranks run it."""
         self._world, self._work, self._step_seconds, self._units = world, work, step_seconds, 1
         for _ in range(_CALIBRATION_ROUNDS):
             seconds = world.comm.bcast(statistics.median(self.undisturbed(3).seconds))
@@ -48,7 +48,7 @@ class TrainingLoop:
         return self.until(lambda: next(numbers) >= count)
 
     def baseline_steps_after(self, through: Steps) -> int:
-        """About as many as the save took, since the baseline's error counts for each of those."""
+        """About as many steps as ran through the save, since each adds the baseline's error."""
         most = math.ceil(LONGEST_BASELINE_SECONDS / self._step_seconds)
         return max(LEAST_BASELINE_STEPS, min(len(through.ends), most))
 
@@ -88,13 +88,13 @@ def summarise(before: Steps, through: Steps, after: Steps, with_trace: bool) -> 
 
 
 def cpu_of_the_save(before: Steps, through: Steps, after: Steps) -> float:
-    """What this rank used through the save, less what its steps use when undisturbed."""
+    """This rank's CPU seconds during the save, less those of as many undisturbed steps."""
     of_a_step = (before.cpu_seconds + after.cpu_seconds) / (len(before.ends) + len(after.ends))
     return max(0.0, through.cpu_seconds - len(through.ends) * of_a_step)
 
 
 def _thinned(steps: list[TracedStep]) -> list[TracedStep]:
-    """The slowest of each few, so that a stall stays in view."""
+    """Keeps the slowest of every few steps, so that a stall stays in view."""
     few = math.ceil(len(steps) / _MOST_TRACED)
     groups = (steps[first : first + few] for first in range(0, len(steps), few))
     return [max(group, key=lambda step: step.seconds) for group in groups]

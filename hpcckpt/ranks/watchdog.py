@@ -22,8 +22,8 @@ from hpcckpt.records.launch import Ending, Launch
 from hpcckpt.records.metadata import Cause, Checkpoint, Status
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_GRACE_WHILE_WAITING = 2.0  # Lets the rank that hangs speak before those that wait for it.
-_LAST_RESORT = 10.0
+_GRACE_WHILE_WAITING = 2.0  # Lets the rank that hangs report before those that wait for it.
+_LAST_RESORT = 10.0  # Seconds after a deadline at which the rank exits without a record.
 
 
 class _Task(NamedTuple):
@@ -34,6 +34,8 @@ class _Task(NamedTuple):
 
 
 class Watchdog:
+    """A context manager around all of a rank's work. Its thread watches deadlines and signals."""
+
     def __init__(self, phase: Phase, launch: Launch | None, elastic: bool, limit: float) -> None:
         self.launch = launch
         self.started = time.monotonic()
@@ -65,7 +67,7 @@ class Watchdog:
         return self
 
     def take_signals(self) -> None:
-        """Called after MPI and each runtime start, since they install handlers of their own."""
+        """Must follow the start of MPI and of each runtime, which install their own handlers."""
         for number in _SIGNALS:
             signal.signal(number, lambda *_: None)
 
@@ -105,11 +107,11 @@ class Watchdog:
         self._ending.acquire()
         signal.alarm(20)  # Kills this rank even if the results disk or MPI hangs below.
         if self.launch is None or self.launch.claim_ending(ending):
-            _tell(f"hpcckpt: {ending.error}")
+            _print_before_abort(f"hpcckpt: {ending.error}")
             with contextlib.suppress(Failure, OSError):
                 if self.launch:
                     self.launch.close(ending)
-            _tell(ABORT_NOTICE)
+            _print_before_abort(ABORT_NOTICE)
         else:
             time.sleep(5)  # The first rank to end is putting its cause on record.
         # Not a normal exit: a runtime's exit hook may wait minutes for the other ranks.
@@ -117,14 +119,14 @@ class Watchdog:
         os._exit(EXIT_CODES[ending.status])
 
 
-def _tell(line: str) -> None:
+def _print_before_abort(line: str) -> None:
     with contextlib.suppress(OSError):
         print(line, file=sys.stderr, flush=True)
     time.sleep(0.2)  # Launchers drop output that is still on its way at an abort.
 
 
 def _describe(error: BaseException) -> str:
-    """The innermost cause, which is where libraries leave the useful text, or one with a file."""
+    """The innermost cause, where libraries leave the useful text, or the first naming a file."""
     while error.__cause__ is not None and not getattr(error, "filename", None):
         error = error.__cause__
     message = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]

@@ -1,4 +1,4 @@
-"""The ranks of this launch, grouped by node."""
+"""MPI's communicators for a launch: all of its ranks, and those of each node."""
 
 import array
 import re
@@ -18,9 +18,9 @@ T = TypeVar("T")
 
 
 class World:
-    """Every method is collective."""
+    """Every method is collective: all ranks must call it."""
 
-    # Set while this rank waits for others, when a hang is not its own fault.
+    # Set while this rank waits for others. A hang is then another rank's fault.
     waiting = threading.Event()
 
     def __init__(self, comm: MPI.Comm) -> None:
@@ -35,14 +35,15 @@ class World:
             self._leaders.rank if self.is_node_leader else None
         )
 
-    def renumbered(self, first_rank_of_node: int) -> "World":
-        return World(self.comm.Split(0, first_rank_of_node + self.local_rank))
+    def renumbered(self, position_of_node: int) -> "World":
+        """Numbers the ranks node by node, with the nodes in the order of their positions."""
+        return World(self.comm.Split(0, position_of_node))
 
     def barrier(self) -> None:
         self._sleep_until_done(self.comm.Ibarrier())
 
     def all_true(self, own: bool) -> bool:
-        """Whether it is true on every rank."""
+        """Whether `own` is true on every rank."""
         flag = array.array("i", [own])
         self._sleep_until_done(self.comm.Iallreduce(MPI.IN_PLACE, flag, MPI.MIN))
         return bool(flag[0])
@@ -69,7 +70,7 @@ class World:
         return shared
 
     def gather_by_node(self, own: T, combine: Callable[[Sequence[T]], T]) -> list[T]:
-        """On rank 0, a record for each node, combined from those of its ranks; elsewhere, none."""
+        """Combines the values of each node's ranks. Only rank 0 gets the list of the nodes'."""
         of_ranks = self.node_comm.gather(own)
         if of_ranks is None:
             return []
@@ -77,19 +78,18 @@ class World:
 
 
 def _short_host_name() -> str:
-    """Sites give one node a short name and several long ones."""
+    """Without its domain, since a node may have several long names."""
     host = socket.gethostname()
     is_address = host.replace(".", "").isdigit()
     return host if is_address else host.partition(".")[0]
 
 
 def unlink_shared_memory() -> None:
-    """Call it once every rank has started MPI, and so has the memory mapped.
+    """Unlinks MPICH's shared memory. Every rank must have started MPI, and so have it mapped.
 
     MPICH names it after the launcher's process id, and a job that is killed leaves it behind. The
     next job whose launcher gets that id would take it over as it is, and fail in MPI_Init.
     """
-    if (maps := Path("/proc/self/maps")).exists():
-        mapped = maps.read_text(errors="replace")
-        for name in re.findall(r"/dev/shm/mpich_(?:shm|vci)_\w+$", mapped, re.MULTILINE):
-            Path(name).unlink(missing_ok=True)
+    mapped = Path("/proc/self/maps").read_text(errors="replace")
+    for name in re.findall(r"/dev/shm/mpich_(?:shm|vci)_\w+$", mapped, re.MULTILINE):
+        Path(name).unlink(missing_ok=True)

@@ -13,15 +13,15 @@ T = TypeVar("T", bound=HasBytes)
 
 
 def batched_by_bytes(items: Iterable[T], most_bytes: float) -> Iterator[list[T]]:
-    """In their order. An item that is larger than that is a group of its own."""
-    group: list[T] = []
+    """Keeps the items' order. An item that exceeds the limit is a batch of its own."""
+    batch: list[T] = []
     filled = 0
     for item in items:
         nbytes = item.nbytes
-        if group and filled + nbytes > most_bytes:
-            yield group
-            group, filled = [], 0
-        group.append(item)
+        if batch and filled + nbytes > most_bytes:
+            yield batch
+            batch, filled = [], 0
+        batch.append(item)
         filled += nbytes
-    if group:
-        yield group
+    if batch:
+        yield batch

@@ -48,7 +48,7 @@ class BlockedCalls:
 
 
 def _read(path: str, offset: int = 0, most: int = _LONGEST_PATH) -> bytes:
-    """Nothing for a thread that has ended, or an argument that is no address."""
+    """Gives no bytes for a thread that has ended, or for an argument that is no address."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:

@@ -16,6 +16,15 @@ def extent(box: Box) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in box)
 
 
+def volume(box: Box) -> int:
+    return math.prod(stop - start for start, stop in box)
+
+
+def corner(part: Box, outer: Box) -> list[int]:
+    """Where `part` begins in an array that holds `outer`."""
+    return [start - base for (start, _), (base, _) in zip(part, outer, strict=True)]
+
+
 def from_slices(index: Sequence[slice], shape: Sequence[int]) -> Box:
     return tuple(part.indices(length)[:2] for part, length in zip(index, shape, strict=True))
 
@@ -46,7 +55,7 @@ def cells_touching(
 
 def cut(box: Box, cell_shape: Sequence[int], most_elements: int) -> list[Box]:
     """Halves the box along the lines of a grid, until each part is small enough or in one cell."""
-    if math.prod(extent(box)) > most_elements:
+    if volume(box) > most_elements:
         for axis, ((start, stop), size) in enumerate(zip(box, cell_shape, strict=True)):
             first, last = start // size, (stop - 1) // size
             if first < last:

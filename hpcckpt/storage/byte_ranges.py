@@ -4,13 +4,17 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-Ranges = Sequence[range]  # Of one file's bytes. No two overlap.
+Ranges = Sequence[range]  # Byte ranges of one file. No two overlap.
 FileRanges = Mapping[Path, Ranges]
 WHOLE_FILE: Ranges = (range(sys.maxsize),)
 
 
+def whole_files(paths: Iterable[Path]) -> FileRanges:
+    return dict.fromkeys(paths, WHOLE_FILE)
+
+
 def merged(ranges: Iterable[range]) -> list[range]:
-    """In order, with those that touch or overlap joined."""
+    """The ranges in order, with those that touch or overlap joined."""
     found: list[range] = []
     for each in sorted(filter(None, ranges), key=lambda each: each.start):
         if found and each.start <= found[-1].stop:

@@ -14,7 +14,7 @@ _MIB = 2**20
 
 
 def block_bytes(chunk_bytes: int) -> int:
-    """A part of the format: a change would make stored chunks fail."""
+    """This is part of the stored format: a change would make existing chunks fail to verify."""
     return _MIB if chunk_bytes > 8 * _MIB else _MIB // 2
 
 

@@ -10,7 +10,7 @@ from hpcckpt.storage import checksums
 from hpcckpt.storage.boxes import Box
 from hpcckpt.storage.checksums import CHECKSUM_BYTES
 from hpcckpt.storage.memory import PAGE, Array, round_up
-from hpcckpt.storage.reads import Read, StoredBox, plan_reads
+from hpcckpt.storage.segments import Segment, StoredBox, plan_reads
 from hpcckpt.storage.transfer import Transfer
 
 Task = Callable[[], None]
@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
 
 
 class CoalescedRead(NamedTuple):
-    """Neighbours in a file. Memory takes them as they lie there, so each read fills one buffer.
+    """Neighbouring chunks of a file. They are read as they lie, so each call fills one buffer.
 
     That matters on a file system that sends separate requests for each buffer of a call.
     """
@@ -45,7 +45,7 @@ class CoalescedRead(NamedTuple):
         return round_up(self.chunks[-1].end) - self.offset
 
     def tasks(self, memory: Array, transfer: Transfer) -> Iterator[Task]:
-        """To be started in order: the read in which a chunk ends waits for its earlier ones."""
+        """They must start in order: the read in which a chunk ends waits for its earlier ones."""
         block, end, view = transfer.options.block, self.chunks[-1].end, memory.data
         first_block = self.offset // block
         done = [threading.Event() for _ in range(first_block, round_up(end, block) // block)]
@@ -93,13 +93,14 @@ def coalesce(chunks: Iterable[Chunk], most_bytes: int) -> list[CoalescedRead]:
 
 
 def copying_tasks(chunk: Chunk, box: Box, array: Array, transfer: Transfer) -> Sequence[Task]:
-    """They copy what the chunk shares with `box`, which `array` holds."""
+    """Tasks that copy what the chunk shares with `box`, which `array` holds."""
     most = max(transfer.options.block, _BLOCKS_IN_A_READ * chunk.checked_block)
     reads = plan_reads(StoredBox(chunk.path, None, chunk.offset, chunk.box), box, array, most)
     return [functools.partial(_copy, chunk, read, transfer) for read in reads]
 
 
-def _copy(chunk: Chunk, read: Read, transfer: Transfer) -> None:
+def _copy(chunk: Chunk, read: Segment, transfer: Transfer) -> None:
+    """Reads the checksummed blocks that the segment touches, verifies them, and copies it out."""
     block, wanted = chunk.checked_block or 1, read.offset - chunk.offset
     first, stop = wanted // block, round_up(wanted + read.length, block) // block
     start, end = first * block, min(stop * block, chunk.nbytes)
@@ -108,9 +109,9 @@ def _copy(chunk: Chunk, read: Read, transfer: Transfer) -> None:
 
         def bytes_at(at: int, nbytes: int) -> Array:
             lead = (chunk.offset + at) % PAGE
-            scratch = transfer.scratch(round_up(lead + nbytes))
-            fill(scratch.data, chunk.offset + at - lead, lead + nbytes)
-            return scratch[lead : lead + nbytes]
+            bounce = transfer.bounce_buffer.take(round_up(lead + nbytes))
+            fill(bounce.data, chunk.offset + at - lead, lead + nbytes)
+            return bounce[lead : lead + nbytes]
 
         reaches_trailer = end == chunk.nbytes
         sums = bytes_at(chunk.nbytes, trailer).tobytes() if trailer and not reaches_trailer else b""
@@ -118,4 +119,4 @@ def _copy(chunk: Chunk, read: Read, transfer: Transfer) -> None:
         if trailer:
             sums = sums or data[end - start :].tobytes()
             checksums.verify_blocks(chunk.key, data[: end - start].data, sums, first, stop)
-        read.finish(0, 0, data[wanted - start :])
+        read.fill(data[wanted - start :])

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import struct
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,8 +15,6 @@ def lock_error(folder: Path) -> str | None:
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".hpcckpt-lock-") as file:
         try:
             try:
-                if sys.platform != "linux":
-                    raise OSError(errno.ENOTSUP, "no open-file-description locks")
                 whole_file = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
                 fcntl.fcntl(file, fcntl.F_OFD_SETLK, whole_file)
             except OSError as error:
@@ -31,7 +28,7 @@ def lock_error(folder: Path) -> str | None:
 
 @contextmanager
 def exclusively(path: Path) -> Iterator[bool]:
-    """False while another process holds the path. A file system without locks cannot tell."""
+    """Locks the path, and gives False if another process holds it. Without locks it gives True."""
     with path.open("a") as file:
         free = True
         try:

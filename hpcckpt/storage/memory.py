@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ def round_up(nbytes: int, unit: int = PAGE) -> int:
 
 
 def packed(lengths: Sequence[int]) -> tuple[list[int], int]:
-    """The offsets of arrays that follow each other, each starting on a page; and the last's end."""
+    """Lays arrays end to end, each starting on a page. Returns their offsets, and the end."""
     offsets, end = [], 0
     for length in lengths:
         offsets.append(round_up(end))
@@ -33,8 +34,8 @@ def allocate(nbytes: int) -> Array:
     mapping = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     whole = np.frombuffer(mapping, np.uint8)
     start = -whole.ctypes.data % alignment
-    if alignment == _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):
+    if alignment == _HUGE_PAGE:
+        with contextlib.suppress(OSError):  # The kernel may be built without them.
             mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
     return whole[start : start + nbytes]
 
@@ -42,3 +43,16 @@ def allocate(nbytes: int) -> Array:
 def as_bytes(array: Array) -> Array:
     """A flat view; a copy only if the array is not contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+class ThreadBuffer(threading.local):
+    """Page-aligned memory of each thread's own, which is reused, and grows as needed."""
+
+    def __init__(self, least_bytes: int = 0) -> None:
+        self._least_bytes, self._memory = least_bytes, np.empty(0, np.uint8)
+
+    def take(self, nbytes: int) -> Array:
+        """It is valid until this thread's next call."""
+        if self._memory.size < nbytes:
+            self._memory = allocate(max(nbytes, self._least_bytes))
+        return self._memory[:nbytes]

@@ -1,4 +1,4 @@
-"""The index of an OCDBT store, which maps keys to stretches of large files.
+"""The index of an OCDBT store, which maps keys to locations in large files.
 
 The format is that of TensorStore's `ocdbt` driver. TensorStore reads it for us, but it cannot
 write an index for files that it has not written itself.
@@ -25,7 +25,7 @@ _MOST_INLINE_BYTES, _MOST_NODE_BYTES, _VERSION_TREE_ARITY_LOG2 = 1024, 100_000_0
 _SINGLE_MANIFEST, _ZSTD, _ZSTD_LEVEL = 0, 1, 0
 # With Orbax's 100 MB, a reader of one key would decode the entries of thousands of writers.
 _MOST_MERGED_NODE_BYTES = 2**20
-_LABEL, _LABEL_OFFSET = struct.Struct("<I"), 14  # The id follows the frame of the manifest.
+_TAG, _TAG_OFFSET = struct.Struct("<I"), 14  # The id follows the frame of the manifest.
 PROCESS_PREFIX = "ocdbt.process_"  # Of the folder of a process's own store.
 
 
@@ -40,16 +40,16 @@ class Location(NamedTuple):
 Value = Location | bytes  # The index holds small values itself.
 
 
-def write_index(folder: Path, values: Mapping[str, Value], label: int = 0) -> list[Path]:
+def write_index(folder: Path, values: Mapping[str, Value], tag: int = 0) -> list[Path]:
     """Writes a store of one node, whose files are in `folder/d`. Returns what to fsync.
 
-    `label` is any 32 bits. They begin the store's id, which is otherwise random.
+    `tag` is any 32 bits. They become the start of the store's id, which is otherwise random.
     """
     node = _leaf_node({key.encode(): value for key, value in values.items()})
-    stretches = [value for value in values.values() if isinstance(value, Location)]
+    locations = [value for value in values.values() if isinstance(value, Location)]
     config = (
-        _LABEL.pack(label)
-        + uuid.uuid4().bytes[_LABEL.size :]
+        _TAG.pack(tag)
+        + uuid.uuid4().bytes[_TAG.size :]
         + _varints([_SINGLE_MANIFEST, _MOST_INLINE_BYTES, _MOST_NODE_BYTES])
         + bytes([_VERSION_TREE_ARITY_LOG2])
         + _varints([_ZSTD])
@@ -58,7 +58,7 @@ def write_index(folder: Path, values: Mapping[str, Value], label: int = 0) -> li
     versions, generation, root_height, file_number, offset, older_versions = 1, 1, 0, 0, 0, 0
     only_version = (
         _varints([versions, generation, root_height, file_number, offset, len(node)])
-        + _varints([len(values), len(node), sum(stretch.length for stretch in stretches)])
+        + _varints([len(values), len(node), sum(location.length for location in locations)])
         + struct.pack("<Q", time.time_ns())
     )
     manifest = config + _file_table([_NODE_FILE]) + only_version + _varints([older_versions])
@@ -68,8 +68,8 @@ def write_index(folder: Path, values: Mapping[str, Value], label: int = 0) -> li
 
 
 def tag_of(folder: Path) -> int:
-    """Of a store that `write_index` wrote."""
-    return int(_LABEL.unpack_from((folder / MANIFEST).read_bytes(), _LABEL_OFFSET)[0])
+    """The `tag` that `write_index` was given for this store."""
+    return int(_TAG.unpack_from((folder / MANIFEST).read_bytes(), _TAG_OFFSET)[0])
 
 
 def merge(folder: Path) -> None:
@@ -95,7 +95,7 @@ def merge(folder: Path) -> None:
 
 
 def look_up(folder: Path, keys: Collection[str], file_prefix: str = "") -> dict[str, Value]:
-    """Those of the keys that the store has. It reads only the nodes that may hold one."""
+    """The values of those keys that the store has. It reads only the nodes that may hold one."""
     base = tensorstore.KvStore.open(files_in(folder)).result()
     root = _dump(base, None)["versions"][-1]["root"]
     found: dict[str, Value] = {}
@@ -129,34 +129,34 @@ def reason_of(error: BaseException) -> str:
 
 
 def _dump(base: tensorstore.KvStore, location: str | None) -> Any:
-    """A node, or the manifest."""
+    """Decodes the node at this location, or the manifest for None."""
     try:
         if (dumped := tensorstore.ocdbt.dump(base, location).result()) is not None:
             return dumped
         reason = "it is missing"
     except ValueError as error:  # TensorStore's, which may name no file.
         reason = reason_of(error)
-    file = _stretch(location).file if location else MANIFEST
+    file = _parse_location(location).file if location else MANIFEST
     raise OSError(errno.EIO, f"the index is damaged ({reason})", base.path + file)
 
 
 def _value(entry: Mapping[str, Any], file_prefix: str) -> Value:
     if isinstance(inline := entry.get("inline_value"), bytes):
         return inline
-    return _stretch(entry["indirect_value"], file_prefix)
+    return _parse_location(entry["indirect_value"], file_prefix)
 
 
-def _stretch(location: str, file_prefix: str = "") -> Location:
+def _parse_location(location: str, file_prefix: str = "") -> Location:
     _, base_path, relative_path, offset, length = location.split(":")
     return Location(file_prefix + base_path + relative_path, int(offset), int(length))
 
 
 def _leaf_node(values: dict[bytes, Value]) -> bytes:
-    """Each figure is a column over the entries. No key leaves out a prefix that it shares."""
+    """Encodes a B-tree leaf, field by field over all entries, and with no shared prefixes."""
     keys = sorted(values)
     ordered = [values[key] for key in keys]
-    stretches = [value for value in ordered if isinstance(value, Location)]
-    files = sorted({stretch.file for stretch in stretches})
+    locations = [value for value in ordered if isinstance(value, Location)]
+    files = sorted({location.file for location in locations})
     numbers = {file: number for number, file in enumerate(files)}
     height = 0
     columns = [
@@ -168,8 +168,8 @@ def _leaf_node(values: dict[bytes, Value]) -> bytes:
         *keys,
         _varints(v.length if isinstance(v, Location) else len(v) for v in ordered),
         _varints(isinstance(value, Location) for value in ordered),
-        _varints(numbers[stretch.file] for stretch in stretches),
-        _varints(stretch.offset for stretch in stretches),
+        _varints(numbers[location.file] for location in locations),
+        _varints(location.offset for location in locations),
         *(value for value in ordered if isinstance(value, bytes)),
     ]
     return _framed(_NODE_MAGIC, b"".join(columns))
@@ -178,9 +178,8 @@ def _leaf_node(values: dict[bytes, Value]) -> bytes:
 def _file_table(files: list[str]) -> bytes:
     paths = [file.encode() for file in files]
     shared_prefixes, base_lengths = [0] * (len(paths) - 1), [0] * len(paths)
-    return _varints([len(paths), *shared_prefixes, *map(len, paths), *base_lengths]) + b"".join(
-        paths
-    )
+    lengths = _varints([len(paths), *shared_prefixes, *map(len, paths), *base_lengths])
+    return lengths + b"".join(paths)
 
 
 def _framed(magic: int, body: bytes) -> bytes:

@@ -16,32 +16,32 @@ _MOST_BUFFERS = 1000  # Linux allows 1,024 in a call.
 
 @dataclass
 class Call:
-    """Whole pages of the file. It ends on a multiple of the block size where it can."""
+    """One pwritev, of whole pages. It ends on a multiple of the block size where it can."""
 
     offset: int
     buffers: list[memoryview] = field(default_factory=list)
-    data_bytes: int = 0  # Of the chunks that end in it.
-    unsummed: list[tuple[memoryview, memoryview]] = field(default_factory=list)
+    data_bytes: int = 0  # The size of the chunks that end in it.
+    to_checksum: list[tuple[memoryview, memoryview]] = field(default_factory=list)
 
     def add_checksums(self) -> None:
         """Left to the thread that writes it, so that several threads share the work."""
-        for chunk, place in self.unsummed:
+        for chunk, place in self.to_checksum:
             place[:] = checksums.of(chunk)
 
 
 class Packing:
-    """Of chunks that are added to a file of `size` bytes."""
+    """The layout of chunks that are appended to a file of `size` bytes."""
 
-    def __init__(self, chunks: Sequence[Array], size: int, block: int, summed: bool) -> None:
+    def __init__(self, chunks: Sequence[Array], size: int, block: int, checksummed: bool) -> None:
         self.size = round_up(size)
         self.offsets: list[int] = []
         self.calls = [Call(self.size)]
         self._block = block
         lengths = [chunk.nbytes for chunk in chunks]
-        trailers = [checksums.length(n, checksums.block_bytes(n)) * summed for n in lengths]
+        trailers = [checksums.length(n, checksums.block_bytes(n)) * checksummed for n in lengths]
         most = sum(n if n < _WORTH_A_PAGE else 2 * PAGE for n in lengths) + sum(trailers)
         self._copies = allocate(most + 2 * PAGE * (len(chunks) + 1)).data
-        self._taken = self._copied = 0  # The copies between these two are in no call yet.
+        self._taken = self._copied = 0  # Offsets in `_copies`. No call has what is between them.
         for chunk, trailer in zip(chunks, trailers, strict=True):
             self._add(as_bytes(chunk), trailer)
         self._take_copies()
@@ -70,7 +70,7 @@ class Packing:
         call = self.calls[-1]
         call.data_bytes += len(data)
         if trailer:
-            call.unsummed.append((data, self._copies[self._copied : self._copied + trailer]))
+            call.to_checksum.append((data, self._copies[self._copied : self._copied + trailer]))
             self._skip(trailer)
 
     def _skip(self, nbytes: int) -> None:

@@ -4,11 +4,11 @@ import contextlib
 import ctypes
 import mmap
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from hpcckpt.storage.byte_ranges import WHOLE_FILE, Ranges, clipped
 
@@ -18,8 +18,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def evict(path: Path) -> bool:
-    if not hasattr(os, "posix_fadvise"):
-        return False
+    """Asks the kernel to drop the file's pages. Returns whether it took the advice."""
     with path.open("rb", buffering=0) as file:
         with contextlib.suppress(OSError):  # A read-only file system may have no fsync.
             os.fsync(file.fileno())  # The kernel keeps dirty pages, whatever it is advised.
@@ -31,7 +30,7 @@ def evict(path: Path) -> bool:
 
 
 def drop_all() -> bool:
-    """As root, or by a sudo that asks no password."""
+    """Drops all of the node's caches, as root or by a sudo that asks for no password."""
     try:
         if os.geteuid() == 0:
             Path(_DROP_CACHES).write_text("3")
@@ -72,23 +71,22 @@ def _resident_pages(descriptor: int, offset: int, length: int) -> int | None:
     return int(np.count_nonzero(pages & 1))
 
 
+def kernel_counters(path: str = "/proc/self/io") -> dict[str, int]:
+    """The kernel's counters in a file of names and numbers. Not every kernel has them."""
+    try:
+        pairs = re.findall(r"^(\w+):? (\d+)", Path(path).read_text(), re.MULTILINE)
+    except OSError:
+        return {}
+    return {name: int(number) for name, number in pairs}
+
+
 def process_fetched_bytes() -> int | None:
     """What this process, with all its threads, has made the kernel fetch from storage."""
-    try:
-        return psutil.Process().io_counters().read_bytes
-    except (psutil.Error, AttributeError, OSError, RuntimeError):  # Not every kernel counts.
-        return None
-
-
-def process_read_bytes() -> int:
-    """What this process has read by any system call, from whatever source. Zero if unknown."""
-    try:
-        return psutil.Process().io_counters().read_chars
-    except (psutil.Error, AttributeError, OSError, RuntimeError):
-        return 0
+    return kernel_counters().get("read_bytes")
 
 
 def boot_id() -> str:
+    """It changes at each boot, which empties the caches."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:

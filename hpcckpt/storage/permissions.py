@@ -13,7 +13,7 @@ def umask() -> int:
 
 @contextlib.contextmanager
 def no_more_open_than(limit: int) -> Iterator[None]:
-    """Adds the bits of this umask to the present one."""
+    """Adds the bits of `limit` to the umask, for the time of the block."""
     before = os.umask(umask() | limit)
     try:
         yield

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hpcckpt.storage.boxes import Box, cell_box, cells_touching
 
-HEADER_NAMES = ("zarr.json", ".zarray")  # Of zarr 3 and zarr 2.
+HEADER_NAMES = ("zarr.json", ".zarray")  # In zarr 3, and in zarr 2.
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC32C = {"name": "crc32c"}
 _KINDS_REMEMBERED = 256  # A model's thousands of leaves have few distinct shapes.
@@ -100,12 +100,12 @@ def _header(array: ZarrArray) -> bytes:
 
 
 def key_prefix(name: str) -> str:
-    """What all keys of the array of this name begin with, as TensorStore has it."""
+    """The prefix that TensorStore gives to all keys of the array of this name."""
     return name if not name or name.endswith("/") else f"{name}/"
 
 
 def contiguous_chunk_shape(shape: Sequence[int], item_size: int, target: int) -> tuple[int, ...]:
-    """Cuts a C-ordered array evenly into stretches of about `target` bytes or fewer."""
+    """Cuts a C-ordered array evenly into contiguous chunks of about `target` bytes or fewer."""
     for axis, length in enumerate(shape):
         row_bytes = math.prod(shape[axis + 1 :]) * item_size
         if row_bytes > target:

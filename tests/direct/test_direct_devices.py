@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import AxisType
 from orbax.checkpoint import v1
 
-from hpcckpt.direct import DirectCheckpointer, direct_context, restoring, saving, standard_handler
+from hpcckpt.direct import DirectCheckpointer, direct_context, saving, standard_handler, uploads
 from hpcckpt.text import MIB
 from tests.direct_support import bits, described, saved, sharding
 
@@ -115,11 +115,18 @@ def test_a_save_keeps_to_the_limit_and_needs_no_array_once_it_returns(
 
 @pytest.mark.parametrize("checksums", [True, False])
 def test_a_restore_goes_through_a_few_reused_buffers(state, checksums, monkeypatch):
-    path, lengths, real = saved(state, checksums=checksums), [], restoring.allocate
-    monkeypatch.setattr(restoring, "allocate", lambda n: lengths.append(n) or real(n))
+    path, mappings = saved(state, checksums=checksums), {}
+
+    class Watched(uploads.ThreadBuffer):
+        def take(self, nbytes):
+            memory = super().take(nbytes)
+            mappings[id(memory.base)] = memory.base
+            return memory
+
+    monkeypatch.setattr(uploads, "ThreadBuffer", Watched)
     restored = DirectCheckpointer(bytes_in_flight=LIMIT).restore(path, state)
     assert bits(restored) == bits(state)
-    assert 0 < sum(lengths) <= LIMIT * 1.05
+    assert 0 < sum(mapping.nbytes for mapping in mappings.values()) <= LIMIT * 1.05
 
 
 def test_padding_is_zero_whatever_the_buffer_held(state):

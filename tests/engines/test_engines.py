@@ -1,5 +1,6 @@
 """What holds for every engine in the registry. A new engine is tested here without being listed."""
 
+import contextlib
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from hpcckpt.config.settings import KEYS, Settings
 from hpcckpt.engines import ENGINES
 from hpcckpt.parsing.keys import keys_of
 from hpcckpt.records.rundir import RunDir
+from tests.engines import NOTE_RANGES_WRITTEN, check_ranges_written
 from tests.support import (
     ALL_ENGINES,
     INSTALLED,
@@ -35,7 +37,8 @@ def run(tmp_path_factory):
     """Every engine, written by two ranks and read by one."""
     run = tmp_path_factory.mktemp("engines") / "run"
     line = f"run --size 4MiB --checkpoints 1 --read-ranks-per-node 1 --keep {ALL_ENGINES}"
-    hpcckpt(line, "--run-dir", run).expect(0)
+    with contextlib.chdir(run.parent):
+        hpcckpt(line, "--run-dir", run, "--python", python_with(NOTE_RANGES_WRITTEN)).expect(0)
     return run
 
 
@@ -60,6 +63,12 @@ def test_its_stages_sum_to_the_step(run, engine):
     for step in steps_of(run, engine):
         assert step["stages"]["transfer"] > 0
         assert sum(step["stages"].values()) == pytest.approx(step["seconds"], abs=1e-4)
+
+
+@each_engine
+@pytest.mark.starts_jobs
+def test_it_knows_what_each_rank_has_written(run, engine):
+    check_ranges_written(run, INSTALLED.index(engine))
 
 
 @each_engine

@@ -1,5 +1,6 @@
 """Every option, by its effect on disk or on the bytes that ranks move."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from hpcckpt.jobs.render import render
 from hpcckpt.plan.variants import Change, variants_for
+from tests.engines import NOTE_RANGES_WRITTEN, check_ranges_written
 from tests.support import (
     QUICK,
     checkpoint_folder,
@@ -46,6 +48,8 @@ class Swept:
     """One pair of jobs with a variant for each change."""
 
     def __init__(self, folder, settings, changes):
+        with contextlib.chdir(folder):
+            settings += f" python={python_with(NOTE_RANGES_WRITTEN)}"
         plan = plan_of(f"run_dir={folder}/run", "keep=true", "checkpoints=1", *settings.split())
         variants = variants_for(
             plan.settings, [Change(each, each.get("engine", ())) for each in changes.values()]
@@ -119,11 +123,13 @@ def replicated(tmp_path_factory):
     changes = {
         "default": {},
         "parallel": {"replica_parallel": True},
+        "files parallel": {"replica_parallel": True, "ocdbt": False},
         "broadcast": {"single_replica_restore": True},
         "direct": {"engine": ["orbax-direct"]},
         "direct parallel": {"engine": ["orbax-direct"], "replica_parallel": True},
         "hdf5": {"engine": ["hdf5"]},
         "raw parallel": {"engine": ["raw"], "replica_parallel": True},
+        "shared parallel": {"engine": ["raw"], "replica_parallel": True, "shared_file": True},
     }
     settings = "size=4MiB weights_only=true replicas=2 tensor_parallel=2 devices_per_rank=2"
     return Swept(tmp_path_factory.mktemp("replicated"), settings, changes)
@@ -140,6 +146,12 @@ def test_replicas_share_the_writing_only_when_asked(replicated):
     assert shares("raw parallel", "rank-{}.*") == [0.5, 0.5]
     assert shares("direct", "ocdbt.process_direct{}/d/values") == [1, 0]
     assert shares("direct parallel", "ocdbt.process_direct{}/d/values") == [0.5, 0.5]
+
+
+@pytest.mark.starts_jobs
+def test_a_replica_is_credited_only_with_what_it_wrote(replicated):
+    for variant in range(len(replicated.names)):
+        check_ranges_written(replicated.run, variant)
 
 
 @pytest.mark.starts_jobs

@@ -85,10 +85,10 @@ def test_waits_are_unknown_where_the_job_was_suspended_or_the_sampler_has_died()
     sampler = Sampler([Path()], is_node_leader=False)
     sampler.start()
     signal.raise_signal(signal.SIGCONT)
-    assert [sampler.take_whether_it_saw_waits() for _ in range(2)] == [False, True]
+    assert [sampler.could_see_waits() for _ in range(2)] == [False, True]
     sampler.stop()
     signal.signal(signal.SIGCONT, signal.SIG_DFL)
-    assert not sampler.take_whether_it_saw_waits()
+    assert not sampler.could_see_waits()
 
 
 def waits(counters_at, held=(0, 0), seconds=10, kind="save", is_direct=True):

@@ -12,11 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcckpt.storage import checksums, transfer
+from hpcckpt.storage.array_files import ArrayTransfer
 from hpcckpt.storage.boxes import extent, whole, within
 from hpcckpt.storage.chunks import Chunk, coalesce, copying_tasks
 from hpcckpt.storage.memory import PAGE, allocate, packed
-from hpcckpt.storage.reads import StoredBox
-from hpcckpt.storage.transfer import IoOptions, Transfer
+from hpcckpt.storage.segments import StoredBox
+from hpcckpt.storage.transfer import IoOptions
 
 SMALL_BLOCKS = IoOptions(block=2 * PAGE)
 
@@ -30,9 +31,9 @@ def round_trip(shape, box, misalignment=0, options=SMALL_BLOCKS):
     data, path = empty(shape, misalignment), Path(tempfile.mkdtemp(dir="."), "file")
     data[...] = np.arange(1, data.size + 1).reshape(shape)
     (_, offset), size = packed([3, data.nbytes])
-    writing, target, first = Transfer(options), empty(extent(box), misalignment), allocate(3)
-    writing.write({path: [np.ones(3, np.uint8), data]})
-    Transfer(options).read(
+    writing, target, first = ArrayTransfer(options), empty(extent(box), misalignment), allocate(3)
+    writing.write(path, [np.ones(3, np.uint8), data])
+    ArrayTransfer(options).read(
         [
             (StoredBox(path, size, offset, whole(shape)), box, target),
             (StoredBox(path, size, 0, whole([3])), whole([3]), first),
@@ -72,14 +73,14 @@ def test_a_file_of_the_wrong_size_is_an_error(size):
     Path("file").write_bytes(bytes(size))
     box = ((0, 5 * PAGE),)
     with pytest.raises(OSError, match=f"holds {size} bytes") as raised:
-        Transfer().read([(StoredBox(Path("file"), 5 * PAGE, 0, box), box, allocate(5 * PAGE))])
+        ArrayTransfer().read([(StoredBox(Path("file"), 5 * PAGE, 0, box), box, allocate(5 * PAGE))])
     assert (raised.value.errno, raised.value.filename) == (errno.EIO, "file")
 
 
 def test_nothing_is_overwritten():
     Path("file").write_text("mine")
     with pytest.raises(FileExistsError):
-        Transfer().write({Path("file"): [allocate(1)]})
+        ArrayTransfer().write(Path("file"), [allocate(1)])
     assert Path("file").read_text() == "mine"
 
 
@@ -89,7 +90,7 @@ def test_nothing_is_overwritten():
 def test_appended_chunks_of_any_length_and_address(monkeypatch, spans, summed):
     monkeypatch.setattr(checksums, "block_bytes", lambda _: 3 * PAGE)
     path, size, stored = Path(tempfile.mkdtemp(dir="."), "file"), 0, {}
-    transfer = Transfer(IoOptions(block=8 * PAGE))
+    transfer = ArrayTransfer(IoOptions(block=8 * PAGE))
     for batch in (spans[:2], spans[2:8]):
         arrays = [allocate(length + skipped)[skipped:] for length, skipped in batch]
         for array in arrays:
@@ -120,7 +121,7 @@ def test_appended_chunks_of_any_length_and_address(monkeypatch, spans, summed):
 @pytest.mark.parametrize("length", [100, 17 * PAGE])
 def test_more_chunks_than_a_call_takes_buffers(length):
     arrays = [np.full(length, number % 251, np.uint8) for number in range(1500)]
-    offsets, _ = Transfer(IoOptions(block=2**30)).append(Path("file"), 0, arrays, True)
+    offsets, _ = ArrayTransfer(IoOptions(block=2**30)).append(Path("file"), 0, arrays, True)
     content = Path("file").read_bytes()
     assert [content[at : at + length] for at in offsets] == [array.tobytes() for array in arrays]
 
@@ -144,11 +145,11 @@ def test_memory_that_o_direct_refuses_goes_through_a_copy_and_stays_direct(monke
     pinned = allocate(40 * PAGE + 5)
     pinned[:] = np.arange(pinned.size) % 251
     refused = refusing(monkeypatch, lambda buffer: np.may_share_memory(buffer, pinned))
-    transfer = Transfer(SMALL_BLOCKS._replace(threads=1, insist_on_direct=True))
+    transfer = ArrayTransfer(SMALL_BLOCKS._replace(threads=1, insist_on_direct=True))
     if appends:
         transfer.append(Path("file"), 0, [pinned], checksums=True)
     else:
-        transfer.write({Path("file"): [pinned]})
+        transfer.write(Path("file"), [pinned])
     assert Path("file").read_bytes()[: pinned.size] == pinned.tobytes()
     assert len(refused) == 1 and transfer.direct_bytes == transfer.bytes == pinned.size
 
@@ -156,7 +157,7 @@ def test_memory_that_o_direct_refuses_goes_through_a_copy_and_stays_direct(monke
 def test_a_copy_that_is_refused_too_is_an_error(monkeypatch):
     refusing(monkeypatch, lambda _: True)
     with pytest.raises(OSError, match=r"Bad address.*file"):
-        Transfer().write({Path("file"): [allocate(PAGE)]})
+        ArrayTransfer().write(Path("file"), [allocate(PAGE)])
 
 
 def test_no_space_is_allocated_past_a_files_final_size(monkeypatch):
@@ -164,5 +165,5 @@ def test_no_space_is_allocated_past_a_files_final_size(monkeypatch):
     ends = []
     libc = SimpleNamespace(fallocate=lambda _, __, at, size: ends.append(at.value + size.value))
     monkeypatch.setattr(transfer, "_libc", libc)
-    Transfer(IoOptions(block=2**16)).write({Path("file"): [np.ones(2**17 + 64, np.uint8)]})
+    ArrayTransfer(IoOptions(block=2**16)).write(Path("file"), [np.ones(2**17 + 64, np.uint8)])
     assert ends == [2**17] and Path("file").stat().st_size == 2**17 + 64

@@ -11,7 +11,7 @@ from hpcckpt.storage import durable
 from hpcckpt.storage.boxes import overlap, within
 from hpcckpt.storage.memory import Array
 from hpcckpt.storage.stages import Stage
-from hpcckpt.workload.state import State, allocate
+from hpcckpt.workload.state import State
 
 
 class Hdf5(FilePerRank[Hdf5Spec]):
@@ -28,9 +28,6 @@ class Hdf5(FilePerRank[Hdf5Spec]):
         self.begin_stage(Stage.FSYNC)
         synced = durable.fsync(path)  # HDF5 never does.
         return Moved(path.stat().st_size, synced_bytes=synced)
-
-    def prepare_restore(self) -> State:
-        return allocate(self.reading, self.ranks.rank)  # Its pages are first touched in the clock.
 
     def restore(self, path: Path, target: State) -> Restored:
         moved = 0

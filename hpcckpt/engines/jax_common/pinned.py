@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, MutableMapping
 from hpcckpt.errors import InputError
 from hpcckpt.text import GIB, MIB
 
-LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # Of each pool.
+LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # The limit of each pool.
 PREALLOCATE = "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE"  # Each pool takes its whole limit at once.
 _OUR_LIMIT_GIB = 4096  # Out of any GPU's reach. XLA's 64 is less than some GPUs hold.
 _PREALLOCATED_GIB = 16  # XLA's limit under PREALLOCATE.
@@ -19,7 +19,7 @@ _MOST_WASTED = 128 * MIB  # Less than this may stay attached to a copy, unused.
 
 
 def raise_limit(environment: MutableMapping[str, str]) -> None:
-    """Before the backend starts. The user's own settings stay."""
+    """Must come before the backend starts. It keeps the user's own settings."""
     if not preallocates(environment):
         environment.setdefault(LIMIT, str(_OUR_LIMIT_GIB))
 
@@ -29,7 +29,7 @@ def preallocates(environment: Mapping[str, str]) -> bool:
 
 
 def limit_of(environment: Mapping[str, str]) -> int:
-    """In bytes, in a job with a profile's environment. A $NAME there is known only in the job."""
+    """The limit in bytes under a profile's environment. A $NAME is known only in the job."""
     typed = environment.get(LIMIT, "")
     if not typed or "$" in typed:
         return GIB * (_PREALLOCATED_GIB if preallocates(environment) else _OUR_LIMIT_GIB)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import resource
 import socket
 import sys
 
@@ -10,8 +9,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from hpcckpt.engines.engine import Ranks, RuntimeSetup
+from hpcckpt.engines.engine import Ranks
 from hpcckpt.engines.jax_common import pinned
+from hpcckpt.engines.runtime import RuntimeSetup
 from hpcckpt.errors import Failure
 from hpcckpt.workload.layout import Layout
 
@@ -36,7 +36,6 @@ def start(ranks: Ranks, setup: RuntimeSetup) -> str:
     gpus = list(setup.gpu_order[first : first + devices] or range(first, first + devices))
     address = setup.rendezvous.address
     _set_up_cpu_collectives(setup)
-    _allow_more_open_files()
     jax.distributed.initialize(
         address,
         ranks.size,
@@ -46,7 +45,7 @@ def start(ranks: Ranks, setup: RuntimeSetup) -> str:
         coordinator_bind_address=address,
     )
     _silence_native_stdout()
-    found = _local_devices(setup)
+    found = _local_gpus(setup.gpu_backend) if on_gpus else jax.local_devices()
     if len(found) != devices or jax.process_index() != ranks.rank:
         raise Failure(
             f"rank {ranks.rank} became JAX process {jax.process_index()} with {len(found)} "
@@ -67,20 +66,15 @@ def shardings(layout: Layout) -> list[jax.sharding.NamedSharding]:
     return [jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec)) for spec in specs]
 
 
-def _local_devices(setup: RuntimeSetup) -> list[jax.Device]:
-    on_gpus = setup.on_gpus
+def _local_gpus(backend: str) -> list[jax.Device]:
     try:
-        found = list(jax.local_devices())
+        found, reason = list(jax.local_devices()), "it offers only the CPU"
     except RuntimeError as error:
-        if not on_gpus:
-            raise
         found, reason = [], str(error)
-    else:
-        reason = "it offers only the CPU"
-    if on_gpus and not any(device.platform == "gpu" for device in found):
+    if not any(device.platform == "gpu" for device in found):
         raise Failure(
-            f"--platform gpu, but JAX has no {setup.gpu_backend} device on "
-            f"{socket.gethostname()} ({reason}). Install JAX's GPU plugin, or use --platform cpu."
+            f"--platform gpu, but JAX has no {backend} device on {socket.gethostname()} "
+            f"({reason}). Install JAX's GPU plugin, or use --platform cpu."
         )
     return found
 
@@ -98,15 +92,8 @@ def _set_up_cpu_collectives(setup: RuntimeSetup) -> None:
     )
 
 
-def _allow_more_open_files() -> None:
-    """Rank 0 holds a socket for every rank; with collectives, so does every rank."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if most != resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
 def _silence_native_stdout() -> None:
-    """Gloo greets from every rank for every group. Python's own output keeps its way out."""
+    """Gloo prints a line for every rank and group. Only Python's own output is kept."""
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(1), "w")
     with open(os.devnull, "w") as nowhere:

@@ -17,9 +17,10 @@ from hpcckpt.direct.restoring import assemble
 from hpcckpt.direct.stores import SavedTree
 from hpcckpt.engines.engine import AnyEngine, Engine, Moved, Spec, TrainingWork
 from hpcckpt.engines.jax_common import training
-from hpcckpt.engines.jax_common.external import ExternalCheckpoint
+from hpcckpt.engines.jax_common.foreign import ForeignCheckpoint
 from hpcckpt.engines.jax_common.runtime import shardings
 from hpcckpt.storage.boxes import Box, from_slices
+from hpcckpt.storage.byte_ranges import FileRanges, whole_files
 from hpcckpt.storage.memory import Array
 from hpcckpt.workload.state import Place, State
 
@@ -71,18 +72,22 @@ class JaxTree(Engine[Spec, Tree]):
         """Restores one item of any Orbax checkpoint."""
 
     def for_checkpoint(self, path: Path, trees: Sequence[str], is_bare: bool) -> AnyEngine:
-        return ExternalCheckpoint.around(self, [path / tree for tree in trees], is_bare)
+        return ForeignCheckpoint.around(self, [path / tree for tree in trees], is_bare)
 
-    def chunk_files(self, folder: Path) -> list[Path]:
-        """The files that hold this rank's shards, unless they are packed and compressed."""
-        store = SavedTree(folder)
-        arrays = store.arrays([leaf.name.replace("/", ".") for leaf in self.reading.leaves])
+    def chunk_files(self, folder: Path, boxes: Sequence[list[Box]] | None = None) -> FileRanges:
+        """The files that hold these boxes of each leaf, or else this rank's shards.
+
+        It does not work for a tree that is both packed and compressed.
+        """
+        store, leaves = SavedTree(folder), self.reading.leaves
+        arrays = store.arrays([leaf.name.replace("/", ".") for leaf in leaves])
+        boxes = boxes or [self.reading.boxes(leaf, self.ranks.rank) for leaf in leaves]
         shards = []
-        for leaf, array in zip(self.reading.leaves, arrays, strict=True):
+        for leaf, array, own in zip(leaves, arrays, boxes, strict=True):
             if array is None:
                 raise FileNotFoundError(errno.ENOENT, f"{leaf.name} is missing", str(folder))
-            shards += [Shard(array, box) for box in self.reading.boxes(leaf, self.ranks.rank)]
-        return Reader(store, shards).files
+            shards += [Shard(array, box) for box in own]
+        return whole_files(Reader(store, shards).files)
 
     def _nested(self, values: Iterable[object]) -> Tree:
         tree: Tree = {}

@@ -1,6 +1,6 @@
 """The private names of Orbax and TensorStore on which this engine relies.
 
-A release may change any of them. What it would have told is then unknown, or an error.
+A release may rename any of them. The figure that depends on it is then unknown, or an error.
 """
 
 import contextlib
@@ -24,9 +24,9 @@ _FSYNC_SETTING = "file_io_sync"
 
 @contextlib.contextmanager
 def watching_own_io(on_end: Callable[[], None]) -> Iterator[threading.Event]:
-    """Orbax ends on a barrier, which hides a slow node. It reports its own I/O before that.
+    """Calls `on_end`, and sets the event, when Orbax reports that this rank's I/O has ended.
 
-    The event is set once that report has come.
+    Orbax itself returns only after a barrier, which hides a slow node.
     """
     has_ended = threading.Event()
 

@@ -16,12 +16,15 @@ import jax
 import orbax.checkpoint as ocp
 from orbax.checkpoint import type_handlers, v1
 
+from hpcckpt.direct.chunking import own_pieces
 from hpcckpt.direct.tree_handler import all_processes
 from hpcckpt.engines.engine import Moved, PendingSave, Restored
+from hpcckpt.engines.jax_common.runtime import shardings
 from hpcckpt.engines.jax_common.tree import JaxTree, Tree
 from hpcckpt.engines.orbax import internals
 from hpcckpt.engines.orbax.spec import OrbaxSpec
 from hpcckpt.storage import durable
+from hpcckpt.storage.byte_ranges import FileRanges, whole_files
 from hpcckpt.storage.stages import BeginStage, Stage
 from hpcckpt.workload.layout import Leaf, source_ranks
 
@@ -42,7 +45,7 @@ class _ReportingHandler(ocp.BasePyTreeCheckpointHandler):  # type: ignore[misc]
 
 class Orbax(JaxTree[OrbaxSpec]):
     def __post_init__(self) -> None:
-        _ = self._checkpointer  # Made before any clock starts.
+        self._checkpointer = self._new_checkpointer()
         self._fsyncs = internals.tensorstore_fsyncs(self.spec.ocdbt)
 
     def begin_save(self, path: Path, held: Tree) -> PendingSave:
@@ -97,25 +100,32 @@ class Orbax(JaxTree[OrbaxSpec]):
         in_first_replica = self.reading.devices(self.ranks.rank)[0] < self.reading.shards
         return in_first_replica or not self.spec.single_replica_restore
 
-    def files_to_read(self, path: Path) -> list[Path]:
+    def ranges_to_read(self, path: Path) -> FileRanges:
         tree = path / _TREE_FOLDER
         if not self.reads_files:
-            return []
+            return {}
         if not self.spec.ocdbt:
             return self.chunk_files(tree)
         shared = self.spec.replicas_share_writing
         writers = source_ranks(self.written, self.reading, self.ranks.rank, shared)
         folders = [tree / f"ocdbt.process_{rank}/d" for rank in sorted(writers)]
         folders.append(tree / "d")  # The merged index holds the smallest chunks itself.
-        return [file for folder in folders if folder.is_dir() for file in folder.iterdir()]
+        return whole_files(file for each in folders if each.is_dir() for file in each.iterdir())
+
+    def ranges_written(self, path: Path) -> FileRanges:
+        tree = path / _TREE_FOLDER
+        if self.spec.ocdbt:
+            return whole_files((tree / f"ocdbt.process_{self.ranks.rank}/d").glob("*"))
+        pairs = zip(self.written.leaves, shardings(self.written), strict=True)
+        shared = self.spec.replicas_share_writing
+        return self.chunk_files(tree, [own_pieces(leaf.shape, on, shared) for leaf, on in pairs])
 
     def compresses(self, leaf: Leaf) -> bool:
         writers = self.written.replicas if self.spec.replica_parallel else 1
         is_small = self.written.shard_bytes(leaf) <= internals.LARGEST_IN_INDEX * writers
         return self.spec.compression or (self.spec.ocdbt and is_small)
 
-    @functools.cached_property
-    def _checkpointer(self) -> ocp.AsyncCheckpointer:
+    def _new_checkpointer(self) -> ocp.AsyncCheckpointer:
         spec, processes = self.spec, all_processes()
         arrays = type_handlers.ArrayHandler(
             use_replica_parallel=spec.replica_parallel,

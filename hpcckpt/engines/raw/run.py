@@ -1,7 +1,6 @@
 """The saves and restores of `raw`."""
 
 import functools
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,12 +9,13 @@ from hpcckpt.engines.engine import Moved, Restored
 from hpcckpt.engines.file_per_rank import Entry, FilePerRank
 from hpcckpt.engines.raw.shared_file import SharedFile, most_part_bytes
 from hpcckpt.engines.raw.spec import RawSpec
-from hpcckpt.storage.boxes import extent
+from hpcckpt.storage.array_files import ArrayTransfer
+from hpcckpt.storage.boxes import volume
 from hpcckpt.storage.byte_ranges import FileRanges, merged
 from hpcckpt.storage.memory import PAGE, Array, as_bytes, packed
-from hpcckpt.storage.reads import StoredBox
+from hpcckpt.storage.segments import StoredBox
 from hpcckpt.storage.transfer import IoOptions, Transfer
-from hpcckpt.workload.state import Place, State, allocate
+from hpcckpt.workload.state import Place, State
 from hpcckpt.workload.tensors import ITEM_SIZES
 
 
@@ -28,9 +28,9 @@ class Raw(FilePerRank[RawSpec]):
     suffix = ".bin"
 
     def write_file(self, path: Path, contents: dict[Entry, Array]) -> Moved:
-        transfer = Transfer(self._io, self.begin_stage)
-        transfer.write({path: list(contents.values())})
-        return Moved(transfer.bytes, transfer.direct_bytes, transfer.synced_bytes)
+        transfer = self._new_transfer()
+        transfer.write(path, list(contents.values()))
+        return Moved.of(transfer)
 
     def prepare_save(self, state: State) -> State:
         self._most_part_bytes = most_part_bytes(self.written, self.spec.replicas_share_writing)
@@ -43,22 +43,22 @@ class Raw(FilePerRank[RawSpec]):
         file = self.ranks.run_on_root(
             lambda: SharedFile.create(draft, parts, self._most_part_bytes)
         )
-        transfer = Transfer(self._io, self.begin_stage)
+        transfer = self._new_transfer()
         if contents:
             transfer.write_part(file.path, file.start_of(self.ranks.rank), list(contents.values()))
-        return Moved(transfer.bytes, transfer.direct_bytes, transfer.synced_bytes)
+        return Moved.of(transfer)
 
     def prepare_restore(self) -> State:
         _ = self._indexes  # Worked out before the clock starts.
-        target = allocate(self.reading, self.ranks.rank)
+        target = super().prepare_restore()
         for shard in target.values():
             touch_pages(shard)
         return target
 
     def restore(self, path: Path, target: State) -> Restored:
-        transfer = Transfer(self._io)
+        transfer = self._new_transfer()
         transfer.read((stored, at.box, target[at]) for stored, _, at in self._sources(path))
-        return Restored(Moved(transfer.bytes, transfer.direct_bytes), target.items())
+        return Restored(Moved.of(transfer), target.items())
 
     def ranges_to_read(self, path: Path) -> FileRanges:
         if not self.spec.shared_file:
@@ -68,6 +68,13 @@ class Raw(FilePerRank[RawSpec]):
             end = stored.offset + self._entry_bytes(entry)
             found.setdefault(stored.path, []).append(range(stored.offset, end))
         return {file: merged(ranges) for file, ranges in found.items()}
+
+    def ranges_written(self, path: Path) -> FileRanges:
+        if not self.spec.shared_file:
+            return super().ranges_written(path)
+        file = SharedFile.find(path)
+        start = file.start_of(self.ranks.rank)
+        return {file.path: [range(start, start + self._index_of(self.ranks.rank).size)]}
 
     def _sources(self, path: Path) -> Iterator[tuple[StoredBox, Entry, Place]]:
         """Where the entries lie that this rank reads, each with the shard that it fills."""
@@ -83,24 +90,24 @@ class Raw(FilePerRank[RawSpec]):
     def bytes_so_far(self) -> int:
         return Transfer.bytes_of_all
 
-    @property
-    def _io(self) -> IoOptions:
+    def _new_transfer(self) -> ArrayTransfer:
         spec = self.spec
-        return IoOptions(spec.io_threads, spec.io_block, spec.buffered, self.insist_on_direct)
+        options = IoOptions(spec.io_threads, spec.io_block, spec.buffered, self.insist_on_direct)
+        return ArrayTransfer(options, self.begin_stage)
 
     @functools.cached_property
     def _indexes(self) -> dict[int, _FileIndex]:
+        return {rank: self._index_of(rank) for rank in self.entries_to_read}
+
+    def _index_of(self, rank: int) -> _FileIndex:
         """The files hold no index, since the layout says where everything is."""
-        indexes = {}
-        for rank in self.entries_to_read:
-            entries = self.entries(rank)
-            offsets, size = packed([self._entry_bytes(entry) for entry in entries])
-            indexes[rank] = _FileIndex(size, dict(zip(entries, offsets, strict=True)))
-        return indexes
+        entries = self.entries(rank)
+        offsets, size = packed([self._entry_bytes(entry) for entry in entries])
+        return _FileIndex(size, dict(zip(entries, offsets, strict=True)))
 
     def _entry_bytes(self, entry: Entry) -> int:
         item_size = ITEM_SIZES[self.written.leaves[entry.leaf].dtype]
-        return math.prod(extent(entry.piece.box)) * item_size
+        return volume(entry.piece.box) * item_size
 
 
 def touch_pages(shard: Array) -> None:

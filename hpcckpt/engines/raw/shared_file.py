@@ -28,7 +28,7 @@ class SharedFile(NamedTuple):
 
     @classmethod
     def create(cls, folder: Path, parts: int, part_bytes: int) -> "SharedFile":
-        """In a new folder, and at its full size, since writes that extend a file take turns."""
+        """Makes the folder and the file, at full size: writes that extend a file take turns."""
         folder.mkdir()
         stride = round_up(part_bytes, _alignment_in(folder))
         path = folder / f"shared-stride-{stride}.bin"
@@ -53,7 +53,7 @@ class SharedFile(NamedTuple):
 
 
 def most_part_bytes(written: Layout, replicas_share_writing: bool) -> int:
-    """No rank's part is larger. It takes no look at each rank, so it is quick at any scale."""
+    """An upper bound on a rank's part. It visits no rank, so it is quick at any scale."""
     writers, of_device = written.replicas if replicas_share_writing else 1, 0
     for leaf in written.leaves:
         rows, *rest = written.shard_shape(leaf) or (1,)
@@ -62,7 +62,7 @@ def most_part_bytes(written: Layout, replicas_share_writing: bool) -> int:
 
 
 def _alignment_in(folder: Path) -> int:
-    """A new file shows the layout in force. Only the warm-up save has to make one."""
+    """Asks a new file for its stripe unit. It is cached, so only the warm-up save pays."""
     if folder.parent not in _alignments:
         with tempfile.NamedTemporaryFile(dir=folder) as file:
             unit = kind_of(mount_of(folder)).stripe_unit(Path(file.name))

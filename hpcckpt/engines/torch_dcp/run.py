@@ -16,6 +16,7 @@ from hpcckpt.engines.engine import Engine, Moved, PendingSave, Restored, Trainin
 from hpcckpt.engines.torch_dcp import runtime
 from hpcckpt.engines.torch_dcp.spec import TorchDcpSpec
 from hpcckpt.storage import durable
+from hpcckpt.storage.byte_ranges import FileRanges, whole_files
 from hpcckpt.storage.stages import BeginStage, Stage
 from hpcckpt.workload.layout import Layout
 from hpcckpt.workload.state import State, allocate
@@ -31,7 +32,7 @@ class TorchDcp(Engine[TorchDcpSpec, _Held]):
         return _as_dtensors(state, self.written)
 
     def begin_save(self, path: Path, held: _Held) -> PendingSave:
-        writer = _Writer(path, self.spec.writer_threads, self.begin_stage)
+        writer = self._last_writer = _Writer(path, self.spec.writer_threads, self.begin_stage)
 
         def committed() -> Moved:
             # DCP fsyncs its files, but not the folders that name them.
@@ -63,11 +64,14 @@ class TorchDcp(Engine[TorchDcpSpec, _Held]):
         )
         return Restored(Moved(reader.nbytes), target.shards.items())
 
-    def files_to_read(self, path: Path) -> list[Path]:
+    def ranges_to_read(self, path: Path) -> FileRanges:
         metadata = dcp.FileSystemReader(path).read_metadata()
         items = _read_items(self.prepare_restore().state_dict, metadata)
         names = {metadata.storage_data[item.storage_index].relative_path for item in items}
-        return [path / name for name in names]
+        return whole_files(path / name for name in names)
+
+    def ranges_written(self, path: Path) -> FileRanges:
+        return whole_files(path / name for name in self._last_writer.file_names)
 
     @property
     def training_work(self) -> TrainingWork | None:
@@ -75,7 +79,7 @@ class TorchDcp(Engine[TorchDcpSpec, _Held]):
 
 
 class _Writer(dcp.FileSystemWriter):  # type: ignore[misc]
-    """DCP's own, which also tells its stages and counts its bytes."""
+    """DCP's own writer, which also reports its stages and counts its bytes."""
 
     def __init__(self, path: Path, threads: int, begin_stage: BeginStage) -> None:
         # To copy ahead, a lone thread would take a stream on GPU 0, even for tensors on the CPU.
@@ -94,6 +98,7 @@ class _Writer(dcp.FileSystemWriter):  # type: ignore[misc]
             causes = "; ".join(sorted(errors))
             raise OSError(f"a writer thread failed and left {lost} shards unwritten: {causes}")
         self.nbytes = sum(result.size_in_bytes for result in written.wait())
+        self.file_names = {result.storage_data.relative_path for result in written.wait()}
         self._begin_stage(Stage.WAIT)
         return written
 

@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from hpcckpt.engines.engine import Ranks, RuntimeSetup, TrainingWork, listen
+from hpcckpt.engines.engine import Ranks, TrainingWork
+from hpcckpt.engines.runtime import RuntimeSetup, listen
 
 NAME = "torch"
-_PATIENCE = timedelta(days=1)  # The driver's limit ends a rank that hangs, and says more.
+_TIMEOUT = timedelta(days=1)  # The watchdog ends a rank that hangs, and says more.
 _WIDTH = 128
 training_work: TrainingWork | None = None
 
@@ -35,7 +36,7 @@ def start(ranks: Ranks, setup: RuntimeSetup) -> str:
         master_listen_fd=listening.detach() if listening else None,
     )
     dist.init_process_group(
-        "gloo", store=store, rank=ranks.rank, world_size=ranks.size, timeout=_PATIENCE
+        "gloo", store=store, rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT
     )
     return "cpu"
 

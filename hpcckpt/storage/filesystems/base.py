@@ -37,7 +37,7 @@ class DirectAbove(NamedTuple):
 
 @dataclass(frozen=True)
 class FileSystem:
-    """What is not known to hold is false. A kind that can do more overrides the operations."""
+    """A trait is true only if it is known to hold. A kind that can do more overrides methods."""
 
     name: str
     mount_types: tuple[str, ...] = ()
@@ -53,7 +53,7 @@ class FileSystem:
 
     stripes: ClassVar[bool] = False  # Its files lie on targets, and users choose how.
     counts_traffic: ClassVar[bool] = False  # `traffic` may have an answer.
-    tool_timeout: ClassVar[float] = 0  # The most seconds that a tool of its own is waited for.
+    tool_timeout: ClassVar[float] = 0  # The longest wait for one of its tools, in seconds.
     mount_for_locks: ClassVar[str] = "a mount with locks"
 
     @property
@@ -63,11 +63,11 @@ class FileSystem:
         )
 
     def rooms(self, folder: Path, layout: FileLayout, file_sizes: Sequence[int]) -> list[Room]:
-        """Every limit on new files there. They will have this layout, and about these sizes."""
+        """Every limit on new files in the folder, which will have this layout and these sizes."""
         return [free_room(folder)]
 
     def traffic(self, mount: Mount) -> Traffic | None:
-        """None where this user cannot read the counters."""
+        """The client's counters. None where this user cannot read them."""
         return None
 
     def is_on_node_disk(self, path: Path) -> bool | None:
@@ -93,15 +93,15 @@ class FileSystem:
         return ""
 
     def layout_in(self, striping: str) -> FileLayout:
-        """Reads what `stripe` has returned."""
+        """Parses the text that `stripe` has returned."""
         return ()
 
     def command_to_stripe(self, folder: str, striping: str) -> list[str]:
-        """It gives another folder the plain layout that `stripe` has returned."""
+        """The command that gives another folder the plain layout that `stripe` has returned."""
         return []
 
     def stripe_unit(self, path: Path) -> int:
-        """Writers of this file share no stripe or block if they part at multiples of it."""
+        """Writers of this file share no stripe or block if they split it at multiples of this."""
         return path.stat().st_blksize
 
     def stored_file(self, path: Path, wanted: Ranges = WHOLE_FILE) -> StoredFile | None:

@@ -12,7 +12,7 @@ class Room(NamedTuple):
     limit: str  # Follows an amount, as in "5 GiB free".
     bytes: int | None
     files: int | None
-    share: float = 1  # Of the checkpoints' bytes, those that count against it.
+    share: float = 1  # The share of the checkpoints' bytes that counts against it.
     doubt: str = ""  # Why there may be less room than this says.
 
     @classmethod

@@ -62,7 +62,7 @@ def ranges(layout: FileLayout, file_size: int) -> Iterator[tuple[Component, rang
 
 
 def uncounted_bytes(layout: FileLayout, file_size: int, wanted: Ranges = WHOLE_FILE) -> int:
-    """Those that may reach a client without showing in its counters of the targets' traffic."""
+    """The wanted bytes that may reach a client without showing in its counters for the targets."""
     parts = ranges(layout, file_size)
     return sum(
         bytes_within(wanted, held)
@@ -72,13 +72,13 @@ def uncounted_bytes(layout: FileLayout, file_size: int, wanted: Ranges = WHOLE_F
 
 
 def is_on_one_stripe(layout: FileLayout, file_size: int) -> bool:
-    """Whether most of a file of this size is. Servers default to one stripe."""
+    """Whether most of a file of this size lies on one stripe, as it does by servers' default."""
     narrow = sum(len(held) for part, held in ranges(layout, file_size) if part.count in (0, 1))
     return narrow > file_size / 2
 
 
 def departures(layout: FileLayout, asked: Striping) -> list[str]:
-    """The settings that a file with this layout has not got."""
+    """The names of the settings that were asked for, and that this layout does not meet."""
     last = layout[-1]
     got = Striping(last.count, last.size, last.pool)
     is_met = {

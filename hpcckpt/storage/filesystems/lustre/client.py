@@ -21,7 +21,7 @@ _UNITS = {"read_bytes": "bytes", "write_bytes": "bytes", "ost_read": "usec", "os
 
 
 def traffic(mount: Mount) -> Traffic | None:
-    """Of all this node's mounts of the file system.
+    """The counters of all this node's mounts of the file system.
 
     Before Lustre 2.17 only root can read the exact counters, and others get an upper bound.
     """
@@ -76,7 +76,7 @@ def _upper_bound(name: str) -> Traffic | None:
 
 
 def is_in_persistent_cache(path: Path) -> bool | None:
-    """What `lfs pcc state` asks, with no tool, which a container may lack."""
+    """Makes the ioctl of `lfs pcc state` itself, since a container may lack that tool."""
     state = bytearray(_PCC_STATE_SIZE)
     try:
         with path.open("rb", buffering=0) as file:

@@ -32,7 +32,7 @@ def stored_file(path: Path, wanted: Ranges = WHOLE_FILE) -> StoredFile | None:
 
 
 def stripe_sizes(path: Path) -> list[int]:
-    """Of every component and mirror, whether the file has reached it or not. Empty if unknown."""
+    """Those of every component and mirror, whether it is in use or not. Empty if unknown."""
     try:
         attribute = os.getxattr(path, "lustre.lov")
         headers = [_HEADER.unpack_from(attribute, at) for *_, at in _entries(attribute)]
@@ -57,7 +57,7 @@ def decode(attribute: bytes, file_size: int, wanted: Ranges = WHOLE_FILE) -> Sto
 
 
 def _in_stripe(stripe: int, component: Component, end: int) -> int:
-    """Of a file's first `end` bytes, those that fall to this stripe."""
+    """How many of a file's first `end` bytes fall to this stripe."""
     rounds, rest = divmod(end, component.size * component.count)
     return rounds * component.size + min(max(rest - stripe * component.size, 0), component.size)
 
@@ -72,7 +72,7 @@ def _entries(attribute: bytes) -> list[tuple[int, ...]]:
 
 
 def _components(attribute: bytes) -> Iterator[tuple[Component, list[int]]]:
-    """Those that the file has reached, each with its OSTs."""
+    """The components that the file has reached, each with its OSTs."""
     magic, _, mirrors = _COMPOSITE_HEADER.unpack_from(attribute)
     if magic == _COMPOSITE and mirrors:
         raise ValueError("any of the mirrors may serve a read")

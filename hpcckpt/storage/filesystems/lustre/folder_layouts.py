@@ -50,7 +50,7 @@ def stripe(folder: Path, asked: Striping) -> str:
 
 
 def parse(striping: str) -> FileLayout:
-    """Empty for a mirrored layout, and for what is in no known shape."""
+    """Parses what `lfs getstripe` prints. Empty for a mirrored layout, or for an unknown format."""
     layout: list[Component] = []
     for part in striping.split("lcme_extent.e_end:")[1:] or [f"EOF {striping}"]:
         fields = dict(re.findall(r"(\w+): +([^\s:]+)(?!\S)", part))

@@ -45,7 +45,7 @@ def rooms(folder: Path, layout: FileLayout, file_sizes: Sequence[int]) -> list[R
 
 
 def free_kib_of_osts(folder: Path, pool: str) -> list[int] | None:
-    """Of each OST in the pool. None if that is unknown."""
+    """The free KiB of each OST in the pool. None if that is unknown."""
     reply = run_tool("lfs", "df", "--pool", pool, str(folder))
     available = [int(kib) for kib in _OST_ROW.findall(reply.out)]
     is_empty = re.search(r"^filesystem_summary:\s+0\s", reply.out, re.MULTILINE)

@@ -1,8 +1,7 @@
-"""Has an Orbax engine restore a checkpoint that another program wrote."""
+"""Restores a checkpoint that another program wrote, with one of the Orbax engines."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
@@ -15,7 +14,8 @@ from hpcckpt.direct.type_handlers import naming_damage
 from hpcckpt.engines.engine import Engine, Moved, Restored
 from hpcckpt.engines.jax_common.runtime import shardings
 from hpcckpt.storage import ocdbt
-from hpcckpt.storage.boxes import extent, overlap
+from hpcckpt.storage.boxes import overlap, volume
+from hpcckpt.storage.byte_ranges import FileRanges, whole_files
 from hpcckpt.storage.memory import Array
 from hpcckpt.storage.stages import Stage
 from hpcckpt.workload import orbax_checkpoints
@@ -30,17 +30,17 @@ _OTHER_LEAVES: dict[str, object] = {"string": "", "Dict": {}, "List": [], "Tuple
 
 
 class _Chunk(NamedTuple):
-    """One that a shard touches."""
+    """A chunk that a shard touches."""
 
     place: Place
     key: str
     file: Path | None  # None if the checkpoint lacks it.
-    stored_bytes: float  # Its part in the shard.
+    stored_bytes: float  # The part of its stored size that falls to the shard.
 
 
 @dataclasses.dataclass
-class ExternalCheckpoint(Engine[Any, list[object]]):
-    """The layouts name each leaf by the number of its tree, and its name there."""
+class ForeignCheckpoint(Engine[Any, list[object]]):
+    """Wraps an engine. In its layouts, a leaf is named "NUMBER OF ITS TREE/ITS NAME THERE"."""
 
     inner: "JaxTree[Any]"
     trees: Sequence[Path]
@@ -99,14 +99,11 @@ class ExternalCheckpoint(Engine[Any, list[object]]):
                 restored, moved = self.inner.load_tree(tree, own_target, may_lack_chunks)
             held.append(restored)  # A restarted job holds them all at once.
             parts.append(moved)
-        nbytes, direct = (
-            sum(getattr(p, name) for p in parts) for name in ("bytes", "direct_bytes")
-        )
-        moved = Moved(nbytes, direct, stages_known=parts[-1].stages_known)
+        moved = Moved.total(parts)._replace(stages_known=parts[-1].stages_known)
         return Restored(moved, _no_shards_of(held))
 
-    def files_to_read(self, path: Path) -> list[Path]:
-        return list({chunk.file for chunk in self._chunks if chunk.file})
+    def ranges_to_read(self, path: Path) -> FileRanges:
+        return whole_files(chunk.file for chunk in self._chunks if chunk.file)
 
     def stored_sizes(self) -> dict[Place, float]:
         sizes: dict[Place, float] = {}
@@ -148,7 +145,7 @@ class ExternalCheckpoint(Engine[Any, list[object]]):
 
 
 def _no_shards_of(trees: object) -> Iterator[tuple[Place, Array]]:
-    """Their values cannot be verified. It only keeps them from being freed inside the clock."""
+    """Yields nothing to verify. It only keeps the trees from being freed inside the clock."""
     yield from ()
 
 
@@ -166,7 +163,7 @@ def _chunks_in(tree: Path, names: dict[Place, str]) -> Iterator[_Chunk]:
     for place, key, box in touched:
         value, file, nbytes = stored.get(key), None, 0.0
         if isinstance(value, ocdbt.Location):
-            share = math.prod(extent(overlap(box, place.box) or ())) / math.prod(extent(box))
+            share = volume(overlap(box, place.box) or ()) / volume(box)
             file, nbytes = tree / value.file, share * value.length
         elif value is not None:  # The index holds the smallest chunks itself.
             file = tree / ocdbt.MANIFEST
