@@ -60,7 +60,7 @@ _REFERENCE = re.compile(r"\$\{?(\w+)\}?")
 
 
 def mask_command(line: str) -> str:
-    """A shell line, with the rest of it left as it is."""
+    """Hides the values and passwords in a shell line, and leaves the rest as it is."""
 
     def mask_inside_quotes(word: re.Match[str]) -> str:
         inner = _inner_line(word[0])
@@ -71,7 +71,7 @@ def mask_command(line: str) -> str:
 
 
 def mask_passwords(text: str) -> str:
-    """For a mount's source and options, whose other values are figures of the measurement."""
+    """Hides only passwords, as in a mount's options, whose other values belong in a report."""
     return _hide(text, _PASSWORDS)
 
 
@@ -89,7 +89,7 @@ def mask_commands(lines: Sequence[str]) -> list[str]:
 
 
 class OutputMask:
-    """For what a run's jobs print, where a value may stand without its name."""
+    """Hides secrets in what a run's jobs print, where a value may appear without its name."""
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class OutputMask:
         return "\n".join(_hide(line, patterns, self._settings) for line in output.split("\n"))
 
     def _worth_hiding(self, values: Iterable[str]) -> list[str]:
-        """The longest come first, since they may hold the others."""
+        """The long ones that are not public. The longest come first, as they may hold others."""
         found = {
             value
             for value in values
@@ -151,13 +151,13 @@ def _unquoted(word: str) -> str:
 
 
 def _inner_line(word: str) -> str:
-    """What a quoted word holds, which may be a line of its own, as for bash -c. Else nothing."""
+    """The inside of a quoted word, which may be a shell line, as for bash -c. Else empty."""
     inner = _unquoted(word)
     return inner if len(inner) < len(word) and not _LISTED_VARIABLE.match(word) else ""
 
 
 def _values_in(line: str) -> Iterator[str]:
-    """Each as it is written, and as the shell reads it."""
+    """The values to hide in a line, each as it is written and as the shell reads it."""
     for pattern in _IN_COMMANDS:
         for found in pattern.finditer(line):
             yield from (found["value"], _unquoted(found["value"]))

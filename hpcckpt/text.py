@@ -1,4 +1,4 @@
-"""Numbers and tables as people read them."""
+"""Formats numbers, times and tables for people."""
 
 import textwrap
 from collections.abc import Sequence
@@ -59,6 +59,7 @@ def count(number: int, noun: str) -> str:
 
 
 def some(names: Sequence[str], most: int = 4) -> str:
+    """The first few names, and how many more there are."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
@@ -70,7 +71,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def wrapped(line: str, indent: str) -> str:
-    """Later lines get the indent. Paths and flags stay whole."""
+    """Wraps a line, and indents all but its first row. Paths and flags stay whole."""
     return textwrap.fill(
         line, COLUMNS, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )

@@ -1,4 +1,4 @@
-"""The lists of --vary and --sweep: KEY=A,B."""
+"""Parses the KEY=A,B lists of --vary and --sweep."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from hpcckpt.parsing.keys import Table, located, name_of, plain_key, without_uns
 
 _SMALL_BARE_NUMBER = re.compile(r"(?=.*[1-9])\d{0,4}(\.\d*)?")  # Zero needs no unit.
 _HAS_UNIT = re.compile(r"[\d.]\s*[a-z][a-z/]*$", re.IGNORECASE)
-# 1,024, whose second half is no number; or the 1,536 of 512,1,536, whose first is out of order.
+# A thousands separator: in 1,024 the zero shows it, and in 512,1,536 the 1 that follows 512.
 _THOUSANDS = re.compile(r"(?<![\d.])\d{1,3},0\d\d\b|(?<=\d{3},)\s*\d,\d{3}\b")
 
 
@@ -58,7 +58,7 @@ def _check_thousands(typed: str) -> None:
 
 
 def _check_units(items: Sequence[str], is_time: bool) -> None:
-    """People write a unit once, at the end. A bare size further on is refused as too small."""
+    """Refuses 20,50,100ms, whose writer probably meant the unit for every value."""
     with_unit = [index for index, item in enumerate(items) if _HAS_UNIT.search(item)]
     if not with_unit:
         return

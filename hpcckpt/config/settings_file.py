@@ -1,4 +1,4 @@
-"""A run's settings.toml, with which --config repeats it."""
+"""Writes and reads a run's settings.toml, which --config takes to repeat the run."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class SavedRun(NamedTuple):
     """What the file holds besides the settings that were chosen."""
 
     profile: Profile
-    sweep: tuple[str, ...] | None  # Of `tune`. An empty one is the default sweep.
+    sweep: tuple[str, ...] | None  # The lists of `tune`. An empty tuple is its default sweep.
 
 
 def as_toml(chosen: Table, saved: SavedRun) -> str:
@@ -60,7 +60,7 @@ def _typed(table: Table, keys: Mapping[str, Key]) -> Table:
 
 
 def split_saved(table: Mapping[str, object]) -> tuple[dict[str, object], SavedRun | None]:
-    """Parts a file of --config into its settings and, if it is a run's own, the rest."""
+    """Splits a --config file into its settings and, for a run's settings.toml, the rest."""
     settings = dict(table)
     profile = _take(settings, _PROFILE)
     if profile is None:

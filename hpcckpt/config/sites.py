@@ -1,6 +1,7 @@
 """Site profiles: a machine's scheduler, launcher, nodes and queues, and its default settings."""
 
 import dataclasses
+import functools
 import re
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -32,7 +33,7 @@ _COUNT = Key(p.whole(0, 10**6))
 
 
 class Queue(msgspec.Struct, frozen=True, kw_only=True):
-    """Zero means no limit."""
+    """A queue and its limits, of which zero means none."""
 
     name: str
     submit_to: Annotated[str, Key(p.name)] = ""
@@ -47,10 +48,12 @@ class Queue(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def target(self) -> str:
+        """The name to submit to, which may be that of a routing queue."""
         return self.submit_to or self.name
 
     @property
     def takes_two(self) -> bool:
+        """Whether the read job can be queued while the write job still is."""
         return self.max_queued != 1 and self.max_jobs != 1
 
 
@@ -65,7 +68,7 @@ class Caution(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _without_nulls(keys: dict[str, Key]) -> dict[str, Key]:
-    """Only a setting can be unset. For a site's own key, such as gpu_backend, none is a value."""
+    """Only a setting can be unset. For a site's own key, such as gpu_backend, "none" is a value."""
     return {name: dataclasses.replace(key, nulls=()) for name, key in keys.items()}
 
 
@@ -172,6 +175,7 @@ PROFILE_KEYS = _DEFAULTS | _without_nulls(
 )
 
 
+@functools.cache
 def shipped_sites() -> dict[str, Path]:
     return {path.stem: path for path in sorted(data_folder("site_profiles").glob("*.toml"))}
 
@@ -193,7 +197,7 @@ def load_profile(name: str) -> Profile:
 
 
 def parse_flat_profile(table: object) -> Table:
-    """A copy of a profile, which depends on no other file."""
+    """Parses the copy of a profile in settings.toml, which may depend on no other file."""
     profile = _parse_profile(table)
     if "extends" in profile:
         raise InputError("a copy extends nothing. Remove extends, or give a profile with --site.")
@@ -207,7 +211,7 @@ def load_site(name: str, wanted: Table) -> tuple[Site, Table]:
 
 
 def site_of(loaded: Profile, wanted: Table) -> tuple[Site, Table]:
-    """The site as the wanted settings make it, and the settings that its profile declares."""
+    """The site and its default settings, with the [with_...] tables that `wanted` turns on."""
     profile = dict(loaded.table)
     with_daos, with_gpus = profile.pop("with_daos", None), profile.pop("with_gpus", {})
     asked = profile | wanted
@@ -256,7 +260,7 @@ def _load(path: Path, depth: int) -> Table:
 
 
 def _add_extras_to_overlays(parent: Table, child: Table) -> None:
-    """A list in the parent's [with_...] table replaces the plain one, so it needs them too."""
+    """A list in a parent's [with_...] table replaces the plain list, so it needs the extras too."""
     for overlay in (parent.get(name, {}) for name in OVERLAYS):
         for name in overlay.keys() & _APPENDED:
             overlay[name] += child.get(f"extra_{name}", ())

@@ -12,7 +12,7 @@ _PATTERN = re.compile(rf"\w(?:[\w.-]|\[{_RANGE}(?:,{_RANGE})*\])*", re.ASCII)
 
 
 def host_list(value: object) -> str:
-    """The parser of such a setting. It keeps the short form, and also takes a TOML list."""
+    """Parses a setting that names nodes. It keeps the short form, and also takes a TOML list."""
     joined = ",".join(_patterns(",".join(parsers.many(parsers.line)(value))))
     expand(joined)
     return joined

@@ -14,7 +14,7 @@ from hpcckpt.parsing import parsers
 
 Table = dict[str, Any]  # Parsed values by key; each has the type of its struct field.
 NULLS = ("null", "none")  # As YAML and Python write "no value".
-_LONGEST_COMPLAINT = 400
+_LONGEST_MESSAGE = 400
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ class Key:
     aliases: tuple[str, ...] = ()
     alias_in_gb: str = ""  # Another name for a size, under which it is a bare number of GB.
     nulls: tuple[str, ...] = NULLS  # The words that unset it.
-    is_verbatim: bool = False  # The user's own text, of which nothing is trimmed.
-    needs_text: bool = False  # Were it left empty, something else would be measured.
+    is_verbatim: bool = False  # Spaces around the text are kept.
+    needs_text: bool = False  # Empty text is refused, since something else would be measured.
     needs_gpus: bool = False  # An engine's option that does nothing on CPUs.
 
     def read(self, value: object, spelling: str = "") -> object:
-        """What a value means, wherever it was typed. None unsets the key."""
+        """Parses a value from any source. A result of None unsets the key."""
         if isinstance(value, str) and not self.is_verbatim:
             value = value.strip()
         if value is None or (isinstance(value, str) and value.lower() in self.nulls):
@@ -47,11 +47,11 @@ class Key:
         return parsed
 
 
-def _shortened(complaint: str) -> str:
-    """A complaint quotes the value, which may be most of a file."""
-    half = _LONGEST_COMPLAINT // 2
-    is_short = len(complaint) <= _LONGEST_COMPLAINT
-    return complaint if is_short else f"{complaint[:half]} ... {complaint[-half:]}"
+def _shortened(message: str) -> str:
+    """A message quotes the value, which may be most of a file."""
+    half = _LONGEST_MESSAGE // 2
+    is_short = len(message) <= _LONGEST_MESSAGE
+    return message if is_short else f"{message[:half]} ... {message[-half:]}"
 
 
 def switch(help: str, *aliases: str) -> Key:
@@ -68,13 +68,15 @@ def keys_of(struct: type[msgspec.Struct]) -> dict[str, Key]:
     return {field.name: field.type.__metadata__[0] for field in keyed_fields(struct)}
 
 
+@functools.cache
 def plain_key(key: str) -> str:
+    """In lower case, with underscores for dashes and spaces."""
     return re.sub(r"[-\s]+", "_", key.strip().lower())
 
 
 @contextmanager
 def located(where: str) -> Iterator[None]:
-    """Says where the bad input of the block stands."""
+    """Puts `where` before the message of any InputError in the block."""
     try:
         yield
     except InputError as error:
@@ -88,7 +90,7 @@ def as_table(value: object) -> Mapping[str, object]:
 
 
 def spellings(keys: Mapping[str, Key]) -> dict[str, str]:
-    """Each way to write a key, with its own name."""
+    """Maps every name and alias to the name of its key."""
     return {
         alias: name
         for name, key in keys.items()
@@ -97,11 +99,12 @@ def spellings(keys: Mapping[str, Key]) -> dict[str, str]:
 
 
 def name_of(keys: Mapping[str, Key], typed: str) -> str:
-    """The own name of a key, however it was spelt."""
-    names = spellings(keys)
-    if plain_key(typed) not in names:
+    """The name of a key, however it was spelt."""
+    if (plain := plain_key(typed)) in keys:
+        return plain
+    if plain not in (names := spellings(keys)):
         raise unknown("key", typed, names)
-    return names[plain_key(typed)]
+    return names[plain]
 
 
 def parse_table(keys: Mapping[str, Key], table: object) -> Table:

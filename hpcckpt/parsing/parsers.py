@@ -1,8 +1,10 @@
-"""Values as people type them, on a command line or in a file."""
+"""Parses values as people type them, on a command line or in a file."""
 
 import datetime
+import os
 import re
 import shlex
+import sys
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import TypeVar
@@ -42,12 +44,12 @@ def _word(value: object) -> str:
     return str(value).strip().lower()
 
 
-def _figure(value: object) -> str:
+def _without_grouping(value: object) -> str:
     return _GROUPING.sub("", _word(value)).removeprefix("+")
 
 
 def size(value: object) -> int:
-    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", _figure(value))
+    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", _without_grouping(value))
     if match and match[2] in _BYTES:
         exact = Fraction(match[1]) * _BYTES[match[2]]
         if exact <= _MAX_BYTES and (match[2] or exact.denominator == 1):
@@ -58,14 +60,19 @@ def size(value: object) -> int:
 
 
 def rate(value: object) -> int:
-    """Bytes a second. It needs a unit, but for 0: a bare 10 could be anything."""
-    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]+?)\s*(?:/\s*s(?:ec)?|ps)?", _figure(value))
-    if _figure(value) == "0" or (match and match[2] in _BYTES and not _BITS.search(str(value))):
+    """Bytes a second. Any rate but 0 needs a unit, since a bare 10 could mean anything."""
+    match = re.fullmatch(
+        rf"({_NUMBER})\s*([a-z]+?)\s*(?:/\s*s(?:ec)?|ps)?", _without_grouping(value)
+    )
+    if _without_grouping(value) == "0" or (
+        match and match[2] in _BYTES and not _BITS.search(str(value))
+    ):
         return size(f"{match[1]}{match[2]}") if match else 0
     raise InputError(f"{value!r} is not a rate in bytes. Write 10GiB/s, 500MiB/s or 10GB/s.")
 
 
 def _span(text: str) -> float | None:
+    """The seconds in 01:30:00 or 1h30m. None if it is neither."""
     if match := _CLOCK.fullmatch(text):
         days, hours, minutes, whole_seconds = (int(part or 0) for part in match.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + whole_seconds
@@ -82,7 +89,7 @@ def _span(text: str) -> float | None:
 
 def seconds(value: object) -> float:
     """A pause or a timeout. A bare number is seconds, as in MaxText."""
-    text = _figure(value)
+    text = _without_grouping(value)
     span = _span(text + "s" if re.fullmatch(_NUMBER, text) else text)
     if span is None:
         raise InputError(
@@ -93,7 +100,7 @@ def seconds(value: object) -> float:
 
 def long_duration(value: object) -> int:
     """A walltime or an MTBF. It needs units: Slurm reads 30 as minutes, PBS as seconds."""
-    text = _figure(value)
+    text = _without_grouping(value)
     if short := _DAYS_AND_HOURS.fullmatch(text):
         text += ":00" if short[1] else ":00:00"
     span = _span(text)
@@ -124,7 +131,7 @@ def switch(value: object) -> bool:
 
 def whole(least: int, most: int) -> Parser[int]:
     def parse(value: object) -> int:
-        text = _figure(value)
+        text = _without_grouping(value)
         number = Fraction(text) if re.fullmatch(f"-?{_NUMBER}", text) else None
         if number is None or number.denominator != 1 or not least <= number <= most:
             raise InputError(f"{value!r} is not a whole number from {least} to {most:,}.")
@@ -164,7 +171,7 @@ def line(value: object) -> str:
 
 
 def path(value: object) -> str:
-    """A file or a folder. Quotes around it are those of a pasted line, and no part of its name."""
+    """A file or a folder. Quotes around it come from a pasted line, and are removed."""
     text = line(value)
     if quoted := re.fullmatch(r"""(["'])([^"']*)\1""", text):
         text = quoted[2].strip()
@@ -181,6 +188,17 @@ def arguments(value: object) -> tuple[str, ...]:
         raise InputError(f"{value!r}: {error}. Write a list, with an argument an item.") from None
 
 
+def python_command(command: str) -> list[str]:
+    """The arguments that start the jobs' Python from any folder. By default it is this one."""
+    try:
+        is_a_path = os.path.isfile(command)  # It may hold spaces.
+        program, *rest = [command] if is_a_path else shlex.split(command) or [sys.executable]
+    except ValueError as error:
+        raise InputError(f"--python {command!r}: {error}.") from None
+    # Not realpath: a virtual environment's interpreter is a symlink, and must stay one.
+    return [os.path.abspath(os.path.expanduser(program)) if "/" in program else program, *rest]
+
+
 def name(value: object) -> str:
     text = line(value).strip()
     if not re.fullmatch(r"(\w[\w.@:+-]*)?", text, re.ASCII):
@@ -189,7 +207,7 @@ def name(value: object) -> str:
 
 
 def names(value: object) -> str:
-    """One name, or several that commas join."""
+    """One name, or several with commas between them."""
     return ",".join(listed(name)(value))
 
 
@@ -199,10 +217,10 @@ def many(item: Parser[T]) -> Parser[tuple[T, ...]]:
 
 
 def listed(item: Parser[T]) -> Parser[tuple[T, ...]]:
-    """A list, or text in which commas part the items."""
+    """A list, or text with commas between the items."""
     return lambda value: tuple(map(item, split_list(",".join(many(line)(value)))))
 
 
 def split_list(text: str) -> list[str]:
-    """The items between commas, less the empty ones. A comma in brackets parts none: n[1,3]."""
+    """Splits at commas, except inside brackets as in n[1,3]. Empty items are dropped."""
     return [item.strip() for item in _LIST_ITEM.findall(text) if item.strip()]

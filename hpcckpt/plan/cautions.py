@@ -1,4 +1,4 @@
-"""The cautions of a site, and of a division, that concern a run."""
+"""Warnings to show before a run is submitted: it can run, but may not give what is wanted."""
 
 import shlex
 from pathlib import Path
@@ -12,6 +12,11 @@ from hpcckpt.plan.server_cache import cautions_on_server_cache
 def cautions_for(plan: Plan) -> list[str]:
     found = [each.text for each in plan.site.cautions if _concerns(each, plan)]
     found += cautions_on_server_cache(plan)
+    if plan.settings.elastic and not plan.settings.hpc:
+        found.append(
+            "if --elastic relaunches the write, the run is invalid, since MLPerf allows only one "
+            "launch of it. Add --hpc to allow more."
+        )
     return list(filter(None, [*found, doubt_about_processes(plan.division_entry())]))
 
 

@@ -1,6 +1,6 @@
 """Whether a stored plan would still be accepted with some of its settings changed.
 
-It needs neither the model's files nor the profile, so it gives the same answer on any machine.
+Reports use it to advise only what can be run. It needs neither the model's files nor the profile.
 """
 
 import math
@@ -11,15 +11,16 @@ from msgspec.structs import replace
 
 from hpcckpt.errors import InputError
 from hpcckpt.plan import restore_from
-from hpcckpt.plan.build import fitted_to_site, layouts_for
+from hpcckpt.plan.build import with_queue_and_walltime
 from hpcckpt.plan.division import violations
 from hpcckpt.plan.plan import Plan
+from hpcckpt.plan.state import layouts_for
 from hpcckpt.plan.variants import Change, variants_for
 from hpcckpt.workload.layout import Leaf
 from hpcckpt.workload.tensors import Tensor
 
-_SHAPING = {"nodes", "read_nodes", "size", "size_per_node"}
-_answers: dict[int, bool] = {}  # A history has the same plan a thousand times.
+_CHANGE_THE_LAYOUT = {"nodes", "read_nodes", "size", "size_per_node"}
+_answers: dict[int, bool] = {}  # `history` asks about the same plan for each of its runs.
 
 
 def allows(plan: Plan, changes: Mapping[str, object]) -> bool:
@@ -32,17 +33,18 @@ def allows(plan: Plan, changes: Mapping[str, object]) -> bool:
     anonymous = replace(plan.settings, run_dir="", checkpoint_folder="", label="")
     key = hash(msgspec.json.encode((anonymous, plan.site, plan.variants, plan.write, changes)))
     if key not in _answers:
-        # A plan does not say whether its queue, say, was typed or derived. So both must work.
-        _answers[key] = all(_plans(plan, changes, again) for again in (False, True))
+        # A plan does not record whether its queue or walltime was given or derived. Try both.
+        _answers[key] = all(_is_accepted(plan, changes, again) for again in (False, True))
     return _answers[key]
 
 
-def _plans(plan: Plan, changes: Mapping[str, object], derives_again: bool) -> bool:
+def _is_accepted(plan: Plan, changes: Mapping[str, object], derives_again: bool) -> bool:
     try:
         draft = _changed(plan, changes, derives_again)
-        return not violations(draft.division_entry()) and bool(fitted_to_site(draft, False))
+        with_queue_and_walltime(draft, wait=False)
     except (InputError, ZeroDivisionError):  # Orbax's estimates cannot take an empty leaf.
         return False
+    return not violations(draft.division_entry())
 
 
 def _changed(plan: Plan, changes: Mapping[str, object], derives_again: bool) -> Plan:
@@ -54,7 +56,7 @@ def _changed(plan: Plan, changes: Mapping[str, object], derives_again: bool) -> 
             settings = replace(settings, read_nodes=settings.nodes)
     variants = variants_for(settings, [Change({})]) + (plan.variants if plan.tuning else ())
     draft = replace(plan, settings=settings, variants=tuple({v.name: v for v in variants}.values()))
-    if _SHAPING.isdisjoint(changes):
+    if _CHANGE_THE_LAYOUT.isdisjoint(changes):
         return draft
     if plan.source:
         return replace(draft, read=restore_from.reading_layout(settings, plan.write))
@@ -65,7 +67,7 @@ def _changed(plan: Plan, changes: Mapping[str, object], derives_again: bool) -> 
 
 
 def _scaled(leaf: Leaf, factor: float) -> Tensor:
-    """Along its longest axis alone. The estimates depend on its bytes, and hardly on its shape."""
+    """Scales only the longest axis, since the estimates hardly depend on the shape."""
     shape = list(leaf.shape)
     if shape:
         shape[shape.index(max(shape))] = math.ceil(max(shape) * factor)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 CLOSED_CHECKPOINTS = 10
 MIN_PROCESSES_PER_HOST = 4
 SUBSET_PROCESSES = 8
-# For each model: the processes of a closed run, and tensor times pipeline parallelism.
+# For each model: the processes of a closed run, and the number that those of an open run must be a
+# multiple of (its tensor parallelism times its pipeline parallelism).
 PROCESSES = {
     "llama3-8b": (8, 1),
     "llama3-70b": (64, 8),
@@ -21,10 +22,10 @@ class JobSize(NamedTuple):
 
 
 class DivisionRules(NamedTuple):
-    """Where the rules have changed between rounds. The defaults are for hpcckpt's own runs."""
+    """The rules that differ between MLPerf's rounds. The defaults are for hpcckpt's own runs."""
 
     has_large_subsets: bool = False  # Eight processes may run their share of any model.
-    open_is_like_closed: bool = False  # In the number of checkpoints, and of processes a host.
+    open_is_like_closed: bool = False  # The open division has the closed one's fixed counts too.
     may_nest_paths: bool = False  # Checkpoints may lie below the results.
 
 
@@ -46,16 +47,16 @@ class DivisionEntry(NamedTuple):
         return self.division == "closed" or self.rules.open_is_like_closed
 
 
-Breach = tuple[str, str]  # The check's name, and what was seen.
+Violation = tuple[str, str]  # The check's name, and what was seen.
 
 
-def _model(entry: DivisionEntry) -> Iterator[Breach]:
+def _model(entry: DivisionEntry) -> Iterator[Violation]:
     if entry.model not in PROCESSES:
         names = ", ".join(PROCESSES)
         yield "model", f"the model is {entry.model}; it must be the whole state of one of {names}."
 
 
-def _processes(entry: DivisionEntry) -> Iterator[Breach]:
+def _processes(entry: DivisionEntry) -> Iterator[Violation]:
     if entry.model not in PROCESSES:
         return
     exact, unit = PROCESSES[entry.model]
@@ -76,7 +77,7 @@ def _processes(entry: DivisionEntry) -> Iterator[Breach]:
             yield "processes_per_host", f"{seen}; each needs {MIN_PROCESSES_PER_HOST} or more."
 
 
-def _counts(entry: DivisionEntry) -> Iterator[Breach]:
+def _counts(entry: DivisionEntry) -> Iterator[Violation]:
     if entry.has_fixed_counts and not entry.writes == entry.reads == CLOSED_CHECKPOINTS:
         yield (
             "checkpoint_count",
@@ -85,7 +86,7 @@ def _counts(entry: DivisionEntry) -> Iterator[Breach]:
         )
 
 
-def _paths(entry: DivisionEntry) -> Iterator[Breach]:
+def _paths(entry: DivisionEntry) -> Iterator[Violation]:
     results = entry.results_dir.rstrip("/") + "/"
     checkpoints = entry.checkpoint_folder.rstrip("/") + "/"
     clash = (
@@ -99,13 +100,13 @@ def _paths(entry: DivisionEntry) -> Iterator[Breach]:
         )
 
 
-def violations(entry: DivisionEntry) -> list[Breach]:
+def violations(entry: DivisionEntry) -> list[Violation]:
     rules = (_model, _processes, _counts, _paths) if entry.division else ()
-    return [breach for rule in rules for breach in rule(entry)]
+    return [found for rule in rules for found in rule(entry)]
 
 
 def doubt_about_processes(entry: DivisionEntry) -> str:
-    """Empty unless a job has the one number of processes a host on which MLPerf is of two minds."""
+    """A warning for exactly 4 processes on a host, on which MLPerf's rules disagree. Else empty."""
     at_the_limit = (job.processes == MIN_PROCESSES_PER_HOST * job.hosts for job in entry.jobs)
     if entry.division != "closed" or not any(at_the_limit):
         return ""

@@ -11,14 +11,15 @@ from hpcckpt.plan.variants import Variant
 from hpcckpt.text import GIB, MIB
 from hpcckpt.workload.layout import Layout
 
-# Slow on purpose: a walltime that is too long costs a little priority, one too short a queue wait.
+# These rates are low on purpose. A walltime that is too long costs a little priority, but one that
+# is too short costs another wait in the queue.
 _RANK_RATE = GIB / 4
 _NODE_RATE = GIB
 _SYSTEM_RATE = 50 * GIB
 _MAKE_OR_VERIFY_RATE = GIB / 2
 _STEP_OVERHEAD = 2
 _START_UP = 300
-_OWN_FILES = 3  # The run's folder, its mark, and the series' folder.
+_OWN_FILES = 3  # The run's folder, its marker file, and the series' folder.
 # The training loop runs undisturbed before each save, and after it for about as long as it took.
 LEAST_BASELINE_STEPS = 5
 LONGEST_BASELINE_SECONDS = 30
@@ -42,7 +43,7 @@ def node_memory(plan: Plan) -> int:
 
 
 def _rank_memory(plan: Plan, specs: list[EngineSpec], phase: Phase) -> int:
-    """In a job where these take turns. XLA's pools outlast each turn."""
+    """The peak of a rank in which these variants take turns. XLA's pools are never freed."""
     held, peaks = plan.layout(phase), []
     for spec in specs:
         peak = spec.rank_memory(plan.write, held)
@@ -66,7 +67,7 @@ def _pinned_pools(plan: Plan, specs: list[EngineSpec], phase: Phase) -> int:
 
 
 def pinned_copies(spec: EngineSpec, written: Layout) -> list[int]:
-    """The sizes of those that one GPU's save holds at once, in the order of JAX's trees."""
+    """The sizes of the pinned copies that one GPU's save holds at once, in JAX's order."""
     room = min(spec.most_pinned_bytes, written.rank_bytes) // written.devices_per_rank
     writers, copies = written.replicas if spec.replicas_share_writing else 1, []
     for leaf in sorted(written.leaves, key=lambda leaf: leaf.name.split("/")):
@@ -85,6 +86,7 @@ def gpu_memory(plan: Plan, phase: Phase) -> int:
 
 
 def gpu_pool(site: Site) -> float:
+    """The share of each GPU's memory that JAX takes."""
     for name in GPU_POOL_VARIABLES:
         if typed := site.environment.get(name):
             try:
@@ -100,12 +102,12 @@ def copies_that_fit_a_gpu(site: Site, layout: Layout) -> float:
 
 
 def disk(plan: Plan) -> int:
-    """At its fullest, uncompressed."""
+    """The most bytes on disk at any time, if nothing is compressed."""
     return plan.write.padded_bytes * sum(_most_on_disk(plan, variant) for variant in plan.variants)
 
 
 def files(plan: Plan) -> int:
-    """At its fullest, with folders."""
+    """The most files and folders on disk at any time."""
     of_variants = (
         1 + _most_on_disk(plan, variant) * variant.spec.files_per_checkpoint(plan.write)
         for variant in plan.variants
@@ -114,7 +116,7 @@ def files(plan: Plan) -> int:
 
 
 def _most_on_disk(plan: Plan, variant: Variant) -> int:
-    """An old checkpoint goes only after its successor is safe."""
+    """Counts one more than is kept, since an old checkpoint is deleted only after a new save."""
     if plan.source:
         return 0
     held = plan.most_kept + (plan.most_kept != plan.settings.checkpoints)
@@ -122,7 +124,7 @@ def _most_on_disk(plan: Plan, variant: Variant) -> int:
 
 
 def job_seconds(plan: Plan, margin: float = 1) -> int:
-    """The longer job, or both under --one-job. A time budget is exact, so it gets no `margin`."""
+    """The time of the longer job, or of both under --one-job. A time budget gets no `margin`."""
     settings, variants = plan.settings, len(plan.variants)
     passes = 2 if settings.restore_in_loop else 1
     rehearsals = any(map(plan.rehearses, plan.variants))
@@ -139,7 +141,7 @@ def job_seconds(plan: Plan, margin: float = 1) -> int:
 
 
 def baseline_seconds(plan: Plan) -> float:
-    """Of the fewest training steps around one save."""
+    """The least time that the training loop runs undisturbed around one save."""
     return (2 * (LEAST_BASELINE_STEPS + 1) + 1) * plan.settings.train_step
 
 
@@ -150,6 +152,7 @@ def step_timeout(plan: Plan) -> int:
 
 
 def _step(layout: Layout) -> float:
+    """The seconds of one save or restore, with making or verifying the state."""
     transfer = max(
         layout.rank_bytes / _RANK_RATE,
         layout.rank_bytes * layout.ranks_per_node / _NODE_RATE,

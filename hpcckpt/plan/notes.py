@@ -1,4 +1,4 @@
-"""Options that were given, and that would change nothing in this run."""
+"""The notes of a plan. Most tell of an option that was given, but has no effect in this run."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -6,20 +6,21 @@ from hpcckpt import text
 from hpcckpt.config.settings import ENGINE_KEYS, Settings, flag
 from hpcckpt.errors import InputError
 from hpcckpt.plan.request import Request
+from hpcckpt.plan.state import PlannedState
 from hpcckpt.plan.variants import Variant
 from hpcckpt.workload.maxtext.models import MaxTextModel
 from hpcckpt.workload.models import Model, TensorModel
 from hpcckpt.workload.train_state import Precision
 
-Idle = Iterator[tuple[str, str]]  # Settings, each with the reason why it has no effect.
+Unused = Iterator[tuple[str, str]]  # Settings, each with the reason why it has no effect.
 _PRECISION = ("weights_only", *Precision._fields)
 
 
 def without_precision(request: Request) -> Request:
-    """For an Orbax checkpoint, whose weights cannot be told from its optimizer's state.
+    """No precision applies to an Orbax checkpoint, since nothing marks which arrays are weights.
 
-    What the user stated is refused. The rest loses its origin, and so stays out of the command that
-    repeats the run.
+    A precision that the user has stated is refused. One from the site or from MaxText gets a note,
+    and loses its origin so that it stays out of the command that repeats the run.
     """
     usual = {name: getattr(Settings(), name) for name in _PRECISION}
     changed = [name for name in usual if getattr(request.settings, name) != usual[name]]
@@ -37,21 +38,21 @@ def without_precision(request: Request) -> Request:
     )
 
 
-def notes_on_idle_options(
+def notes_on_unused_options(
     request: Request,
     model: Model | None,
     variants: Sequence[Variant],
     swept: Collection[str],
 ) -> list[str]:
     settings = request.settings
-    idle = (
+    unused = (
         *(_of_state(settings, model) if model else ()),
         *_of_jobs(request),
         *_of_loop(settings, variants),
         *_of_engines(settings, variants),
     )
     reasons: dict[str, str] = {}
-    for name, reason in idle:
+    for name, reason in unused:
         reasons.setdefault(name, reason)
     notes = [
         f"{flag(name)} has no effect: {reason}."
@@ -64,11 +65,31 @@ def notes_on_idle_options(
     return notes
 
 
-def _of_state(settings: Settings, model: Model) -> Idle:
+def notes_on_engines_and_rules(
+    request: Request, variants: Sequence[Variant], state: PlannedState
+) -> list[str]:
+    settings, specs = request.settings, [variant.spec for variant in variants]
+    notes = [note for spec in specs for note in spec.notes(state.write, state.read)]
+    direct = sorted({spec.name for spec in specs if spec.uses_o_direct})
+    if direct and state.source and state.source.is_compressed:
+        notes.append(f"The checkpoint is compressed, so {direct[0]} leaves it to stock Orbax.")
+    if settings.division and settings.hpc:
+        notes.append(
+            f"MLPerf's {settings.division} division has no HPC exemption, and this run has one "
+            f"(hpc, from {request.origins['hpc']}). To be held to the 30 s gap, add "
+            "--no-hpc --one-job."
+        )
+    on_host = sorted({spec.name for spec in specs if not spec.can_use_gpus})
+    if on_host and settings.platform == "gpu":
+        notes.append(f"The state is in host memory, not on the GPUs, for {' and '.join(on_host)}.")
+    return list(dict.fromkeys(notes))
+
+
+def _of_state(settings: Settings, model: Model) -> Unused:
     if isinstance(model, TensorModel):
         if not model.may_stack:
             yield "stacked", "a file's tensors are taken as they are stored"
-        if model.whole_state:
+        if model.is_whole_state:
             yield from ((name, "an Orbax checkpoint is taken as stored") for name in _PRECISION)
         if not any(map(Precision.applies_to, model.tensors)):
             yield from ((name, "the model has no floating-point weights") for name in _PRECISION)
@@ -83,7 +104,7 @@ def _of_state(settings: Settings, model: Model) -> Idle:
         yield "master_weights", "float32 weights need no copy"
 
 
-def _of_jobs(request: Request) -> Idle:
+def _of_jobs(request: Request) -> Unused:
     settings, site = request.settings, request.site
     if site.is_local:
         yield from ((name, f"site {site.name} has no scheduler") for name in ("account", "queue"))
@@ -93,7 +114,7 @@ def _of_jobs(request: Request) -> Idle:
         yield "relaunches", "only --elastic relaunches a write"
 
 
-def _of_loop(settings: Settings, variants: Sequence[Variant]) -> Idle:
+def _of_loop(settings: Settings, variants: Sequence[Variant]) -> Unused:
     if settings.keep_last >= settings.checkpoints > 0:
         yield "keep_last", f"the run writes only {text.count(settings.checkpoints, 'checkpoint')}"
     if settings.checkpoints == len(variants) == 1:
@@ -102,7 +123,7 @@ def _of_loop(settings: Settings, variants: Sequence[Variant]) -> Idle:
         yield "evict", "drop_page_cache_before_restore means --evict drop-caches"
 
 
-def _of_engines(settings: Settings, variants: Sequence[Variant]) -> Idle:
+def _of_engines(settings: Settings, variants: Sequence[Variant]) -> Unused:
     if not any(variant.engine in settings.engine for variant in variants):
         yield "engine", "--sweep names other engines"
     for name in ENGINE_KEYS:

@@ -4,7 +4,6 @@ import getpass
 import os
 import re
 import shlex
-import sys
 import time
 
 from msgspec.structs import replace
@@ -40,12 +39,14 @@ def with_paths(request: Request, run_id: str, strict: bool) -> tuple[Settings, S
         checkpoint_folder=_folder(request, "checkpoint_folder", strict) or f"{run_dir}/checkpoints",
         python=_python(settings.python),
     )
-    return settings, replace(site, mount=tuple(_filled(line, settings) for line in site.mount))
+    return settings, replace(
+        site, mount=tuple(_with_placeholders_filled(line, settings) for line in site.mount)
+    )
 
 
-def new_folder(request: Request, mark: str, strict: bool = True) -> str:
-    """The one that --run-dir names, or else one of the time and this mark."""
-    usual = f"hpcckpt-runs/{time.strftime('%Y%m%d-%H%M%S')}-{mark}"
+def new_folder(request: Request, suffix: str, strict: bool = True) -> str:
+    """The folder that --run-dir names. By default, one named by the time and this suffix."""
+    usual = f"hpcckpt-runs/{time.strftime('%Y%m%d-%H%M%S')}-{suffix}"
     return _folder(request, "run_dir", strict) or _absolute(usual)
 
 
@@ -54,10 +55,10 @@ def _folder(request: Request, name: str, strict: bool) -> str:
     typed: str = getattr(request.settings, name)
     if not typed:
         return ""
-    # Not os.path.expandvars, for which a variable that is empty has a value.
+    # os.path.expandvars would accept a variable that is set but empty.
     path = _VARIABLE.sub(lambda found: os.environ.get(found[1] or found[2]) or found[0], typed)
-    path = _filled(path, request.settings)
-    missing = _not_on_disk(_PLACEHOLDER, path)
+    path = _with_placeholders_filled(path, request.settings)
+    missing = _first_unexpanded(_PLACEHOLDER, path)
     if missing and not strict:
         return path
     with located(f"{name} (from {request.origins[name]})"):
@@ -66,13 +67,13 @@ def _folder(request: Request, name: str, strict: bool) -> str:
                 f"{typed} needs {missing}, which is not set on this machine. Set it, or give "
                 f"{flag(name)} without it."
             )
-        if name == "checkpoint_folder" and (command := _not_on_disk(_COMMAND, path)):
+        if name == "checkpoint_folder" and (command := _first_unexpanded(_COMMAND, path)):
             raise InputError(f"no shell runs {command}. Write its result, a $VARIABLE or {{user}}.")
         return _absolute(path)
 
 
-def _not_on_disk(pattern: re.Pattern[str], path: str) -> str | None:
-    """The first match that is not in the name of an existing folder, where it is plain text."""
+def _first_unexpanded(pattern: re.Pattern[str], path: str) -> str | None:
+    """The first match in the path. One in the name of an existing folder is plain text."""
     for found in pattern.finditer(path):
         folder = path[: found.end()] + path[found.end() :].partition("/")[0]
         if not os.path.isdir(os.path.expanduser(folder)):
@@ -80,7 +81,7 @@ def _not_on_disk(pattern: re.Pattern[str], path: str) -> str | None:
     return None
 
 
-def _filled(template: str, settings: Settings) -> str:
+def _with_placeholders_filled(template: str, settings: Settings) -> str:
     pool, _, container = settings.daos.partition(":")
     values = {"account": settings.account, "pool": pool, "container": container}
     values["lowercase_account"] = settings.account.lower()
@@ -100,13 +101,4 @@ def _python(command: str) -> str:
         raise InputError(
             f"--python {command!r}: a report has hidden a value as {HIDDEN}. Fill it in."
         )
-    try:
-        words = shlex.split(command) or [sys.executable]
-    except ValueError as error:
-        raise InputError(f"--python {command!r}: {error}.") from None
-    if command and os.path.isfile(command):  # A path with spaces.
-        words = [command]
-    # Not realpath: a virtual environment's interpreter is a symlink that must stay one.
-    if "/" in words[0]:
-        words[0] = os.path.abspath(os.path.expanduser(words[0]))
-    return shlex.join(words)
+    return shlex.join(parsers.python_command(command))

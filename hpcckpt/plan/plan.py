@@ -34,18 +34,18 @@ _COUNTS = (
     "replicas",
     "tensor_parallel",
 )
-_MLPERFS_BYTES = 14  # Of a parameter.
+_MLPERF_BYTES_PER_PARAMETER = 14
 _LONGEST_START_UP = 3600.0  # Imports from a busy shared file system can take this long.
 
 
 class Workload(NamedTuple):
-    """What makes the rates of two runs comparable. The number of checkpoints does not."""
+    """What two runs must share for their rates to be comparable."""
 
-    size: int  # Of a checkpoint: the one that was asked for, where scaling has all but met it.
+    size: int  # Of a checkpoint. It is the size that was asked for, if scaling came within 0.5%.
     model: str
     is_scaled: bool
     is_from_files: bool
-    jobs: tuple[tuple[int, int], ...]  # Of the write and the read: nodes, and ranks on each.
+    jobs: tuple[tuple[int, int], ...]  # The nodes and ranks per node of the write and the read.
     platform: str
     train_step: float
     site: str
@@ -59,7 +59,7 @@ class Workload(NamedTuple):
         model = self.model + (", scaled" if self.is_scaled else "")
         if self.source:
             model = f"restored from {self.source}"
-        elif self.is_from_files:  # Else "verified" would seem to be said of those files.
+        elif self.is_from_files:  # Else a reader would think that those files were verified.
             model = f"made-up values in the shapes of {model}"
         training = f"{text.duration(self.train_step)} steps, " if self.train_step else ""
         return (
@@ -70,22 +70,27 @@ class Workload(NamedTuple):
 
 
 class Source(msgspec.Struct, frozen=True, kw_only=True):
-    """What a run with no write restores. Nothing is ever written or deleted there."""
+    """What --restore-from reads. Nothing is ever written or deleted there."""
 
     path: str  # One Orbax checkpoint, or the folder of a run's checkpoints.
-    last: int  # The number of the last one to restore. One checkpoint is restored so many times.
+    last: int  # The last checkpoint's number, or how often one Orbax checkpoint is restored.
     series: str = "stored"
 
     # Of a run:
     run_dir: str = ""
     run_id: str = ""
-    variants: tuple[int, ...] = ()  # For each of this plan's, the one that wrote its checkpoints.
+    variants: tuple[int, ...] = ()  # For each variant here, the number of the one that wrote.
     striping: str = ""
 
     # Of an Orbax checkpoint:
-    trees: tuple[str, ...] = ()  # Its items' folders, relative to it.
+    trees: tuple[str, ...] = ()  # The folders of its items, relative to `path`.
     checksummed_bytes: int = 0
     is_bare: bool = False  # It is not compressed.
+
+    @property
+    def is_compressed(self) -> bool:
+        """Only of an Orbax checkpoint. For a run, the engine's options tell."""
+        return bool(self.trees) and not self.is_bare
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -106,11 +111,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     read: Layout
     source: Source | None = None  # Then there is no write job, and `write` is what was written.
     maxtext: MaxTextCommand | None = None  # Of a `tune` that was given a MaxText run.
-    # Only until the run is rendered, when it goes into a file of its own.
+    # The text of settings.toml. Rendering moves it into that file, so plan.json never holds it.
     settings_toml: str | msgspec.UnsetType = msgspec.UNSET
 
     def is_consistent(self) -> bool:
-        """What types alone cannot say of a plan that was read back."""
+        """Checks a plan that was read from a file, beyond the types of its fields."""
         try:
             shlex.split(self.command)
             shlex.split(self.settings.python)
@@ -156,7 +161,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def reads_foreign_checkpoint(self) -> bool:
-        """Whose values are not known, since another program wrote it."""
+        """Whether another program wrote the checkpoint, so that its values are not known."""
         return bool(self.source and self.source.trees)
 
     @property
@@ -196,13 +201,16 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return self.settings.platform == "gpu" and spec.can_use_gpus
 
     def rehearses(self, variant: Variant) -> bool:
-        """On GPUs the first save pins its memory, and the first restore compiles."""
+        """Whether an untimed save and restore come first, to pay the one-time costs.
+
+        On GPUs the first save pins its memory, and the first restore compiles.
+        """
         if self.reads_foreign_checkpoint:  # A restarted job pays the one-time costs too.
             return False
         return self.is_on_gpus(variant.spec) or variant.spec.needs_rehearsal(self.write)
 
     def needs_collectives(self, phase: Phase) -> bool:
-        """On CPUs any computation on a global array does; on GPUs only one that moves data."""
+        """On CPUs any computation on a global array needs them. On GPUs only moving data does."""
         restores = phase == "read" or self.settings.restore_in_loop
         saves_on_cpus = phase == "write" and self.settings.platform == "cpu"
         return any(
@@ -235,6 +243,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def mask(self) -> OutputMask:
+        """Hides this run's secrets in what its jobs print."""
         site, settings = self.site, self.settings
         lines = [*site.setup, *site.mount, *site.directives, settings.python]
         return OutputMask(
@@ -246,12 +255,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def shared_settings(self) -> dict[str, object]:
+        """The settings with secrets hidden, for reports and records."""
         return msgspec.structs.asdict(self.settings) | {
             "python": mask_command(self.settings.python)
         }
 
     def mlperf_args(self, phase: Phase) -> dict[str, bool | int | None]:
-        """MLPerf's names for what a launch was asked to do. A time budget leaves its count open."""
+        """A launch's task, under MLPerf's names. Under a time budget its count is not known."""
         count = self.settings.checkpoints if phase == "write" else self.most_kept
         return {
             "hpc": self.settings.hpc,
@@ -263,7 +273,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     def division_entry(self) -> DivisionEntry:
         settings = self.settings
-        reduced = settings.size or self.bytes_per_checkpoint != _MLPERFS_BYTES * self.parameters
+        reduced = (
+            settings.size
+            or self.bytes_per_checkpoint != _MLPERF_BYTES_PER_PARAMETER * self.parameters
+        )
         return DivisionEntry(
             division=settings.division,
             model=f"a reduced {settings.model}" if reduced else settings.model,

@@ -12,14 +12,14 @@ from hpcckpt.errors import InputError, unknown
 from hpcckpt.plan import estimates
 from hpcckpt.plan.plan import Plan
 
-# A queue's limit may cut a walltime to this many times the estimate before another is preferred.
+# Another queue is preferred if a queue's time limit is below this many times the estimate.
 _LEAST_MARGIN = 1.5
 
 
 def choose_queue(plan: Plan, wait: bool = False) -> tuple[Queue | None, int]:
     """The queue, if the site or the user names any, and each job's walltime.
 
-    `wait` says that hpcckpt stays to queue the read job later, as it does under --wait.
+    Under `wait`, hpcckpt can queue the read job later, so a queue that takes one job will do.
     """
     settings, site = plan.settings, plan.site
     if 0 < settings.walltime < site.min_walltime and not site.is_local:
@@ -51,7 +51,7 @@ def choose_queue(plan: Plan, wait: bool = False) -> tuple[Queue | None, int]:
 
 
 def more_time_than(limit: int, plan: Plan) -> tuple[str, int] | None:
-    """A queue, and twice the time or as near to that as any allows. The plan's own comes first."""
+    """A queue and a walltime of twice the limit, or else the longest that any queue allows."""
     caps = {q.max_walltime for q in plan.site.queues if limit < q.max_walltime < 2 * limit}
     for walltime in (2 * limit, *sorted(caps, reverse=True)):
         for name in (plan.settings.queue, ""):
@@ -62,7 +62,7 @@ def more_time_than(limit: int, plan: Plan) -> tuple[str, int] | None:
     return None
 
 
-def _asked(plan: Plan) -> list[Queue]:
+def _candidates(plan: Plan) -> list[Queue]:
     """The site's queues that the user has named, or else its usual ones."""
     queues = plan.site.queues
     if not plan.settings.queue:
@@ -83,8 +83,8 @@ def _asked(plan: Plan) -> list[Queue]:
 
 
 def _usable(plan: Plan, needed: int) -> list[Queue]:
-    """Those of the queues that were asked for that take the run's jobs. There is at least one."""
-    settings, site, asked = plan.settings, plan.site, _asked(plan)
+    """The queues that were asked for and can take the run's jobs. Raises if there is none."""
+    settings, site, asked = plan.settings, plan.site, _candidates(plan)
     sizes = [each.nodes for each in plan.job_layouts]
     sizes = [max(sizes)] if settings.one_job else sorted(set(sizes))
     fitting = [queue for queue in site.queues if _fits(queue, sizes, needed)]
@@ -100,7 +100,7 @@ def _usable(plan: Plan, needed: int) -> list[Queue]:
 
 
 def _any_of(names: str, usable: list[Queue]) -> Queue:
-    """A list of queues as one. It has the tightest limits, so that each can start the jobs."""
+    """One queue that stands for a list. It has their tightest limits, so any can run the jobs."""
 
     def tightest(limits: Iterable[int]) -> int:
         return min(filter(None, limits), default=0)
@@ -120,7 +120,7 @@ def _fits(queue: Queue, sizes: list[int], walltime: int) -> bool:
 
 
 def _routed(queues: list[Queue], sizes: list[int], walltime: int) -> list[Queue]:
-    """Jobs of two sizes may reach two queues behind one name; the tighter one sets the limit."""
+    """A routing queue may send jobs of two sizes to two queues. The tighter one sets the limit."""
     routed = []
     for target in dict.fromkeys(queue.target for queue in queues):
         behind = [queue for queue in queues if queue.target == target]

@@ -1,4 +1,4 @@
-"""Plans that cannot work, refused before they cost a queue wait."""
+"""Refuses a plan that cannot work, before it costs a wait in the queue."""
 
 import math
 from pathlib import Path
@@ -8,8 +8,8 @@ from hpcckpt.config.settings import SHORTEST_STALL
 from hpcckpt.engines import ENGINES
 from hpcckpt.engines.jax_common import pinned
 from hpcckpt.errors import InputError
+from hpcckpt.parsing import hosts
 from hpcckpt.plan import estimates
-from hpcckpt.plan.job_options import check_job_options
 from hpcckpt.plan.plan import Plan
 from hpcckpt.storage.filesystems.base import FileSystem
 from hpcckpt.storage.filesystems.kinds import FILE_SYSTEMS, kind_of, kinds_named
@@ -20,8 +20,15 @@ _SHORTEST_STEP, _LONGEST_STEP = 0.005, 120
 
 
 def check_plan(plan: Plan) -> None:
-    for check in (_options, check_job_options, _placement, _gpus, _memory, _engines):
-        check(plan)
+    _engine_options(plan)
+    _file_system(plan)
+    _times(plan)
+    _scheduler_options(plan)
+    _nodelist(plan)
+    _placement(plan)
+    _gpus(plan)
+    _memory(plan)
+    _engines(plan)
 
 
 def lock_problem(plan: Plan, folder: Path) -> str | None:
@@ -34,7 +41,7 @@ def lock_problem(plan: Plan, folder: Path) -> str | None:
         return None
     others = [name for name, spec in ENGINES.items() if not spec.needs_file_locks]
     return (
-        f"file locking fails in {folder} ({error}), and {' and '.join(needing)} cannot do without. "
+        f"file locking fails in {folder} ({error}), and {' and '.join(needing)} needs it. "
         f"Use {kind_of(mount_of(folder)).mount_for_locks}, or --engine {' or '.join(others)}."
     )
 
@@ -73,7 +80,7 @@ def _how_to_shrink(plan: Plan) -> str:
     return "Use more nodes or a smaller --size"
 
 
-def _options(plan: Plan) -> None:
+def _engine_options(plan: Plan) -> None:
     settings = plan.settings
     for spec in plan.specs:
         spec.check_options()
@@ -81,23 +88,30 @@ def _options(plan: Plan) -> None:
     if settings.o_direct and unable:
         able = " and ".join(name for name, spec in ENGINES.items() if spec().uses_o_direct)
         raise InputError(
-            f"--o-direct: {' and '.join(unable)} cannot honour it; {able} can, unless buffered."
+            f"--o-direct: {' and '.join(unable)} cannot use O_DIRECT. {able} can, without "
+            "--buffered."
         )
-    if settings.avoid_writers and (settings.one_job or not plan.site.traits.can_exclude_nodes):
-        raise InputError("--avoid-writers needs Slurm and two jobs. Leave it out.")
+
+
+def _file_system(plan: Plan) -> None:
+    settings = plan.settings
     for filesystem in kinds_named(settings.expect_filesystem) or FILE_SYSTEMS:
         filesystem.check_striping(settings.striping)
     for filesystem in kinds_named(settings.expect_filesystem):
         check_cold_is_provable(plan, filesystem)
+
+
+def _times(plan: Plan) -> None:
+    settings = plan.settings
     if settings.train_step and not _SHORTEST_STEP <= settings.train_step <= _LONGEST_STEP:
         raise InputError(
-            f"--train-step {text.duration(settings.train_step)} is not from 5 ms to 2 min; a bare "
-            "number is seconds. Write 200ms, for instance."
+            f"--train-step {text.duration(settings.train_step)} is not from 5 ms to 2 min. A "
+            "number with no unit means seconds. Write 200ms, for instance."
         )
     if 0 < settings.max_stall < SHORTEST_STALL:
         raise InputError(
-            f"--max-stall {text.duration(settings.max_stall)}: no stall under {SHORTEST_STALL:g} s "
-            "can be told from a slow call. Give that, or more."
+            f"--max-stall {text.duration(settings.max_stall)}: a stall under {SHORTEST_STALL:g} s "
+            f"looks like any slow call. Give {SHORTEST_STALL:g}s or more."
         )
     if settings.time_budget:
         least = settings.time_budget + settings.per_step_interval * len(plan.variants)
@@ -108,6 +122,42 @@ def _options(plan: Plan) -> None:
             )
     elif settings.per_step_interval * (settings.checkpoints - 1) >= settings.walltime:
         raise InputError("the pauses between saves alone outlast --walltime. Raise it.")
+
+
+def _scheduler_options(plan: Plan) -> None:
+    settings, traits = plan.settings, plan.site.traits
+    if settings.nodelist and not traits.can_name_nodes:
+        raise InputError(f"--nodelist: {traits.title} has no nodes to choose from. Leave it out.")
+    if settings.exclude and not traits.can_exclude_nodes:
+        cure = "Name those to use with --nodelist" if traits.can_name_nodes else "Leave it out"
+        raise InputError(f"--exclude: {traits.title} cannot exclude nodes. {cure}.")
+    if settings.reservation and not traits.has_reservations:
+        raise InputError(f"--reservation: {traits.title} has no reservations. Leave it out.")
+    if settings.avoid_writers and (settings.one_job or not traits.can_exclude_nodes):
+        raise InputError("--avoid-writers needs Slurm and two jobs. Leave it out.")
+    for option, names in (("--queue", settings.queue), ("--reservation", settings.reservation)):
+        if "," in names and not (traits.takes_several_queues or traits.is_local):
+            raise InputError(f"{option}: {traits.title} takes one name, not {names}. Choose one.")
+
+
+def _nodelist(plan: Plan) -> None:
+    settings = plan.settings
+    if not (named := hosts.expand(settings.nodelist)):
+        return
+    if both := sorted(set(named) & set(hosts.expand(settings.exclude))):
+        raise InputError(f"{both[0]} is in both --nodelist and --exclude. Take it out of one.")
+    names = f"--nodelist names {text.count(len(named), 'node')}"
+    writers, readers = plan.job_layouts[0].nodes, plan.read.nodes
+    if settings.avoid_writers and len(named) != writers + readers:
+        raise InputError(
+            f"{names}, and with --avoid-writers it needs {writers + readers}: {writers} to write, "
+            f"then {readers} to read. Change the list, --nodes or --read-nodes."
+        )
+    if not settings.avoid_writers and len(named) > max(writers, readers):
+        raise InputError(
+            f"{names}, and no job has more than {max(writers, readers)}. "
+            f"Give --nodes {len(named)}, or name fewer."
+        )
 
 
 def _placement(plan: Plan) -> None:
@@ -177,7 +227,7 @@ def _engines(plan: Plan) -> None:
     if plan.reads_foreign_checkpoint and unable:
         able = " or ".join(name for name, spec in ENGINES.items() if spec.reads_any_orbax)
         raise InputError(f"{unable[0]} cannot restore an Orbax checkpoint. Use --engine {able}.")
-    if plan.settings.o_direct and plan.source and plan.source.trees and not plan.source.is_bare:
+    if plan.settings.o_direct and plan.source and plan.source.is_compressed:
         raise InputError("--o-direct: the checkpoint is compressed, and so is read buffered.")
     for spec in plan.specs:
         spec.check(plan.write, plan.read)

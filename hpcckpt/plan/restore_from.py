@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,6 +13,7 @@ from hpcckpt.engines import ENGINES
 from hpcckpt.errors import InputError
 from hpcckpt.plan.plan import Plan, Source
 from hpcckpt.plan.request import KeptRun, Request
+from hpcckpt.plan.state import PlannedState
 from hpcckpt.plan.variants import Change, Variant, variants_for
 from hpcckpt.workload import orbax_checkpoints
 from hpcckpt.workload.layout import Layout, Leaf, lay_out
@@ -21,75 +21,77 @@ from hpcckpt.workload.tensors import ITEM_SIZES
 from hpcckpt.workload.train_state import Precision
 
 _OF_THE_STATE = ("model", "size", "size_per_node", "weights_only", "stacked", *Precision._fields)
-_OF_THE_WRITE = ["checkpoint_folder", "stripe_count", "stripe_size", "ost_pool", "time_budget"]
-_OF_THE_WRITE += ["keep", "keep_last", "one_job", "avoid_writers", "elastic", "relaunches"]
-_OF_THE_WRITE += ["per_step_interval", "train_step", "restore_in_loop", "mtbf", "server_cache"]
+_OF_THE_WRITE = (
+    *("checkpoint_folder", "stripe_count", "stripe_size", "ost_pool", "time_budget"),
+    *("keep", "keep_last", "one_job", "avoid_writers", "elastic", "relaunches"),
+    *("per_step_interval", "train_step", "restore_in_loop", "mtbf", "server_cache"),
+)
+_RESTORE_OPTIONS = {name for spec in ENGINES.values() for name in spec.restore_options}
+# The settings that were fixed when the checkpoints were written.
+_FIXED = (*_OF_THE_STATE, *_OF_THE_WRITE, *(n for n in ENGINE_KEYS if n not in _RESTORE_OPTIONS))
 _NEED_A_WRITE = ("min_write", "division")
 _OF_THE_MESH = ("devices_per_rank", "replicas", "tensor_parallel")
 _LARGEST_REPLICATED = 4096  # In bytes. Such leaves are counters and keys, which cannot be padded.
 
 
-class Stored(NamedTuple):
-    source: Source
-    layout: Layout
-    parameters: int
-    nbytes: int
-    notes: Sequence[str] = ()
-
-
-def options_of_a_restore() -> set[str]:
-    return {name for spec in ENGINES.values() for name in spec.restore_options}
-
-
 def can_change(plan: Plan, changes: Mapping[str, object]) -> bool:
-    """Whether a run with a source would follow these settings."""
-    fixed = {*_OF_THE_STATE, *_OF_THE_WRITE, *(ENGINE_KEYS.keys() - options_of_a_restore())}
-    fixed |= set() if plan.reads_foreign_checkpoint else {"engine", "checkpoints"}
-    return fixed.isdisjoint(changes)
+    """Whether these settings would have an effect on a run under --restore-from."""
+    fixed_by_a_run = () if plan.reads_foreign_checkpoint else ("engine", "checkpoints")
+    return changes.keys().isdisjoint((*_FIXED, *fixed_by_a_run))
 
 
 def without_a_write(request: Request) -> Request:
-    """Sets aside what concerns only a write, and says so of what the user has stated."""
+    """Resets the settings that concern only a write, with a note on those that the user gave."""
     settings, usual = request.settings, Settings()
     for name in _NEED_A_WRITE:
         if request.stated(name) and getattr(settings, name):
-            raise InputError(f"{flag(name)} needs a write, and --restore-from has none. Keep one.")
-    idle = [*_OF_THE_STATE, *_OF_THE_WRITE, *_NEED_A_WRITE]
-    idle += [name for name in ENGINE_KEYS if name not in options_of_a_restore()]
-    notes = request.notes
-    if stated := [flag(name) for name in idle if request.stated(name)]:
+            raise InputError(
+                f"{flag(name)} needs a write, and --restore-from has none. Leave it out."
+            )
+    unused, notes = (*_FIXED, *_NEED_A_WRITE), request.notes
+    if stated := [flag(name) for name in unused if request.stated(name)]:
         verb = "have" if stated[1:] else "has"
         notes += (f"{', '.join(stated)} {verb} no effect: --restore-from reads what is there.",)
     settings = replace(
         settings,
-        **{name: getattr(usual, name) for name in idle},
+        **{name: getattr(usual, name) for name in unused},
         restore_from=os.path.abspath(os.path.expanduser(settings.restore_from)),
         nodes=settings.read_nodes or settings.nodes,
         ranks_per_node=settings.read_ranks_per_node or settings.ranks_per_node,
     )
-    origins = {name: origin for name, origin in request.origins.items() if name not in idle}
+    origins = {name: origin for name, origin in request.origins.items() if name not in unused}
     return request._replace(settings=settings, origins=origins, notes=notes)
 
 
-def open_source(request: Request, settings: Settings, is_tuning: bool) -> tuple[Settings, Stored]:
-    """The settings gain what the source decides."""
+def open_source(
+    request: Request, settings: Settings, is_tuning: bool
+) -> tuple[Settings, PlannedState]:
+    """Reads what is stored. The settings gain what that decides, such as the engine."""
     if request.kept_run:
-        settings, stored = _of_run(request, settings, request.kept_run)
+        settings = _settings_for_run(request, settings, request.kept_run)
+        first, source = request.kept_run
+        written, parameters, nbytes = first.write, first.parameters, first.bytes_per_checkpoint
+        notes: list[str] = []
     else:
         # A second restore of the same files is cold only where eviction works.
         repeats = settings.checkpoints if request.chosen("checkpoints") or is_tuning else 1
-        stored = _of_checkpoint(Path(settings.restore_from), repeats)
+        source, written, notes = _open_checkpoint(Path(settings.restore_from), repeats)
+        parameters = sum(math.prod(leaf.shape) for leaf in written.leaves)
+        nbytes = written.padded_bytes
         settings = replace(settings, checkpoints=repeats)
-    for folder in {settings.restore_from, stored.source.path}:
+    for folder in {settings.restore_from, source.path}:
         if Path(settings.run_dir).resolve().is_relative_to(Path(folder).resolve()):
             raise InputError(
                 f"the run directory would be in {folder}, which --restore-from must leave as it "
                 "is. Give a --run-dir elsewhere."
             )
-    return replace(settings, checkpoint_folder=stored.source.path, keep=True), stored
+    read = reading_layout(settings, written)
+    state = PlannedState(written, read, parameters, nbytes, notes, source)
+    return replace(settings, checkpoint_folder=source.path, keep=True), state
 
 
-def _of_run(request: Request, settings: Settings, kept: KeptRun) -> tuple[Settings, Stored]:
+def _settings_for_run(request: Request, settings: Settings, kept: KeptRun) -> Settings:
+    """The kept run's own settings hold, unless the user has chosen others."""
     plan, first = kept.plan, kept.plan.settings
     engines = tuple(dict.fromkeys(variant.engine for variant in plan.variants))
     if request.chosen("engine") and (lacking := set(settings.engine) - set(engines)):
@@ -103,17 +105,17 @@ def _of_run(request: Request, settings: Settings, kept: KeptRun) -> tuple[Settin
             f"{settings.restore_from} has kept {text.count(count, 'checkpoint')}. Lower "
             "--checkpoints, or leave it out."
         )
-    unless_chosen = {name: getattr(first, name) for name in options_of_a_restore()}
+    unless_chosen = {name: getattr(first, name) for name in _RESTORE_OPTIONS}
     unless_chosen |= {"engine": engines, "checkpoints": count}
-    # Its own mesh may not divide another number of devices.
+    # The kept run's mesh may not fit another number of devices.
     if settings.nodes * settings.ranks_per_node == plan.write.ranks:
         unless_chosen |= {name: getattr(first, name) for name in _OF_THE_MESH}
     own = {name: value for name, value in unless_chosen.items() if not request.chosen(name)}
-    stored = Stored(kept.source, plan.write, plan.parameters, plan.bytes_per_checkpoint)
-    return replace(settings, model=first.model, **own), stored
+    return replace(settings, model=first.model, **own)
 
 
-def _of_checkpoint(folder: Path, repeats: int) -> Stored:
+def _open_checkpoint(folder: Path, repeats: int) -> tuple[Source, Layout, list[str]]:
+    """An Orbax checkpoint, the layout of its chunks, and notes on the step that was taken."""
     try:
         step, unfinished = orbax_checkpoints.newest_step(folder)
         trees = {
@@ -129,7 +131,7 @@ def _of_checkpoint(folder: Path, repeats: int) -> Stored:
     leaves, checksummed, bare = [], 0, 0
     for number, arrays in enumerate(trees.values()):
         for array in arrays:
-            name, dtype = f"{number}/{array.name}", _of_the_same_size(array.dtype, array.name)
+            name, dtype = f"{number}/{array.name}", _dtype_of_the_same_size(array.dtype, array.name)
             leaves.append(
                 Leaf(name, dtype, array.shape, ((),) * len(array.shape), array.chunk_shape)
             )
@@ -148,11 +150,10 @@ def _of_checkpoint(folder: Path, repeats: int) -> Stored:
     )
     notes = [f"The newest finished step is {step.name}."] if step != folder else []
     notes += [f"The save of {name} never finished, so it is passed over." for name in unfinished]
-    parameters = sum(math.prod(leaf.shape) for leaf in leaves)
-    return Stored(source, layout, parameters, layout.padded_bytes, notes)
+    return source, layout, notes
 
 
-def _of_the_same_size(dtype: str, name: str) -> str:
+def _dtype_of_the_same_size(dtype: str, name: str) -> str:
     """Only sizes are planned. The restore takes each array's type from the checkpoint."""
     if dtype == "complex128":
         raise InputError(f"--restore-from: {name} is of type {dtype}, which cannot be planned.")
@@ -160,7 +161,7 @@ def _of_the_same_size(dtype: str, name: str) -> str:
 
 
 def reading_layout(settings: Settings, written: Layout) -> Layout:
-    """It pads what was stored, so that it reads all of that."""
+    """How the read job shares what was stored. It may pad that, but never leaves a byte out."""
     mesh = [getattr(settings, name) for name in _OF_THE_MESH]
     shape = {"nodes": settings.read_nodes, "ranks_per_node": settings.read_ranks_per_node}
     tensors = [leaf.as_tensor() for leaf in written.leaves]
@@ -180,23 +181,24 @@ def reading_layout(settings: Settings, written: Layout) -> Layout:
 
 
 def _is_foreign(written: Layout) -> bool:
+    """Whether another program wrote it."""
     return written.leaves[0].chunk_shape is not None
 
 
 def variants_of_source(
     request: Request, settings: Settings, changes: Sequence[Change], is_users_sweep: bool
 ) -> tuple[tuple[Variant, ...], tuple[int, ...]]:
-    """With, for a run, the variant whose checkpoints each of them restores."""
-    fixed = {name for change in changes for name in change.options} - options_of_a_restore()
+    """The variants. For a kept run, also the number of the variant that wrote what each reads."""
+    fixed = {name for change in changes for name in change.options} - _RESTORE_OPTIONS
     if fixed and is_users_sweep:
         raise InputError(
             f"--sweep {min(fixed)}: the checkpoint has fixed that. With --restore-from, sweep "
-            f"{', '.join(sorted(options_of_a_restore()))}."
+            f"{', '.join(sorted(_RESTORE_OPTIONS))}."
         )
     changes = [change for change in changes if fixed.isdisjoint(change.options)]
     if not request.kept_run:
         return variants_for(settings, changes), ()
-    chosen = {n: getattr(settings, n) for n in options_of_a_restore() if request.chosen(n)}
+    chosen = {n: getattr(settings, n) for n in _RESTORE_OPTIONS if request.chosen(n)}
     found: dict[str, tuple[Variant, int]] = {}
     for number, first in enumerate(request.kept_run.plan.variants):
         own = replace(settings, engine=(first.engine,), **first.options | chosen)

@@ -1,7 +1,7 @@
-"""What it takes to outrun the storage servers' cache, whose size the user states.
+"""How much a run must write so that its reads cannot come from the storage servers' cache.
 
-The servers are taken to drop what they have used least recently. A checkpoint is read in about the
-order in which it was written, so its own bytes count among those that push it out.
+The user states the cache's size. The servers are assumed to drop the least recently used data. A
+checkpoint is read in about the order in which it was written, so its own bytes help to push it out.
 """
 
 import math
@@ -14,7 +14,7 @@ from hpcckpt.plan import changes
 from hpcckpt.plan.plan import Plan
 from hpcckpt.workload.tensors import ITEM_SIZES
 
-# The least that zstd leaves of the values. Those of other types are random.
+# The smallest share of our values that zstd leaves. Values of other dtypes do not compress.
 COMPRESSED_SHARES = {"float32": 0.91, "bfloat16": 0.77, "float16": 0.91, "float8_e4m3fn": 0.55}
 _MARGIN = 1.05  # Stored sizes vary a little, and scaling meets a size only roughly.
 
@@ -22,17 +22,17 @@ Changes = dict[str, object]
 
 
 class Needs(msgspec.Struct, frozen=True):
-    """What the read of a plan takes to outrun the cache."""
+    """What a plan's read needs to outrun the cache. `datasize --json` prints it."""
 
-    bytes: int  # Of the cache.
-    passing_bytes: int
+    bytes: int  # The size of the cache.
+    passing_bytes: int  # What goes through the cache between a save and its restore.
     is_outrun: bool
-    checkpoints: int  # To read, at the plan's size.
-    checkpoint_bytes: int  # Or the size, at the plan's count.
+    checkpoints: int  # How many checkpoints of the plan's size would outrun it.
+    checkpoint_bytes: int  # What size would, with the plan's number of checkpoints.
 
 
-def least_stored(plan: Plan) -> list[int]:
-    """The bytes of one checkpoint of each variant."""
+def _least_stored(plan: Plan) -> list[int]:
+    """For each variant, the fewest bytes that one checkpoint takes on disk."""
     compressed = sum(
         math.prod(leaf.shape) * ITEM_SIZES[leaf.dtype] * COMPRESSED_SHARES.get(leaf.dtype, 1)
         for leaf in plan.write.leaves
@@ -43,25 +43,25 @@ def least_stored(plan: Plan) -> list[int]:
 def needs(plan: Plan) -> Needs:
     """Between a save and its read, every kept checkpoint is saved or read, and no deleted one."""
     cache, kept = plan.settings.server_cache, plan.most_kept
-    passing = sum(least_stored(plan)) * kept
+    passing = sum(_least_stored(plan)) * kept
     size = scaled_to_outrun(plan.bytes_per_checkpoint, passing, cache)
     return Needs(cache, passing, passing > cache, scaled_to_outrun(kept, passing, cache), size)
 
 
 def scaled_to_outrun(amount: int, passing: int, cache: int) -> int:
-    """What a count or a size must become, if `passing` bytes grow with it."""
+    """Scales a count or a size by as much as the `passing` bytes must grow to exceed the cache."""
     return math.ceil(amount * _MARGIN * cache / passing)
 
 
 def more_checkpoints(settings: Settings, kept: int) -> list[Changes]:
-    """The change that leaves so many for the read job, if a run can have them."""
+    """The settings that leave so many checkpoints for the read job, if the limit allows."""
     more: Changes = {"checkpoints": kept} if 0 < settings.checkpoints < kept else {}
     more |= {"keep_last": kept} if 0 < settings.keep_last < kept else {}
     return [more] if more and kept <= MAX_CHECKPOINTS else []
 
 
 def larger_checkpoints(settings: Settings, passing: int) -> list[Changes]:
-    """Only for a state that is scaled already. Any other is the model's own."""
+    """The size that outruns the cache. None is advised for a model at its own size."""
     name = "size_per_node" if settings.size_per_node else "size"
     size = scaled_to_outrun(getattr(settings, name), passing, settings.server_cache)
     unit = text.GIB if size > 16 * text.GIB else text.MIB
@@ -87,7 +87,7 @@ def cautions_on_server_cache(plan: Plan) -> list[str]:
         passing, kept = read.passing_bytes, read.checkpoints
         cures = more_checkpoints(settings, kept) + larger_checkpoints(settings, passing)
         found.append(caution("The read", passing, cures))
-    if settings.restore_in_loop and (passing := min(least_stored(plan))) <= cache:
+    if settings.restore_in_loop and (passing := min(_least_stored(plan))) <= cache:
         cures = [*larger_checkpoints(settings, passing), {"restore_in_loop": False}]
         found.append(caution("The restores in the loop", passing, cures))
     return found

@@ -1,4 +1,4 @@
-"""Whether a plan's checkpoints fit: the login node and the write job both ask."""
+"""Whether a plan's checkpoints fit their folder. The login node and the write job both check."""
 
 from collections.abc import Sequence
 
@@ -9,20 +9,20 @@ from hpcckpt.storage.filesystems.room import Room
 
 
 def shortage(plan: Plan, rooms: Sequence[Room], folder: object) -> str | None:
-    """What is lacking, and the cure."""
+    """A message that says what does not fit and what to do. None if all fits."""
     nbytes, files = estimates.disk(plan), estimates.files(plan)
     for room in rooms:
         if room.bytes is not None and room.bytes < (needed := room.share * nbytes):
             return (
-                f"the checkpoints need {text.size(needed)}, and {folder} has room for "
+                f"the checkpoints need {text.size(needed)}, and {folder} has only "
                 f"{text.size(room.bytes)} {room.limit}. Make room, or use another "
                 f"--checkpoint-folder{_other_cures(plan, f'a smaller {plan.settings.size_flag}')}."
             )
         if room.files is not None and room.files < files:
             most = max(plan.variants, key=lambda v: v.spec.files_per_checkpoint(plan.write))
             return (
-                f"the checkpoints need up to {text.count(files, 'file')}, and {folder} has room "
-                f"for {text.count(room.files, 'file')} {room.limit}. Remove some, or use another "
+                f"the checkpoints need up to {text.count(files, 'file')}, and {folder} has only "
+                f"{text.count(room.files, 'file')} {room.limit}. Remove some, or use another "
                 f"--checkpoint-folder{_other_cures(plan, 'fewer ranks')}; "
                 f"{most.name} makes the most."
             )
@@ -46,6 +46,7 @@ def _other_cures(plan: Plan, last: str) -> str:
 
 
 def describe(plan: Plan, rooms: Sequence[Room]) -> str:
+    """What the run needs, beside the tightest limits."""
     of_bytes = [
         (room.bytes, room.limit) for room in rooms if room.bytes is not None and room.share == 1
     ]

@@ -50,7 +50,7 @@ def describe(varied: Mapping[str, object]) -> str:
 def plan_study(
     request_with: Callable[[Table], Request], axes: Sequence[str], wait: bool
 ) -> tuple[StudyPlan, list[Plan]]:
-    """`request_with` gives what was asked for, with some more flags. Any refusal is of them all."""
+    """`request_with` adds flags to what was asked for. If one run is refused, the study is."""
     base = request_with({})
     choices = parse_axes("--vary", axes, MAX_RUNS)
     for key in choices:
@@ -63,7 +63,7 @@ def plan_study(
         dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())
     ]
     shown = masked([with_defaults(each, base.site_defaults) for each in combinations])
-    # A list that is varied is meant whole, unless the jobs' sizes are varied with it.
+    # A varied --nodelist is used whole, unless the number of nodes is varied with it.
     shares_nodelist = "nodelist" not in choices or choices.keys() & {"nodes", "read_nodes"}
     members, plans = [], []
     for number, (values, varied) in enumerate(zip(combinations, shown, strict=True), 1):
@@ -79,7 +79,7 @@ def plan_study(
 
 
 def masked(varied: Sequence[Table]) -> list[Table]:
-    """What is varied names a run in its folder and in reports, and --python may hold a secret."""
+    """Hides any secret in a varied --python, since varied values name folders and report rows."""
     pythons = mask_commands([str(each.get("python", "")) for each in varied])
     return [
         each | {"python": python} if "python" in each else each

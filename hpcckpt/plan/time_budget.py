@@ -1,4 +1,4 @@
-"""What --time-budget means for the other settings, since the number of checkpoints is unknown."""
+"""Adjusts --checkpoints and --keep-last to a --time-budget, whose count is not known ahead."""
 
 from msgspec.structs import replace
 
@@ -9,9 +9,9 @@ from hpcckpt.plan.request import Request
 
 
 def with_budget(request: Request) -> Request:
-    """Unless told otherwise, it holds as many checkpoints as a run with no budget would write.
+    """By default the disk holds as many checkpoints as a run with no budget would write.
 
-    So the room and the read job are bounded, however fast the storage is.
+    That bounds the space and the read job's time, however fast the storage is.
     """
     settings, notes = request.settings, request.notes
     if not settings.time_budget:
@@ -32,7 +32,7 @@ def with_budget(request: Request) -> Request:
     if not (kept or most):
         raise InputError(
             "--keep-last 0 holds every checkpoint, and --time-budget does not limit their number, "
-            "so the disk could fill. Give --keep-last N, or the most as --checkpoints N."
+            "so the disk could fill. Give --keep-last N or --checkpoints N."
         )
     return request._replace(
         settings=replace(settings, checkpoints=most, keep_last=kept), notes=notes

@@ -31,11 +31,11 @@ class Change(NamedTuple):
     """One point of a sweep: how it differs from the run's settings."""
 
     options: Options
-    engines: Sequence[str] = ()  # Else the run's own.
+    engines: Sequence[str] = ()  # If empty, the run's own.
 
 
 def variants_for(settings: Settings, changes: Sequence[Change]) -> tuple[Variant, ...]:
-    """Each engine with each change. Those that come to the same thing run once."""
+    """Each engine with each change. Variants with equal options run only once."""
     variants: list[Variant] = []
     for change in changes:
         for engine in change.engines or settings.engine:
@@ -46,7 +46,7 @@ def variants_for(settings: Settings, changes: Sequence[Change]) -> tuple[Variant
                 variants.append(Variant(" ".join([engine, *label]), engine, options))
     if len(variants) > MAX_VARIANTS:
         raise InputError(f"the sweep has {len(variants):,} variants; the limit is {MAX_VARIANTS}.")
-    # Advice needs the user's own settings to hold the others against.
+    # `tune` compares the variants with the user's own settings, so those must run too.
     for engine in settings.engine:
         swept = [variant for variant in variants if variant.engine == engine]
         if swept and swept[0].spec.code_to_paste() and all(v.name != engine for v in swept):
@@ -55,7 +55,7 @@ def variants_for(settings: Settings, changes: Sequence[Change]) -> tuple[Variant
 
 
 def default_sweep(settings: Settings, written: Layout, copies_that_fit: float) -> list[Change]:
-    """The run's settings, the changes that its engines propose, and the engines that join in."""
+    """The run's settings, each change that its engines propose, and the engines always tried."""
     changes = [Change({})]
     for engine in settings.engine:
         spec = ENGINES[engine](**_options_of(engine, settings))

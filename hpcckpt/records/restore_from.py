@@ -30,7 +30,8 @@ def with_kept_run(request: Request) -> Request:
         )
     problem = folder.read_problem(series.name, run.plan.kept_of(series.last))
     if problem and not run.plan.site.mount:
-        raise InputError(f"--restore-from: {problem}. A run keeps them only with --keep.")
+        hint = "" if run.plan.settings.keep else " A run keeps them only with --keep."
+        raise InputError(f"--restore-from: {problem}.{hint}")
     source = Source(
         path=str(folder.path),
         last=series.last,

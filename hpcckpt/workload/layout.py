@@ -22,11 +22,13 @@ _HARMLESS_PADDING = 1.01
 
 
 class Leaf(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One array of the state, with its padded shape."""
+
     name: str
     dtype: str
     shape: Shape
     spec: Spec
-    # Of a checkpoint that another program wrote, whose mesh is unknown. Chunks stand for shards.
+    # Set if another program wrote the checkpoint. Its mesh is unknown, so chunks count as shards.
     chunk_shape: Shape | None = None
 
     @property
@@ -35,7 +37,7 @@ class Leaf(msgspec.Struct, frozen=True, omit_defaults=True):
         return any(0 in axes for axes in self.spec)
 
     def as_tensor(self) -> Tensor:
-        """To lay out again, on another mesh."""
+        """The leaf without its sharding, to be laid out on another mesh."""
         tensor = Tensor(self.name, self.shape, self.dtype)
         return tensor._replace(sharding="over replicas") if self.spans_replicas else tensor
 
@@ -47,11 +49,13 @@ class Piece(NamedTuple):
     box: Box
 
 
-class Layout(msgspec.Struct, frozen=True):
+class Layout(msgspec.Struct, frozen=True, dict=True):  # The dict holds the cached properties.
+    """The state as the devices of one job share it."""
+
     nodes: int
     ranks_per_node: int
     devices_per_rank: int
-    mesh: Shape  # replica, the factors of FSDP, tensor
+    mesh: Shape  # The sizes of its axes: the replicas, each prime factor of FSDP, the tensor axis.
     leaves: tuple[Leaf, ...]
 
     @property
@@ -68,7 +72,7 @@ class Layout(msgspec.Struct, frozen=True):
 
     @property
     def all_replicas_write(self) -> bool:
-        """Even if they do not share the writing of their copies."""
+        """Whether every replica holds a part of some leaf, and so writes in any case."""
         return any(leaf.spans_replicas for leaf in self.leaves)
 
     @property
@@ -77,16 +81,16 @@ class Layout(msgspec.Struct, frozen=True):
         fsdp = ["fsdp"] if factors == 1 else [f"fsdp{index}" for index in range(factors)]
         return ("replica", *fsdp, "tensor")
 
-    @property
+    @functools.cached_property
     def padded_bytes(self) -> int:
         return sum(math.prod(leaf.shape) * ITEM_SIZES[leaf.dtype] for leaf in self.leaves)
 
-    @property
+    @functools.cached_property
     def rank_bytes(self) -> int:
         return sum(map(self.shard_bytes, self.leaves)) * self.devices_per_rank
 
     def is_consistent(self) -> bool:
-        """What types alone cannot say of one that was read back."""
+        """Checks a layout that was read from a file, beyond the types of its fields."""
         kinds = {(leaf.dtype, leaf.shape, leaf.spec) for leaf in self.leaves}
         return (
             len(self.mesh) > 2
@@ -132,7 +136,7 @@ class Layout(msgspec.Struct, frozen=True):
             yield _ravel(position, self.mesh)
 
     def piece(self, leaf: Leaf, device: int, replica_parallel: bool) -> Piece | None:
-        """Replicas that share the writing cut a shard along its first dimension."""
+        """What the device writes, if anything. Replicas that share a shard cut its first axis."""
         replica, box = device // self.shards, self.box(leaf, device)
         if leaf.spans_replicas:
             return Piece(device, box)
@@ -151,7 +155,7 @@ class Layout(msgspec.Struct, frozen=True):
         return [first + copy * self.shards for first in self.holders(leaf, box) for copy in copies]
 
     def _is_whole_everywhere(self, leaf: Leaf) -> bool:
-        """As a scalar is. The first device writes it."""
+        """Whether every device holds all of it, as of a scalar. The first device writes it."""
         return not leaf.shape or (self.shards > 1 and not any(leaf.spec))
 
 
@@ -205,7 +209,8 @@ def _leaf(tensor: Tensor, mesh: Shape) -> Leaf:
 
 @functools.cache
 def _shard(shape: Shape, layer_axis: int | None, mesh: Shape) -> tuple[Shape, Spec]:
-    # FSDP prefers leading dimensions, but takes the layer axis last. Few are worth searching.
+    """The padded shape, and the sharding that needs the least padding."""
+    # FSDP prefers leading dimensions, and takes the layer axis last. The three longest suffice.
     dimensions = sorted(range(len(shape)), key=lambda dimension: dimension == layer_axis)
     longest = sorted(dimensions, key=lambda dimension: -shape[dimension])[:3]
     dimensions = [dimension for dimension in dimensions if dimension in longest]

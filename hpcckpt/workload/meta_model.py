@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-# Code to fetch, and a format for inference. Neither shapes the training state.
+# These name code to fetch, or a format for inference. Neither shapes the training state.
 _LEFT_OUT = ("auto_map", "quantization_config", "attn_implementation", "_attn_implementation")
 
 
@@ -33,7 +33,7 @@ def build(typed: dict[str, Any]) -> Any:
         )
     config = transformers.AutoConfig.for_model(kind, **typed)
     # The class that the config names has all of the model: its head, and any vision tower.
-    # A config that leaves a part out is taken for the rest, and not filled in with defaults.
+    # If the config leaves out a part, only the rest is built. No default fills it in.
     is_whole = config.sub_configs.keys() <= typed.keys()
     for name in (typed.get("architectures") or ()) if is_whole else ():
         named = getattr(transformers, str(name), None)

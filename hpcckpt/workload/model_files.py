@@ -11,19 +11,19 @@ from hpcckpt.errors import InputError, unknown
 from hpcckpt.parsing.keys import plain_key
 from hpcckpt.workload import hugging_face, stored_models
 from hpcckpt.workload.maxtext import models as maxtext_models
-from hpcckpt.workload.models import MODELS, Found
+from hpcckpt.workload.models import MODELS, FoundModel
 from hpcckpt.workload.orbax_checkpoints import trees_in
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def find_model(name: str) -> tuple[str, Found]:
-    """The model, under the name or absolute path to record."""
+def find_model(name: str) -> tuple[str, FoundModel]:
+    """The name or absolute path to record for the model, and the model."""
     known = plain_key(name).replace("_", "-")
     if known in MODELS:
-        return known, Found(MODELS[known])
+        return known, FoundModel(MODELS[known])
     if name.startswith(maxtext_models.PREFIX):
-        return name, Found(maxtext_models.MaxTextModel.named(name))
+        return name, FoundModel(maxtext_models.MaxTextModel.named(name))
     path = Path(name).expanduser().absolute()
     if name and path.exists():
         name = str(path)
@@ -61,7 +61,7 @@ def _is_hub_id(name: str) -> bool:
     )
 
 
-def _read(path: Path) -> Found:
+def _read(path: Path) -> FoundModel:
     if path.is_file() and path.suffix.lower() == ".safetensors":
         return stored_models.read_safetensors([path])
     if path.is_file():

@@ -16,9 +16,9 @@ class Llama:
     query_width: int
     kv_width: int
     vocab: int = 128_256
-    tied: bool = False
-    biased: tuple[str, ...] = ()
-    head_norm: int = 0
+    tied: bool = False  # The embedding also serves as the output's matrix.
+    biased: tuple[str, ...] = ()  # The matrices that have a bias.
+    head_norm: int = 0  # The length of the query's and the key's norms, if it has them.
 
     def tensors(self, stacked: bool) -> list[Tensor]:
         h = self.hidden
@@ -56,7 +56,7 @@ class Llama:
         return count_parameters(self.tensors(stacked=True))
 
     def scaled(self, parameters: int) -> "Llama":
-        """The same proportions; the vocabulary takes up what rounding leaves."""
+        """A model of that size in the same proportions. The vocabulary makes up for rounding."""
         factor = (parameters / self.parameters) ** (1 / 3)
         layers = max(1, round(self.layers * factor))
         width = factor * 1.25
@@ -100,14 +100,16 @@ MODELS = {
 
 
 class TensorModel(NamedTuple):
+    """Any model, as the list of its tensors."""
+
     tensors: list[Tensor]
-    may_stack: bool = False  # A user's files are taken with their layers as they are.
-    whole_state: bool = False  # An Orbax checkpoint already holds whatever optimizer it has.
+    may_stack: bool = False  # False for stored tensors, whose layers stay as they are.
+    is_whole_state: bool = False  # An Orbax checkpoint already holds its optimizer's state.
 
 
 Model = Llama | TensorModel | MaxTextModel
 
 
-class Found(NamedTuple):
+class FoundModel(NamedTuple):
     model: Model
-    notes: tuple[str, ...] = ()  # What the user should know of how it was read.
+    notes: tuple[str, ...] = ()  # What the user should know about how it was read.

@@ -25,7 +25,7 @@ class StoredArray(NamedTuple):
 
 
 def trees_in(checkpoint: Path) -> list[Path]:
-    """The checkpoint itself, or its items, as v1 and a CheckpointManager lay them out."""
+    """The folders that hold a tree: the checkpoint's own, or one for each of its items."""
     files = [*checkpoint.glob(TREE_METADATA), *checkpoint.glob(f"*/{TREE_METADATA}")]
     return sorted(file.parent for file in files)
 
@@ -33,7 +33,7 @@ def trees_in(checkpoint: Path) -> list[Path]:
 def newest_step(folder: Path) -> tuple[Path, list[str]]:
     """The folder if it is one checkpoint, and else its newest step that is finished.
 
-    It also gives the names of the newer ones that are not.
+    The list names the newer steps whose saves never finished.
     """
     if (folder / "checkpoints").is_dir() and not trees_in(folder):  # MaxText's folder of a run.
         folder = folder / "checkpoints"
@@ -70,7 +70,7 @@ def tree_metadata(tree: Path) -> dict[str, Any]:
 
 
 def name_of(entry: dict[str, Any]) -> str:
-    """Of a leaf in the tree's metadata."""
+    """The name of a leaf, from its entry in the tree's metadata."""
     return ".".join(str(part["key"]) for part in entry["key_metadata"])
 
 
@@ -103,7 +103,7 @@ def arrays_in(tree: Path) -> list[StoredArray]:
 
 
 def _has_checksums(header: dict[str, Any]) -> bool:
-    """Of the data. The one that stock Orbax writes covers only the index of a chunk."""
+    """Whether the data has checksums. The one that stock Orbax writes covers only an index."""
     for codec in header.get("codecs", ()):
         settings = codec.get("configuration", {})
         if (

@@ -1,4 +1,4 @@
-"""Scales any list of tensors to a size. It keeps their number, and the layers and the experts."""
+"""Scales a list of tensors to a size. The numbers of tensors, layers and experts stay the same."""
 
 import collections
 import math
@@ -15,7 +15,7 @@ _WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 
 
 class UnfitSize(InputError):
-    """Its message goes on from the option that gave the size, which only the caller knows."""
+    """The model cannot have that size. The caller puts the option's name before the message."""
 
 
 def scaled_to(
@@ -36,7 +36,7 @@ def scaled_to(
         low, high = (middle, high) if size_at(middle) <= size else (low, middle)
     scaled = [_narrowed(tensor, low) for tensor in tensors]
 
-    # Lengths change in steps, so the tensor with the longest axis takes up what those leave.
+    # Lengths are rounded, so the tensor with the longest axis makes up the difference.
     index = max(range(len(scaled)), key=lambda n: max(scaled[n].shape, default=0))
     longest, missing = scaled[index], size - sum(map(nbytes, scaled))
     for axis in _widths(longest)[:1] if missing > 0 else ():
@@ -56,7 +56,7 @@ def _unnumbered(tensor: Tensor) -> Tensor:
 
 
 def _widths(tensor: Tensor) -> list[int]:
-    """The axes to scale, the longest first: a matrix's two, and not that of its experts."""
+    """The axes to scale: the two longest, which leaves out an axis of experts."""
     return sorted(tensor.own_axes, key=lambda axis: -tensor.shape[axis])[:2]
 
 

@@ -15,7 +15,7 @@ from hpcckpt.workload.tensors import ITEM_SIZES
 
 
 class Place(NamedTuple):
-    """A shard: which leaf it is of, and which part."""
+    """Names a shard: the number of its leaf, and the part of that leaf."""
 
     leaf: int
     box: Box

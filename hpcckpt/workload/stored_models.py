@@ -8,7 +8,7 @@ import msgspec
 
 from hpcckpt.errors import InputError, unknown
 from hpcckpt.parsing import parsers
-from hpcckpt.workload.models import Found, TensorModel
+from hpcckpt.workload.models import FoundModel, TensorModel
 from hpcckpt.workload.orbax_checkpoints import arrays_in
 from hpcckpt.workload.tensors import ITEM_SIZES, Tensor, with_experts_fused
 
@@ -39,7 +39,7 @@ class _Entry(msgspec.Struct):
     shape: list[int]
 
 
-def read_safetensors(files: list[Path]) -> Found:
+def read_safetensors(files: list[Path]) -> FoundModel:
     where = files[0].parent if files[1:] else files[0]
     tensors: list[Tensor] = []
     for path in files:
@@ -51,11 +51,11 @@ def read_safetensors(files: list[Path]) -> Found:
             f"{buffers:,} stored values are masks or tables. They are saved, but are no "
             "parameters, and have no optimizer state."
         )
-    return Found(TensorModel(with_experts_fused(tensors)), tuple(notes))
+    return FoundModel(TensorModel(with_experts_fused(tensors)), tuple(notes))
 
 
 def check_is_one_model(files: list[Path]) -> None:
-    """For a folder with no index. Mistral's hold each model twice, with other names inside."""
+    """Checks a folder with no index. Mistral's hold the model twice, under other tensor names."""
     families = {_PART_NUMBER.sub("", path.stem).lower() for path in files}
     if len(families) > 1 and ("consolidated" in families or {"model", "pytorch_model"} <= families):
         raise InputError(
@@ -83,13 +83,13 @@ def _tensors_in(path: Path, room: int) -> list[Tensor]:
     return tensors
 
 
-def read_orbax(checkpoint: Path, trees: list[Path]) -> Found:
+def read_orbax(checkpoint: Path, trees: list[Path]) -> FoundModel:
     tensors = [
         Tensor(f"{tree.name}.{array.name}", array.shape, array.dtype)
         for tree in trees
         for array in arrays_in(tree)
     ]
-    return Found(TensorModel(_checked(checkpoint, tensors), whole_state=True))
+    return FoundModel(TensorModel(_checked(checkpoint, tensors), is_whole_state=True))
 
 
 def _checked(path: Path, tensors: list[Tensor]) -> list[Tensor]:
@@ -104,7 +104,7 @@ def _checked(path: Path, tensors: list[Tensor]) -> list[Tensor]:
             raise InputError(f"{path}: {name}: no tensor has such a shape. Is the file damaged?")
         if name in by_name:
             raise InputError(
-                f"{path}: {name}: stands in two files. Name one file, or a folder with one model."
+                f"{path}: {name}: is in two files. Name one file, or a folder with one model."
             )
         if math.prod(shape):  # Orbax cannot save an empty array.
             known = tensor if tensor.dtype in ITEM_SIZES else _as_bytes(path, tensor)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 Shape = tuple[int, ...]
-# How devices share a tensor: those of each replica do, all of them do, or each holds it whole.
+# A tensor is split among the devices of each replica, split among all devices, or not split.
 Sharding = Literal["in each replica", "over replicas", "whole"]
 
 ITEM_SIZES = {
@@ -36,7 +36,7 @@ class Tensor(NamedTuple):
 
     @property
     def own_axes(self) -> list[int]:
-        """All but that of the layers."""
+        """Its axes, except the one that counts layers."""
         return [n for n in range(len(self.shape)) if not (self.stacked and n == self.layer_axis)]
 
 
@@ -45,12 +45,12 @@ def count_parameters(tensors: Sequence[Tensor]) -> int:
 
 
 def with_layers_stacked(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """As scanned layers are. The first number in a name is taken for that of the layer."""
+    """Stacks the layers as a scan does. The first number in a name is taken to be the layer's."""
     return _joined(tensors, re.compile(r"(?<![^.])\d+\."), stacked=True)
 
 
 def with_experts_fused(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """As training holds them, whereas published files have a tensor for each."""
+    """Joins a layer's experts, as training does. Published files have a tensor for each."""
     return _joined(tensors, re.compile(r"(?<=\bexperts\.)\d+\."), stacked=False)
 
 

@@ -15,12 +15,12 @@ _NOT_HIDDEN = re.compile(r"embed|head|\bwte\b|\bwpe\b")
 
 
 class Precision(NamedTuple):
-    """The defaults make MLPerf's 14 bytes a parameter."""
+    """The state's dtypes and optimizer. The defaults give MLPerf's 14 bytes a parameter."""
 
-    weight_dtype: str = ""  # Else the model's own.
+    weight_dtype: str = ""  # If empty, the model's own.
     optimizer: str = "adam"
     optimizer_dtype: str = "float32"
-    mu_dtype: str = ""  # Of the first moment, if it is another.
+    mu_dtype: str = ""  # The first moment's, if it differs.
     master_weights: bool = True
 
     @property
@@ -32,7 +32,7 @@ class Precision(NamedTuple):
         return "float" in weight.dtype and weight.trained
 
     def leaves_of(self, weight: Tensor) -> dict[str, Tensor]:
-        """By the group of the state that each is in."""
+        """The leaves that one weight adds to the state, by group: params, master, mu and nu."""
         if not self.applies_to(weight):
             return {"params": weight}
         dtypes = {"params": self.weight_dtype or weight.dtype}
@@ -71,7 +71,7 @@ def state_of(
     else:
         weights = model.tensors
         weights = with_layers_stacked(weights) if stacked and model.may_stack else weights
-        precision = Precision().without_optimizer() if model.whole_state else precision
+        precision = Precision().without_optimizer() if model.is_whole_state else precision
 
     def nbytes(tensor: Tensor) -> int:
         return sum(leaf.nbytes for leaf in precision.leaves_of(tensor).values())

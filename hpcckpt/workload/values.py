@@ -1,4 +1,4 @@
-"""The contents of a leaf: a pure function of a seed and the position, so any layout can check it.
+"""The values in a leaf. They follow from a seed and the position, so any layout can verify them.
 
 Each stretch of a row is a window on a pool of normally distributed numbers, with its sign and
 mantissa bits flipped by a window on a pool of random bits. A hash of the position picks both

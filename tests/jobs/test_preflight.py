@@ -67,7 +67,7 @@ def test_a_folder_without_locks(monkeypatch):
         ("run --checkpoint-folder /dev/null/x", "not a folder"),
         ("run --checkpoint-folder gs://bucket", "is a URL"),
         ("run --expect-filesystem lustre", "not on lustre"),
-        ("run --o-direct", "orbax cannot honour it; orbax-direct and raw can"),
+        ("run --o-direct", "orbax cannot use O_DIRECT. orbax-direct and raw can"),
         ("run --bytes-in-flight 1MiB", "that one shard of"),
         ("run --single-replica-restore", "needs replicas"),
         ("run --replicas 3", "does not divide"),

@@ -162,7 +162,6 @@ def quick_plans(models, monkeypatch):
 
     monkeypatch.setattr(build, "find_model", find_model)
     monkeypatch.setattr(sites, "read_toml", functools.cache(sites.read_toml))
-    monkeypatch.setattr(sites, "shipped_sites", functools.cache(sites.shipped_sites))
 
 
 def faults(plan_with, flags):

@@ -83,6 +83,13 @@ def test_a_profiles_exclusions_are_added_to():
     assert directives(run, "write")[-1] == "--exclude=bad[1-2],n1"
 
 
+@pytest.mark.parametrize(
+    ("options", "is_warned"), [("--elastic", True), ("--elastic --hpc", False)]
+)
+def test_a_relaunch_that_would_make_the_run_invalid_is_warned_of(options, is_warned):
+    assert ("Add --hpc" in hpcckpt(f"render {options}").expect(0).text) == is_warned
+
+
 def test_all_osts():
     assert plan_of("stripe_count=-1").settings.stripe_count == -1
     hpcckpt("render --stripe-count -1").expect(0)

@@ -292,7 +292,7 @@ def test_a_rerun_that_is_refused_for_space_deletes_nothing():
     script = """mount -t tmpfs -o size=44m tmpfs small
 run/write.sh; run/write.sh; fallocate -l 20M small/filler
 run/write.sh || run/read.sh"""
-    with_own_mounts("-ec", script).expect(0, "has room for", "verified")
+    with_own_mounts("-ec", script).expect(0, "has only", "verified")
     assert [record["status"] for record in records("run")] == ["ok", "ok", "failed", "ok"]
 
 

@@ -87,7 +87,7 @@ Transfer.append = append
 
 
 def test_a_step_without_its_unit_is_refused():
-    hpcckpt("render --train-step 200").expect(2, "a bare number is seconds", "200ms")
+    hpcckpt("render --train-step 200").expect(2, "no unit means seconds", "200ms")
     assert hpcckpt("configview --json train_step=300ms").json["settings"]["train_step"] == 0.3
 
 

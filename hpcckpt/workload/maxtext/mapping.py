@@ -1,4 +1,4 @@
-"""The arrays of a MaxText checkpoint, worked out without MaxText, as its release 0.2.7 has them."""
+"""Works out the arrays of a MaxText 0.2.7 checkpoint, without MaxText."""
 
 import math
 import re
@@ -44,7 +44,10 @@ def weights(keys: Mapping[str, str], stacked: bool, dtype: str) -> list[Tensor]:
 
 
 def _scales(keys: Mapping[str, str]) -> list[int]:
-    """Doublings go in turn to the heads and the MLP, to the embedding, and to the layers."""
+    """The factors of the heads and the MLP, of the embedding, and of the number of layers.
+
+    MaxText gives the doublings of global_parameter_scale to these three in turn.
+    """
     scale = read(keys, "global_parameter_scale", parsers.whole(1, 4096))
     if scale.bit_count() != 1:
         raise InputError(f"global_parameter_scale: {scale} is no power of two.")
@@ -116,7 +119,7 @@ def generators(keys: Mapping[str, str], stacked: bool) -> list[Tensor]:
 def optimizer_state(
     model: MaxTextModel, trained: list[Tensor], precision: Precision
 ) -> list[Tensor]:
-    """With the step, and with the master copy that hpcckpt's own precision may ask for."""
+    """The optimizer's arrays and the step. hpcckpt's own precision may add a master copy."""
     first, second = precision.mu_dtype or precision.optimizer_dtype, precision.optimizer_dtype
 
     def copies(folder: str, dtype: str, of: Sequence[Tensor] = trained) -> Iterator[Tensor]:

@@ -1,7 +1,8 @@
 """Models as MaxText describes them.
 
-One goes by a name that --model takes too: `maxtext:llama3-8b` for a published shape, and otherwise
-with MaxText's keys that differ from it, as in `maxtext:llama3-8b,vocab_size=50000`.
+Each has a name that --model takes: `maxtext:llama3-8b` for a published model, and otherwise that
+name with the keys that differ, as in `maxtext:llama3-8b,vocab_size=50000`. A model is "mapped" if
+mapping.py can work out its arrays without MaxText.
 """
 
 import re
@@ -119,21 +120,22 @@ class MaxTextModel(NamedTuple):
 
     @property
     def keys(self) -> dict[str, str]:
-        """All that are known to shape a checkpoint. They are whole only for a published model."""
+        """The keys that shape its checkpoint. Unless it is in PUBLISHED, its file's are missing."""
         return {**SHAPING, **PUBLISHED.get(self.base, {}), **self.changes}
 
     def is_adam_pax(self, optimizer: str) -> bool:
         return optimizer == "adam" and self.keys["opt_type"] == "adam_pax"
 
     def first_changed(self, usual: Mapping[str, str]) -> str | None:
+        """The first key that does not have its usual value, as KEY=VALUE."""
         keys = self.keys
         return next((f"{key}={keys[key]}" for key in usual if keys[key] != usual[key]), None)
 
     def why_unmapped(self) -> InputError | None:
-        """What keeps hpcckpt's own mapping from giving its tree."""
+        """Why mapping.py cannot give its arrays. None if it can."""
         if (block := self.keys["decoder_block"]) not in BLOCKS:
             return InputError(f"hpcckpt does not map MaxText's decoder_block {block!r}.")
-        # Some blocks pass over these two keys, so only each block's own values are mapped.
+        # Some blocks ignore these two keys, so only each block's usual values are mapped.
         own = {"use_qk_norm": block.startswith("qwen3"), "attention_bias": block == "qwen2"}
         if change := self.first_changed(UNMAPPED | {k: str(v).lower() for k, v in own.items()}):
             return InputError(f"hpcckpt does not map a MaxText model with {change}.")
@@ -146,7 +148,7 @@ class MaxTextModel(NamedTuple):
 
 
 def model_with(model_name: str, keys: Mapping[str, str]) -> MaxTextModel:
-    """The model that has these keys, where MaxText's file for that name is among them."""
+    """The model with these keys, which must include those of the model's own file."""
     base = model_name if model_name in PUBLISHED else "default"
     usual = SHAPING | PUBLISHED[base]
     return MaxTextModel(base, {k: keys[k] for k in usual if keys.get(k, usual[k]) != usual[k]})

@@ -12,12 +12,12 @@ from hpcckpt.workload.scaling import scaled_to
 from hpcckpt.workload.tensors import ITEM_SIZES, Tensor, count_parameters
 from hpcckpt.workload.train_state import MAX_LEAVES, Precision, check_size
 
-_OTHER_MODEL = "add --model with the model's config.json, hub id or a checkpoint of it"
+_GIVE_ANOTHER_MODEL = "add --model with the model's config.json, hub id or a checkpoint of it"
 _SCANNED = re.compile(r"(layers|scanned_blocks)/")
-_BOOKKEEPING = re.compile(r"/rngs/|/ns_coeffs$")
+_NEVER_SHARDED = re.compile(r"/rngs/|/ns_coeffs$")
 
 
-def state_of(
+def maxtext_state_of(
     model: MaxTextModel,
     size: int,
     stacked: bool,
@@ -30,11 +30,11 @@ def state_of(
     if change := model.first_changed(UNSUPPORTED):
         raise InputError(
             f"hpcckpt cannot plan MaxText's checkpoint under {change}. Leave that out, or "
-            f"{_OTHER_MODEL}."
+            f"{_GIVE_ANOTHER_MODEL}."
         )
     precision = precision._replace(weight_dtype=precision.weight_dtype or "bfloat16")
     arrays, notes = _arrays(model, stacked, precision, python)
-    arrays = [_placed(array, model, stacked) for array in arrays if 0 not in array.shape]
+    arrays = [_with_sharding(array, model, stacked) for array in arrays if 0 not in array.shape]
     if weights_only:
         arrays = _weights_of(arrays)
     if len(arrays) > MAX_LEAVES:
@@ -43,7 +43,7 @@ def state_of(
         )
     for array in arrays:
         if array.dtype not in ITEM_SIZES:
-            raise InputError(f"MaxText's {array.name} is {array.dtype}; {_OTHER_MODEL}.")
+            raise InputError(f"MaxText's {array.name} is {array.dtype}; {_GIVE_ANOTHER_MODEL}.")
     if size:
         small = [array for array in arrays if array.sharding == "whole"]
         large = [array for array in arrays if array.sharding != "whole"]
@@ -61,27 +61,29 @@ def _arrays(
         )
     if read(model.keys, "lora.enable_lora", parsers.switch):
         if reason:
-            raise InputError(f"{reason} Leave out lora.enable_lora, or {_OTHER_MODEL}.")
+            raise InputError(f"{reason} Leave out lora.enable_lora, or {_GIVE_ANOTHER_MODEL}.")
         adapters = mapping.adapters(model.keys, stacked, precision.weight_dtype)
         note = "With lora.enable_lora, only the adapters and their optimizer's state are saved."
         return adapters + optimizer_state(model, adapters, precision), (note,)
     if installed.package_folder(python):
         try:
-            return _asked(model, stacked, precision, python), ("The tree is MaxText's own.",)
+            return _from_maxtext(model, stacked, precision, python), ("The tree is MaxText's own.",)
         except InputError as error:
             if reason:
-                raise InputError(f"{error} Correct that, or {_OTHER_MODEL}.") from None
+                raise InputError(f"{error} Correct that, or {_GIVE_ANOTHER_MODEL}.") from None
             notes.append(f"{error} This run uses hpcckpt's mapping of it.")
     elif reason:
         raise InputError(
-            f"{reason} Give --python an interpreter that has MaxText, or {_OTHER_MODEL}."
+            f"{reason} Give --python an interpreter that has MaxText, or {_GIVE_ANOTHER_MODEL}."
         )
     weights = mapping.weights(model.keys, stacked, precision.weight_dtype)
     state = optimizer_state(model, weights, precision)
     return weights + state + mapping.generators(model.keys, stacked), tuple(notes)
 
 
-def _asked(model: MaxTextModel, stacked: bool, precision: Precision, python: str) -> list[Tensor]:
+def _from_maxtext(
+    model: MaxTextModel, stacked: bool, precision: Precision, python: str
+) -> list[Tensor]:
     adam = "adam_pax" if model.is_adam_pax(precision.optimizer) else "adamw"
     keys = {
         "model_name": model.base,
@@ -95,7 +97,7 @@ def _asked(model: MaxTextModel, stacked: bool, precision: Precision, python: str
     arrays = installed.saved_arrays(python, *map("=".join, keys.items()))
     if precision.optimizer_dtype == precision.weight_dtype and not precision.has_master_copy:
         return arrays
-    # MaxText has no keys for such a precision.
+    # MaxText has no keys for a master copy or for the moments' own dtype, so those are mapped.
     of_model = [array for array in arrays if array.name.startswith((WEIGHTS, "nnx_aux/"))]
     return of_model + optimizer_state(model, _weights_of(arrays), precision)
 
@@ -104,10 +106,10 @@ def _weights_of(arrays: Sequence[Tensor]) -> list[Tensor]:
     return [array for array in arrays if array.name.startswith(WEIGHTS)]
 
 
-def _placed(array: Tensor, model: MaxTextModel, stacked: bool) -> Tensor:
-    """With its axis of layers, and with how devices share it."""
+def _with_sharding(array: Tensor, model: MaxTextModel, stacked: bool) -> Tensor:
+    """Marks the array's axis of layers, and how devices share it."""
     keys = model.keys
-    if not array.shape or _BOOKKEEPING.search(array.name):
+    if not array.shape or _NEVER_SHARDED.search(array.name):
         return array._replace(sharding="whole")
     if stacked and len(array.shape) > 1 and _SCANNED.search(array.name):
         array = array._replace(stacked=True, layer_axis=mapping.layer_axis(keys))
