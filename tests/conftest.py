@@ -65,9 +65,9 @@ def _in_own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _plots_are_drawn_only_to_be_read(request, monkeypatch):
-    """Every page's plots are still built. Drawing them is most of the time that a page takes."""
+    """Matplotlib's plots are most of the time that a page takes."""
     if not request.node.get_closest_marker("reads_report_html"):
-        monkeypatch.setattr("hpcckpt.results.document.drawing.as_svg", lambda figure: "")
+        monkeypatch.setattr("hpcckpt.results.document.html.as_svg", lambda plot: "")
 
 
 @pytest.fixture(autouse=True)

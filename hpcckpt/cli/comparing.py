@@ -52,7 +52,6 @@ def compare(
 
     Of two studies, each run of the second is held against its like in the first.
     """
-    from hpcckpt.results.document.drawing import as_file
     from hpcckpt.results.document.html import as_html
     from hpcckpt.workflows import comparing
 
@@ -60,8 +59,8 @@ def compare(
     given = [Path(p) if comparing.is_of_mlperf(p) else open_folder(p) for p in run_paths]
     view = comparing.compare(given, share)
     code = show(view.output, as_json)
-    for figure in view.page.figures[:1] if plot or view.has_curves else ():
-        _write("plot", as_file(figure.draw(), (plot or _USUAL_PLOT).suffix), plot, _USUAL_PLOT)
+    for figure in view.page.plots[:1] if plot or view.has_curves else ():
+        _write("plot", figure.as_file((plot or _USUAL_PLOT).suffix), plot, _USUAL_PLOT)
     if csv:
         _write_csv(view, csv)
     _write("page", as_html(view.page), page, _USUAL_PAGE)

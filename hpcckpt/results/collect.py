@@ -1,17 +1,15 @@
 """From records to judged runs. Every command comes through here, so all give one verdict."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from hpcckpt.masking import mask_commands
 from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.status import RunStatus
-from hpcckpt.results.judged import cold, final_read
+from hpcckpt.results.judged import cold
 from hpcckpt.results.judged.judge import judge
 from hpcckpt.results.judged.run import JudgedRun
 from hpcckpt.results.measured.asked import asked_by
-from hpcckpt.results.measured.ior import ior_command
 from hpcckpt.results.measured.mlperf.measure import measure_all
 from hpcckpt.results.measured.overlap import find_overlaps
 from hpcckpt.results.measured.records import measure
@@ -30,12 +28,7 @@ def collect(
     judged = []
     for (records, status), shared, python in zip(runs, overlaps, pythons, strict=True):
         measured = measure(records, status, shared)
-        plan, written = records.run.plan, measured.write.writes if measured.write else 0
-        asked = replace(
-            asked_by(plan, measured.node_memory_bytes, mtbf, python),
-            description=plan.description(written),
-            ior_command="" if plan.source else ior_command(plan, measured),
-        )
+        asked = asked_by(records.run.plan, measured, mtbf, python)
         judged.append(judge(measured, asked, has_no_jobs))
     return judged
 
@@ -45,6 +38,6 @@ def collect_mlperf(folder: Path, require_cold: bool, assume_hpc: bool) -> list[J
 
 
 def read_is_final(records: RunRecords) -> bool:
-    """For the read job, which needs no more of the judging than this."""
+    """Whether the read job may delete the checkpoints. It needs no more judging than this."""
     measured, settings = measure(records, RunStatus.of(records)), records.run.plan.settings
-    return final_read.read_is_final(measured, cold.judge_reads(measured), settings.require_cold)
+    return cold.read_is_final(measured, cold.judge_reads(measured), settings.require_cold)

@@ -8,16 +8,15 @@ from hpcckpt.errors import Failure, InputError
 from hpcckpt.jobs.poll import poll_all
 from hpcckpt.records.study import is_study
 from hpcckpt.results.collect import collect_mlperf
+from hpcckpt.results.compared import comparison
+from hpcckpt.results.compared.comparison import GivenRun
+from hpcckpt.results.compared.history import history_of
 from hpcckpt.results.document.blocks import Document
-from hpcckpt.results.judged import comparison
-from hpcckpt.results.judged.comparison import Entrant
-from hpcckpt.results.judged.history import trend_of
+from hpcckpt.results.exports import json
 from hpcckpt.results.judged.run import JudgedRun
 from hpcckpt.results.measured.folders import runs_below
 from hpcckpt.results.pages import comparison as comparison_page
 from hpcckpt.results.pages import history as history_page
-from hpcckpt.results.worded.many_runs import comparison_report, history_report
-from hpcckpt.results.worded.run import report_of
 from hpcckpt.workflows.folders import Folder
 from hpcckpt.workflows.output import Output
 from hpcckpt.workflows.reports import judge_snapshots, output_of
@@ -39,22 +38,22 @@ def compare(given: Sequence[Folder | Path], threshold: float | None) -> View:
     folders = [each for each in given if isinstance(each, Folder)]
     missing = [problem for folder in folders for problem in folder.lost]
     own = iter(judge_snapshots(poll_all([r for folder in folders for r in folder.runs]), True))
-    entrants: list[Entrant] = []
+    listed: list[GivenRun] = []
     for index, each in enumerate(given):
         if isinstance(each, Path):
-            entrants += map(Entrant, _of_mlperf(each))
+            listed += map(GivenRun, _of_mlperf(each))
         elif each.study:
-            entrants += [Entrant(next(own), index, member.varied) for member, _ in each.study.runs]
+            listed += [GivenRun(next(own), index, member.varied) for member, _ in each.study.runs]
         else:
-            entrants.append(Entrant(next(own)))
-    runs = [each.run for each in entrants]
+            listed.append(GivenRun(next(own)))
+    runs = [each.run for each in listed]
     if missing and len(runs) < 2:
         raise Failure("\n".join(missing))
     if len(runs) < 2:
         raise InputError("compare needs two or more runs; the first is the baseline.")
-    report = comparison_report(comparison.compare(entrants, threshold, missing))
-    page = comparison_page.document(report, list(map(report_of, runs)))
-    return View(output_of(report, page), page, runs, bool(report.scaling))
+    found = comparison.compare(listed, threshold, missing)
+    page = comparison_page.document(found)
+    return View(output_of(lambda: json.of_comparison(found), page), page, runs, bool(found.scaling))
 
 
 def history(top: Path, threshold: float | None, baselines: Sequence[Folder] = ()) -> View:
@@ -64,10 +63,9 @@ def history(top: Path, threshold: float | None, baselines: Sequence[Folder] = ()
     found, unreadable = runs_below(top)
     named = {run.plan.run_id: run for folder in baselines for run in folder.runs}
     runs = judge_snapshots(poll_all([*found, *named.values()]))
-    trend = trend_of(runs[: len(found)], unreadable, threshold, runs[len(found) :])
-    report = history_report(trend, str(top))
-    page = history_page.document(report)
-    return View(output_of(report, page), page, trend.runs)
+    judged = history_of(runs[: len(found)], unreadable, threshold, runs[len(found) :])
+    page = history_page.document(judged, str(top))
+    return View(output_of(lambda: json.of_history(judged, str(top)), page), page, judged.runs)
 
 
 def _of_mlperf(folder: Path) -> list[JudgedRun]:

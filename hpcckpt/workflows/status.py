@@ -52,8 +52,7 @@ def _verdicts(folder: Folder, snapshots: Sequence[Snapshot]) -> tuple[_Verdict, 
     if not (has_records or folder.lost):
         return _Verdict(), [_Verdict()] * len(snapshots)
     # These are slow to import, and status is typed often while jobs are queued.
-    from hpcckpt.results.judged.study import verdict_on_study
-    from hpcckpt.results.worded.sentences import outcome_word, verdict_word, words
+    from hpcckpt.results.compared.study import verdict_on_study
     from hpcckpt.workflows.reports import judge_snapshots, members_of
 
     runs = judge_snapshots(snapshots)
@@ -62,10 +61,7 @@ def _verdicts(folder: Folder, snapshots: Sequence[Snapshot]) -> tuple[_Verdict, 
     )
     first, *others = (
         _Verdict(
-            verdict_word(v),
-            outcome_word(v.outcome),
-            v.exit_code,
-            words(v.errors[0].statement if v.errors else None),
+            v.validity, v.outcome.heading, v.exit_code, v.errors[0].message if v.errors else ""
         )
         for v in (whole, *(run.verdict for run in runs))
     )

@@ -11,9 +11,10 @@ from hpcckpt.records.metadata import Checkpoint
 from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.status import RunStatus
-from hpcckpt.results.judged.statements import too_noisy
+from hpcckpt.results.judged.cures import too_noisy
 from hpcckpt.results.measured.asked import asked_by
 from hpcckpt.results.measured.records import measure
+from hpcckpt.results.measured.run import MeasuredRun
 from tests.support import collected, hpcckpt, plan_of, rendered
 from tests.synthetic import make_run
 
@@ -71,7 +72,8 @@ def test_neither_tune_nor_a_repeat_brings_a_limit():
 
 
 def test_a_higher_limit_is_no_cure_for_noise():
-    assert too_noisy("tell", 40, asked_by(budgeted())).cures == []
+    asked = asked_by(budgeted(), MeasuredRun(run_dir="", variants=[]))
+    assert too_noisy("tell", 40, asked).cures == []
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_a_write_that_failed_before_its_first_save_is_still_a_write():
     run = RunDir.open(rendered("--time-budget 1m"))
     run.new_launch("write").close(Ending("failed", "no luck"))
     [launch] = measure(history := RunRecords.of(run), RunStatus.of(history)).launches
-    assert (launch.writes, launch.does) == (0, (True, False))
+    assert (launch.writes, launch.is_write, launch.is_read) == (0, True, False)
 
 
 def test_only_checkpoints_that_the_run_has_reached_are_its_own():

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from hpcckpt.results.judged.baseline import against_baselines
-from hpcckpt.results.judged.nightly import Gate, Kind
+from hpcckpt.results.compared.baseline import against_baselines
+from hpcckpt.results.compared.nightly import Gate, Kind
 from hpcckpt.results.judged.verdict import Answer
 from tests.results.test_gates import night, nightly_study
 from tests.results.test_stall_gate import frozen, steady, unproven

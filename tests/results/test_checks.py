@@ -167,7 +167,11 @@ def test_damaged_records_never_change_a_valid_result():
         history = RunRecords.of(RunDir.open(run))
         [judged] = collect([(history, RunStatus.of(history))])
         write, read = judged.variants[0].write, judged.variants[0].read
-        return judged.verdict.valid and (write.timings.headline, read.timings.headline, read.cache)
+        return judged.verdict.valid and (
+            write.timings.gib_per_s,
+            read.timings.gib_per_s,
+            read.cache,
+        )
 
     truth, chance = figures(), random.Random(0)
     assert truth

@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 from hpcckpt.records.metadata import Client, Node
 from hpcckpt.records.samples import CacheEvidence, Eviction, Network, NodeSample
 from hpcckpt.results.judged import cold
-from hpcckpt.results.judged.cold_rules import RULES, NodeRead, deciding_rule
-from hpcckpt.results.judged.metadata_cache import judge_metadata
+from hpcckpt.results.judged.cold_rules import RULES, NodeRead, deciding_rule, judge_metadata
 from hpcckpt.results.measured.run import MeasuredRun, Variant
 from hpcckpt.results.measured.timings import TimedStep, Timings
 from hpcckpt.storage import page_cache
@@ -354,8 +353,7 @@ def test_one_warm_node_makes_the_read_warm_and_is_named():
     read = Timings(bytes_per_checkpoint=3 * SIZE, timed=timed, mount=Mount("lustre"))
     variant = Variant(engine="raw", name="raw", write=Timings(bytes_per_checkpoint=0), read=read)
     [verdict] = cold.judge_reads(MeasuredRun(run_dir="", variants=[variant]))
-    figures = verdict.evidence.figures
-    assert (verdict.cache, figures["hosts"], figures["deciding"]) == ("warm", ["x1"], 1)
+    assert verdict.cache == "warm" and "1 of 3 reads by a node (x1)" in verdict.evidence
 
 
 @pytest.mark.parametrize(("options", "verdict"), [("rw", "cold"), ("rw,fsc=tag", "warm")])

@@ -16,8 +16,7 @@ from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.samples import Eviction
 from hpcckpt.records.status import RunStatus
 from hpcckpt.results.collect import collect
-from hpcckpt.results.exports.json import as_json
-from hpcckpt.results.worded.run import report_of
+from hpcckpt.results.exports.json import as_json, of_run
 from tests.support import collected, edit_json, hpcckpt
 from tests.synthetic import make_run
 
@@ -94,7 +93,7 @@ def test_every_cure_plans(words, seconds, cpu, stage, files, has_slow_node, cach
     edit_json(run / "invocations/001-write/metadata.json", lambda r: r.update(striping=STRIPING))
     history = RunRecords.of(RunDir.open(run))
     [judged] = collect([(history, RunStatus.of(history))])
-    for cure in cures_in(json.loads(as_json(report_of(judged)))):
+    for cure in cures_in(json.loads(as_json(of_run(judged)))):
         event(cure.split()[0])
         again = hpcckpt("configview --json --config", run / "settings.toml", *shlex.split(cure))
         name = cure.split()[0].removeprefix("--").removeprefix("no-").replace("-", "_")

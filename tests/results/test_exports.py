@@ -10,9 +10,9 @@ import pytest
 from junitparser import JUnitXml
 from prometheus_client.parser import text_string_to_metric_families
 
-from hpcckpt.results.exports.exported import Exported
 from hpcckpt.results.exports.junit import as_junit
 from hpcckpt.results.exports.prometheus import as_prometheus
+from hpcckpt.results.judged.stalls import Waits
 from hpcckpt.text import GIB
 from tests.jobs.test_study import run_dirs, synthetic
 from tests.results.test_gates import UNPROVEN
@@ -128,8 +128,8 @@ def test_a_path_that_is_not_utf8_is_escaped():
 
 
 def export(run):
-    Path("a.xml").write_text(as_junit(Exported([("", run)])))
-    Path("a.prom").write_text(as_prometheus(Exported([("", run)])))
+    Path("a.xml").write_text(as_junit([("", run)]))
+    Path("a.prom").write_text(as_prometheus([("", run)]))
 
 
 def test_stalls_are_counted_only_where_there_is_a_timeline():
@@ -140,7 +140,7 @@ def test_stalls_are_counted_only_where_there_is_a_timeline():
         "orbax.write.stalls": "1",
         "orbax.write.longest_stall_seconds": "15.0",
     }
-    export(with_phase(steady(), "read", has_timeline=True))
+    export(with_phase(steady(), "read", waits=Waits(are_known=True)))
     assert gauge("stalls", "phase") == {"read": 0}
 
 

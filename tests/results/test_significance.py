@@ -6,17 +6,17 @@ import pytest
 from hpcckpt.plan.division import DivisionEntry
 from hpcckpt.records.metadata import Node
 from hpcckpt.records.samples import NodeSample
+from hpcckpt.results.compared.comparison import GivenRun, compare
+from hpcckpt.results.compared.nightly import Gate
 from hpcckpt.results.judged import significance
 from hpcckpt.results.judged.cold import ColdVerdict
-from hpcckpt.results.judged.comparison import Entrant, compare
-from hpcckpt.results.judged.nightly import Gate
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
-from hpcckpt.results.judged.slow_nodes import NodeTimes, node_times
+from hpcckpt.results.judged.slow_nodes import node_times
 from hpcckpt.results.judged.tuning import rank
 from hpcckpt.results.judged.verdict import Answer, Verdict
 from hpcckpt.results.measured.asked import Asked, asked_by
-from hpcckpt.results.measured.run import MeasuredRun, TrainingLoss, Variant
-from hpcckpt.results.measured.timings import TimedStep, Timings
+from hpcckpt.results.measured.run import MeasuredRun, Variant
+from hpcckpt.results.measured.timings import TimedStep, Timings, TrainingLoss
 from tests.support import plan_of
 
 
@@ -35,7 +35,7 @@ def times():
 
 def result(name, saves, restores, losses=()):
     write, read = (
-        Timings(bytes_per_checkpoint=2**30, seconds=each, is_whole=True)
+        Timings(bytes_per_checkpoint=2**30, seconds=each, is_complete=True)
         for each in (saves, restores)
     )
     training = TrainingLoss(losses, [], 0.1, []) if losses else None
@@ -43,8 +43,8 @@ def result(name, saves, restores, losses=()):
 
 
 def report_of(variant):
-    write = JudgedPhase(variant.write, NodeTimes())
-    read = JudgedPhase(variant.read, NodeTimes(), ColdVerdict("cold", None))
+    write = JudgedPhase(variant.write)
+    read = JudgedPhase(variant.read, cold=ColdVerdict("cold", ""))
     measured = MeasuredRun(run_dir="run", variants=[variant])
     asked = Asked(entry=DivisionEntry("", "", (), 0, 0, "", ""), description="")
     return JudgedRun(measured, asked, [JudgedVariant(variant, write, read)], Verdict([], True))
@@ -52,7 +52,7 @@ def report_of(variant):
 
 def gate_fails(base, new):
     """It also holds that no measured fall over the threshold passes."""
-    comparison = compare([Entrant(report_of(each)) for each in (base, new)], 0.1)
+    comparison = compare([GivenRun(report_of(each)) for each in (base, new)], 0.1)
     has_fallen = any(row.ratio and row.ratio < 0.9 for row in comparison.rows)
     assert not (has_fallen and comparison.exit_code == 0)
     return comparison.exit_code == 1
@@ -108,7 +108,7 @@ def test_a_gate_catches_a_fall_of_30_percent_in_one_phase(times):
 @pytest.mark.parametrize(("variants", "count"), [(7, 3), (7, 5), (7, 10), (64, 5)])
 @pytest.mark.slow
 def test_tune_keeps_the_settings_among_identical_variants(times, variants, count, has_loop):
-    asked = asked_by(plan_of("mtbf=24h"))
+    asked = asked_by(plan_of("site=slurm", "mtbf=24h"), MeasuredRun(run_dir="", variants=[]))
     names = ["orbax", *(f"orbax {n}" for n in range(1, variants))]
 
     def advises_change():

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from hpcckpt.results.compared.comparison import GivenRun, compare
+from hpcckpt.results.compared.nightly import Gate, Kind
 from hpcckpt.results.judged.cold import ColdVerdict
-from hpcckpt.results.judged.comparison import Entrant, compare
-from hpcckpt.results.judged.nightly import Gate, Kind
-from hpcckpt.results.judged.stalls import Stall
+from hpcckpt.results.judged.stalls import Stall, Waits
 from hpcckpt.results.judged.verdict import Answer
-from hpcckpt.results.worded.sentences import words
 from tests.results.test_significance import report_of, result
 from tests.synthetic import START
 
@@ -32,11 +31,11 @@ def frozen(seconds, is_recorded=True, phase="write"):
     times = [each + seconds * (number == 3) for number, each in enumerate(STEADY, 1)]
     run = report_of(result("orbax", *([times, STEADY] if phase == "write" else [STEADY, times])))
     stalls = [Stall(START, seconds, 3, ["x0"], seconds)] if is_recorded else []
-    return with_phase(run, phase, stalls=stalls, has_timeline=True)
+    return with_phase(run, phase, waits=Waits(stalls, are_known=True))
 
 
 def unproven(run):
-    return with_phase(run, "read", cold=ColdVerdict("unproven", None))
+    return with_phase(run, "read", cold=ColdVerdict("unproven", ""))
 
 
 @pytest.mark.parametrize(
@@ -52,9 +51,9 @@ def unproven(run):
     ],
 )
 def test_compare(base, run, threshold, answer):
-    found = compare([Entrant(base), Entrant(run)], threshold)
+    found = compare([GivenRun(base), GivenRun(run)], threshold)
     assert found.exit_code is answer
-    assert any(NAMED in words(each) for each in found.problems) == (answer is Answer.FAIL)
+    assert any(NAMED in each for each in found.problems) == (answer is Answer.FAIL)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +66,4 @@ def test_history(run, kind):
         gate.judge(steady(slowdown))
     write, read = gate.judge(run)
     assert (write.kind, read.kind) == (kind, Kind.WITHIN_THRESHOLD)
-    assert (
-        (write.answer is Answer.FAIL) == (NAMED in words(write.statement)) == (kind is Kind.HALVED)
-    )
+    assert (write.answer is Answer.FAIL) == (NAMED in str(write)) == (kind is Kind.HALVED)

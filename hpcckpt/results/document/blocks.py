@@ -1,43 +1,53 @@
 """What a document is made of. Every string in a block is plain text."""
 
+import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from hpcckpt.results.document.charts import HeatMap, TimeChart
+
 if TYPE_CHECKING:
-    import matplotlib.figure
+    from matplotlib.figure import Figure
 
 Rows = list[list[str]]
 Labelled = list[tuple[str, str]]
 
 
-@dataclass(frozen=True)
 class Table:
-    rows: Rows  # The first is the header.
-    brief: Rows | None = None  # For a terminal that the rows would not fit.
+    """The first row is the header. `brief` is for a terminal that `rows` would not fit."""
+
+    def __init__(self, rows: Rows, brief: Rows | None = None) -> None:
+        self.rows = _without_empty_columns(rows)
+        self.brief = _without_empty_columns(brief) if brief else self.rows
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(NamedTuple):
     items: Labelled
 
 
-@dataclass(frozen=True)
-class Paragraph:
+class Paragraph(NamedTuple):
     text: str
     is_note: bool = False  # Shown in smaller print.
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True)
-class Figure:
-    """Matplotlib is slow to import and to draw, so only a page calls `draw`."""
+class Plot(NamedTuple):
+    """A figure of Matplotlib's. That is slow to import and to draw, so it is made on demand."""
 
-    draw: "Callable[[], matplotlib.figure.Figure]"
+    draw: "Callable[[], Figure]"
+
+    def as_file(self, suffix: str) -> bytes:
+        """In the format that the suffix names. With any other suffix it is SVG."""
+        out, kind = io.BytesIO(), suffix.lower().removeprefix(".")
+        if kind in ("png", "pdf", "jpg", "jpeg", "eps", "webp"):
+            self.draw().savefig(out, format=kind, dpi=150)
+        else:
+            self.draw().savefig(out, format="svg", metadata={"Title": "hpcckpt"})
+        return out.getvalue()
 
 
 class Bar(NamedTuple):
@@ -46,75 +56,29 @@ class Bar(NamedTuple):
     figure: str  # Written at its end.
 
 
-@dataclass(frozen=True)
-class Bars:
-    """Bar charts side by side. The browser draws them, so they cost a report no time."""
-
-    charts: Mapping[str, Sequence[Bar]]  # By title.
-    colours: Mapping[str, str]  # By kind of part.
+# The next three are charts side by side, by their titles. The browser draws them, so that a run's
+# report needs no Matplotlib.
+class Bars(NamedTuple):
+    charts: Mapping[str, Sequence[Bar]]
+    colours: Mapping[str, str]  # By the kind of a part.
     has_legend: bool = False
 
 
-class Series(NamedTuple):
-    label: str
-    values: Sequence[float]
-    colour: str
-    figure: str  # Written at its end.
+class TimeCharts(NamedTuple):
+    charts: Mapping[str, TimeChart]
 
 
-@dataclass(frozen=True)
-class Columns:
-    """Column charts side by side, drawn likewise. The series of one chart share their scale."""
-
-    charts: Mapping[str, Sequence[Series]]  # By title.
+class HeatMaps(NamedTuple):
+    charts: Mapping[str, HeatMap]
 
 
-class Line(NamedTuple):
-    label: str
-    colour: str
-    start: float
-    step: float  # From one value to the next.
-    values: Sequence[float | None]  # None is a gap.
-
-
-class Band(NamedTuple):
-    start: float
-    length: float
-    label: str
-
-
-class TimeChart(NamedTuple):
-    """Times are in seconds."""
-
-    lines: Sequence[Line]
-    bands: Sequence[Band]
-    target: float  # Zero is none.
-    origin: str  # What time 0 is.
-
-
-@dataclass(frozen=True)
-class OverTime:
-    """Charts side by side, which the browser draws."""
-
-    charts: Mapping[str, TimeChart]  # By title.
-
-
-class HeatMap(NamedTuple):
-    ratios: Sequence[float]  # Of each cell's time to the usual one.
-    names: Sequence[str]  # Of each cell; none if there are very many.
-    caption: str
-
-
-@dataclass(frozen=True)
-class HeatMaps:
-    charts: Mapping[str, HeatMap]  # By title.
-
-
-Block = Table | Facts | Paragraph | Code | Figure | Bars | Columns | OverTime | HeatMaps
+Block = Table | Facts | Paragraph | Code | Plot | Bars | TimeCharts | HeatMaps
 
 
 @dataclass(frozen=True)
 class Section:
+    """One that has no blocks is not shown."""
+
     heading: str  # A terminal leaves it out.
     blocks: Sequence[Block]
     on_page_only: bool = False
@@ -122,21 +86,15 @@ class Section:
     is_minor: bool = False  # Markdown, which cannot fold, leaves it out.
 
 
-@dataclass(frozen=True)
-class Document:
+class Document(NamedTuple):
     verdict: str
     lead: Sequence[str]  # The first of these lines says what the verdict is about.
     exit_code: int
     sections: Sequence[Section]
 
     @property
-    def figures(self) -> list[Figure]:
-        return [each for part in self.sections for each in part.blocks if isinstance(each, Figure)]
-
-
-def without_empty_columns(rows: Rows) -> Rows:
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:]) or not rows[1:]]
-    return [list(row) for row in zip(*columns, strict=True)]
+    def plots(self) -> list[Plot]:
+        return [each for part in self.sections for each in part.blocks if isinstance(each, Plot)]
 
 
 def paragraphs(texts: Sequence[str], are_notes: bool = False) -> list[Block]:
@@ -144,10 +102,15 @@ def paragraphs(texts: Sequence[str], are_notes: bool = False) -> list[Block]:
 
 
 def facts(items: Labelled) -> list[Block]:
-    """Those that are known, or no block at all."""
+    """A block of the facts that are not empty, or no block at all."""
     known = [(label, fact) for label, fact in items if fact]
     return [Facts(known)] if known else []
 
 
 def code(*texts: str) -> list[Block]:
     return [Code(text) for text in texts if text]
+
+
+def _without_empty_columns(rows: Rows) -> Rows:
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:]) or not rows[1:]]
+    return [list(row) for row in zip(*columns, strict=True)]

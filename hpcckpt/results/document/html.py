@@ -1,27 +1,24 @@
 """A document as one HTML file that needs no network."""
 
 import functools
+import io
 
 import jinja2
 
 from hpcckpt import data_folder
-from hpcckpt.results.document import geometry
-from hpcckpt.results.document.blocks import Document, Figure
+from hpcckpt.results.document import charts
+from hpcckpt.results.document.blocks import Document, Plot
 
 
 def as_html(document: Document) -> str:
-    return _template().render(
-        document=document,
-        as_svg=as_svg,
-        kind_of=lambda block: type(block).__name__,
-        geometry=geometry,
-    )
+    return _template().render(document=document, as_svg=as_svg, charts=charts, type=type)
 
 
-def as_svg(figure: Figure) -> str:
-    from hpcckpt.results.document import drawing  # Most pages need no Matplotlib.
-
-    return drawing.as_svg(figure.draw())
+def as_svg(plot: Plot) -> str:
+    """The plot as an element of a page."""
+    out, no_metadata = io.StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    plot.draw().savefig(out, format="svg", metadata=no_metadata)
+    return out.getvalue()[out.getvalue().index("<svg") :]
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""A document as Markdown. Figures, and minor sections, are left out."""
+"""A document as Markdown. Charts, plots and minor sections are left out."""
 
 import re
 import textwrap
@@ -17,7 +17,7 @@ def as_markdown(document: Document) -> str:
 
 def _block(block: Block) -> str:
     match block:
-        case Table(rows):
+        case Table(rows=rows):
             cells = [list(map(_escaped, row)) for row in rows]
             cells.insert(1, ["---"] * len(rows[0]))
             return "\n".join(f"| {' | '.join(row)} |" for row in cells)

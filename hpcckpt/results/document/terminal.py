@@ -1,9 +1,12 @@
-"""A document as text for a terminal of 100 columns. Figures are left out."""
+"""A document as text for a terminal of 100 columns. Charts and plots are left out."""
+
+import itertools
+import textwrap
 
 from hpcckpt import text
 from hpcckpt.results.document.blocks import Block, Code, Document, Facts, Paragraph, Rows, Table
 
-_NARROWEST_WRAPPED = 24
+_NARROWEST_SENTENCES = 24
 
 
 def as_text(document: Document) -> str:
@@ -16,13 +19,8 @@ def as_text(document: Document) -> str:
 
 def _block(block: Block) -> str:
     match block:
-        case Table(rows, brief):
-            whole = _table(rows)
-            return (
-                _table(brief)
-                if brief and max(map(len, whole.split("\n"))) > text.COLUMNS
-                else whole
-            )
+        case Table(rows=rows, brief=brief):
+            return _table(brief if _excess(_widths(rows)) > 0 else rows)
         case Facts(items):
             width = max(len(label) for label, _ in items) + 2
             return "\n".join(text.wrapped(f"{k:<{width}}{v}", " " * width) for k, v in items)
@@ -33,11 +31,29 @@ def _block(block: Block) -> str:
     return ""
 
 
+def _excess(widths: list[int]) -> int:
+    """By how much a table with these columns is wider than the terminal."""
+    return sum(widths) + 2 * (len(widths) - 1) - text.COLUMNS
+
+
+def _widths(rows: Rows) -> list[int]:
+    """The last column may hold sentences, so it is the first to be narrowed."""
+    *others, last = widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [*others, min(last, max(last - _excess(widths), _NARROWEST_SENTENCES))]
+
+
 def _table(rows: Rows) -> str:
-    """The last column may hold sentences, so it wraps where there is room for that."""
-    starts = text.table([[*row[:-1], "|"] for row in rows]).split("\n")
-    indent = " " * (len(starts[0]) - 1)
-    if text.COLUMNS - len(indent) < _NARROWEST_WRAPPED or len(starts) != len(rows):
-        return text.table(rows)
-    lines = (start[:-1] + row[-1] for start, row in zip(starts, rows, strict=True))
-    return "\n".join(text.wrapped(line, indent) for line in lines)
+    """Wraps the widest columns until it fits: between words, and only if need be within them."""
+    widths, columns = _widths(rows), zip(*rows, strict=True)
+    longest_words = [max(map(len, " ".join(column).split()), default=1) for column in columns]
+    for narrowest in (longest_words, [1] * len(widths)):
+        while _excess(widths) > 0 and (
+            wide := [i for i, n in enumerate(narrowest) if widths[i] > n]
+        ):
+            widths[max(wide, key=widths.__getitem__)] -= 1
+    wrapped = (itertools.zip_longest(*map(_lines, row, widths), fillvalue="") for row in rows)
+    return text.table(list(itertools.chain(*wrapped)))
+
+
+def _lines(cell: str, width: int) -> list[str]:
+    return [cell] if len(cell) <= width else textwrap.wrap(cell, width, break_on_hyphens=False)

@@ -8,10 +8,8 @@ import io
 from collections.abc import Iterator, Sequence
 
 from hpcckpt.config.settings import ENGINE_KEYS, KEYS
-from hpcckpt.results.exports.exported import phases_of
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.measured.run import LaunchSummary
-from hpcckpt.results.worded.sentences import verdict_word
 from hpcckpt.text import GIB
 
 Cells = dict[str, object]
@@ -58,7 +56,7 @@ def as_csv(runs: Sequence[JudgedRun]) -> str:
     writer.writerow(_COLUMNS)
     for run in runs:
         for variant in run.variants:
-            for name, phase in phases_of(variant):
+            for name, phase in variant.named_phases.items():
                 writer.writerows(row.values() for row in _rows(run, variant, name, phase))
     return out.getvalue()
 
@@ -81,7 +79,9 @@ def _rows(run: JudgedRun, variant: JudgedVariant, name: str, phase: JudgedPhase)
         own: Cells = {
             "index": index + 1,
             "seconds": seconds,
-            "gib_per_s": timings.bytes_per_checkpoint / GIB / seconds if timings.is_whole else None,
+            "gib_per_s": timings.bytes_per_checkpoint / GIB / seconds
+            if timings.is_complete
+            else None,
             "training_lost_seconds": loss.seconds[index] if loss and name == "write" else None,
         }
         if timings.timed:
@@ -109,9 +109,9 @@ def _of_run(run: JudgedRun, variant: JudgedVariant, launch: LaunchSummary | None
         **variant.measured.options,
         "run_id": measured.run_id,
         "valid": run.verdict.valid,
-        "verdict": verdict_word(run.verdict),
+        "verdict": run.verdict.validity,
         "overlapped": not run.was_alone,
-        "engine": variant.measured.engine,
+        "engine": variant.engine,
         "variant": variant.name,
         "start_time": launch.start_time.isoformat() if launch and launch.start_time else None,
         "nodes": launch and launch.nodes,

@@ -1,28 +1,26 @@
 """Runs as JUnit XML: a suite for each, with a case for its measurement and one for each target."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from hpcckpt import text
 from hpcckpt.config.settings import flag
-from hpcckpt.results.exports.exported import Exported, phases_of
 from hpcckpt.results.judged.run import JudgedRun
-from hpcckpt.results.worded import schema
-from hpcckpt.results.worded.run import targets_beside_figures
-from hpcckpt.results.worded.sentences import words
+from hpcckpt.results.judged.targets import Target, targets_of
 
 # XML has no way to write these, and ElementTree would write them all the same.
 _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def as_junit(exported: Exported) -> str:
+def as_junit(runs: Sequence[tuple[str, JudgedRun]], lost: Sequence[str] = ()) -> str:
+    """Each run comes with what its study has varied. `lost` says why others cannot be opened."""
     root = Element("testsuites", name="hpcckpt")
-    root.extend([_suite(f"hpcckpt {varied}".strip(), run) for varied, run in exported.runs])
-    if exported.lost:
+    root.extend([_suite(f"hpcckpt {varied}".strip(), run) for varied, run in runs])
+    if lost:
         case = _case(SubElement(root, "testsuite", name="hpcckpt study"), "every run is there")
-        SubElement(case, "error", type="invalid", message=" ".join(exported.lost))
+        SubElement(case, "error", type="invalid", message=" ".join(lost))
     for parent in (root, *root):
         for name, tag in _COUNTED.items():
             parent.set(name, str(len(parent.findall(f".//{tag}"))))
@@ -39,7 +37,7 @@ def _suite(name: str, run: JudgedRun) -> Element:
     for key, value in _properties(run):
         SubElement(properties, "property", name=key, value=str(value))
 
-    findings = [f"{each.check}: {words(each.statement)}" for each in verdict.findings]
+    findings = list(map(str, verdict.findings))
     case = _case(suite, "the measurement is sound")
     if seconds := run.measured.total_seconds:
         case.set("time", f"{max(seconds, 0):.3f}")
@@ -47,8 +45,8 @@ def _suite(name: str, run: JudgedRun) -> Element:
         SubElement(case, "error", type=verdict.outcome, message="".join(findings[:1]))
     if findings:
         SubElement(case, "system-out").text = "\n".join(findings)
-    for target in targets_beside_figures(run):
-        _judge(_case(suite, f"{target.variant} meets {flag(target.setting)}"), target, run)
+    for target in targets_of(run):
+        _add_result(_case(suite, f"{target.variant} meets {flag(target.setting)}"), target, run)
     return suite
 
 
@@ -56,7 +54,7 @@ def _case(suite: Element, name: str) -> Element:
     return SubElement(suite, "testcase", classname=suite.attrib["name"], name=name)
 
 
-def _judge(case: Element, target: schema.Target, run: JudgedRun) -> None:
+def _add_result(case: Element, target: Target, run: JudgedRun) -> None:
     limit = f"{text.figure(target.limit)} {target.unit}"
     if not run.verdict.is_sound:
         SubElement(case, "skipped", message=f"The run is {run.verdict.outcome}.")
@@ -75,11 +73,11 @@ def _properties(run: JudgedRun) -> Iterator[tuple[str, object]]:
     yield "label", run.asked.settings.label
     yield "workload", run.asked.description
     for variant in run.variants:
-        for name, phase in phases_of(variant):
+        for name, phase in variant.named_phases.items():
             whose = f"{variant.name}.{name}"
-            if run.holds(phase):
+            if run.is_sound(phase):
                 bound = "upper_bound_" if phase.is_upper_bound else ""
                 yield f"{whose}.{bound}gib_per_s", phase.timings.bytes_over_time
-            if phase.has_timeline:
-                yield f"{whose}.stalls", len(phase.stalls)
-                yield f"{whose}.longest_stall_seconds", phase.longest_stall
+            if phase.waits.are_known:
+                yield f"{whose}.stalls", len(phase.waits.stalls)
+                yield f"{whose}.longest_stall_seconds", phase.waits.longest_stall

@@ -1,1 +1,1 @@
-"""Pure functions of one run, or of a list of them. They read no file and format no number."""
+"""Judges one run. These are pure functions, which read no file and ask nothing of this machine."""

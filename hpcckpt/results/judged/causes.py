@@ -9,12 +9,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from hpcckpt import text
 from hpcckpt.engines import CEILING
 from hpcckpt.engines.spec import Limit
 from hpcckpt.plan.plan import Phase
-from hpcckpt.results.judged.cures import better_striping, larger_size, without_nodes
+from hpcckpt.results.judged.cures import (
+    Cure,
+    better_striping,
+    larger_size,
+    with_cures,
+    without_nodes,
+)
 from hpcckpt.results.judged.run import Cause, JudgedPhase, JudgedRun, JudgedVariant
-from hpcckpt.results.judged.statements import Cure, Statement
 from hpcckpt.results.measured.timings import Timings
 from hpcckpt.storage.filesystems.striping import target_name
 from hpcckpt.storage.stages import Stage
@@ -26,7 +32,6 @@ _NEAR = 0.8  # Of two rates, the lower is at least this share of the higher.
 _ABOVE_THE_CEILING = 1.05  # An engine that is faster than this shows that there was no limit.
 # An engine's fixed costs include idle waits of some tenths of a second, which look like I/O.
 _LONG_ENOUGH, _LONG_ENOUGH_FOR_THE_CEILING = 1.0, 0.1
-_CPU_USE = "the ranks used {cpu_share:.0%} of their {cores:count core}"
 
 
 class Case(NamedTuple):
@@ -37,17 +42,27 @@ class Case(NamedTuple):
     phase: Phase
     saturated_by: int | None = None  # In a study, more nodes than this were shown to add nothing.
 
-    def cause(self, limit: Limit, words: str, *cures: Cure, **figures: object) -> Cause:
-        """The engine's own cures come first. A template may name the step and the CPU's use."""
+    def cause(self, limit: Limit, evidence: str, *cures: Cure) -> Cause:
+        """The engine's own cures for that limit come before the given ones."""
         of_engine = [Cure(changes) for changes in self.variant.measured.spec.cures_for(limit)]
-        figures |= {"step": "save" if self.phase == "write" else "restore"}
-        figures |= {"cpu_share": self.timings.cpu_share, "cores": round(self.timings.cores or 0)}
-        evidence = Statement(words, [*of_engine, *cures], "", **figures)
-        return Cause(limit, evidence.allowed_by(self.run.asked))
+        return Cause(limit, with_cures(evidence, [*of_engine, *cures], self.run.asked))
+
+    @property
+    def judged(self) -> JudgedPhase:
+        return self.variant.phase(self.phase)
 
     @property
     def timings(self) -> Timings:
-        return self.variant.phase(self.phase).timings
+        return self.judged.timings
+
+    @property
+    def step(self) -> str:
+        return "save" if self.phase == "write" else "restore"
+
+    @property
+    def cpu_use(self) -> str:
+        cores = text.count(round(self.timings.cores or 0), "core")
+        return f"the ranks used {self.timings.cpu_share:.0%} of their {cores}"
 
     @property
     def seconds(self) -> float:
@@ -55,7 +70,7 @@ class Case(NamedTuple):
 
     @property
     def rate(self) -> float:
-        return self.timings.headline or 0
+        return self.timings.gib_per_s or 0
 
     @property
     def peers(self) -> list["Case"]:
@@ -88,7 +103,7 @@ _RULES: list[Callable[[Case], Cause | None]] = []
 
 
 def with_causes(run: JudgedRun, saturation: Saturation | None = None) -> JudgedRun:
-    """For a sound run."""
+    """The run with a cause for each of its rates. It must be sound."""
 
     def explained(variant: JudgedVariant, phase: Phase) -> JudgedPhase:
         if phase not in run.measured.phases:
@@ -117,43 +132,39 @@ def _more_nodes(case: Case, purpose: str) -> list[Cure]:
 
 @_rule
 def _stall(case: Case) -> Cause | None:
-    stalls = [each for each in case.variant.phase(case.phase).stalls if each.timed_seconds]
-    seconds = sum(each.timed_seconds for each in stalls)
-    share = seconds / sum(case.timings.seconds)
-    if share < _STALLS_SHARE:
+    timed = [each.timed_seconds for each in case.judged.waits.stalls if each.timed_seconds]
+    if (share := sum(timed) / sum(case.timings.seconds)) < _STALLS_SHARE:
         return None
-    words = "{stalls:count stall} took {seconds:duration}, {share:.0%} of the time of all {step}s."
-    return case.cause("stall", words, stalls=len(stalls), seconds=seconds, share=share)
+    took = f"{text.count(len(timed), 'stall')} took {text.duration(sum(timed))}"
+    return case.cause("stall", f"{took}, {share:.0%} of the time of all {case.step}s.")
 
 
 @_rule
 def _slow_target(case: Case) -> Cause | None:
-    targets = case.variant.phase(case.phase).targets
-    share = targets.cost_seconds / case.seconds
-    if not targets.slow or share < _SLOW_NODES_SHARE:
+    targets = case.judged.targets
+    if not targets.slow or (share := targets.cost_seconds / case.seconds) < _SLOW_NODES_SHARE:
         return None
-    words = "the ranks waited for {targets:some} during about {share:.0%} of each {step}."
-    return case.cause(
-        "slow-target", words, targets=list(map(target_name, targets.slow)), share=share
-    )
+    names = text.some(list(map(target_name, targets.slow)))
+    why = f"the ranks waited for {names} during about {share:.0%} of each {case.step}."
+    return case.cause("slow-target", why)
 
 
 @_rule
 def _slow_node(case: Case) -> Cause | None:
-    nodes = case.variant.phase(case.phase).nodes
-    share = nodes.cost_seconds / case.seconds
-    if not nodes.slow or share < _SLOW_NODES_SHARE:
+    nodes = case.judged.nodes
+    if not nodes.slow or (share := nodes.cost_seconds / case.seconds) < _SLOW_NODES_SHARE:
         return None
-    words = "the other nodes waited for {hosts:some} during {share:.0%} of each {step}."
-    cures = without_nodes(nodes.slow, case.run.asked)
-    return case.cause("slow-node", words, *cures, hosts=nodes.slow, share=share)
+    names = text.some(nodes.slow)
+    why = f"the other nodes waited for {names} during {share:.0%} of each {case.step}."
+    return case.cause("slow-node", why, *without_nodes(nodes.slow, case.run.asked))
 
 
 @_rule
 def _too_short(case: Case) -> Cause | None:
     if case.seconds >= _LONG_ENOUGH_FOR_THE_CEILING:
         return None
-    return case.cause("unclear", "a {step} is too short to tell.", *larger_size(case.run.asked))
+    why = f"a {case.step} is too short to tell."
+    return case.cause("unclear", why, *larger_size(case.run.asked))
 
 
 @_rule
@@ -162,9 +173,9 @@ def _tiny_files(case: Case) -> Cause | None:
     kept_up = case.fastest.variant is not case.variant and case.rate >= _NEAR * case.fastest.rate
     if files < _MANY_FILES or not stored or stored / files > _TINY_FILE or kept_up:
         return None
-    words = "a checkpoint is {files:,} files of {size:size} on average, at {rate:figure} a second."
-    figures = {"files": files, "size": stored / files, "rate": files / case.seconds}
-    return case.cause("metadata", words, *larger_size(case.run.asked), **figures)
+    size, rate = text.size(stored / files), text.figure(files / case.seconds)
+    why = f"a checkpoint is {files:,} files of {size} on average, at {rate} a second."
+    return case.cause("metadata", why, *larger_size(case.run.asked))
 
 
 @_rule
@@ -172,8 +183,8 @@ def _creating_and_committing(case: Case) -> Cause | None:
     share = case.share_of(Stage.CREATE, Stage.COMMIT)
     if share < 0.5 or share * case.seconds < _LONG_ENOUGH:
         return None
-    words = "creating and committing the files took {share:.0%} of each save."
-    return case.cause("metadata", words, *larger_size(case.run.asked), share=share)
+    why = f"creating and committing the files took {share:.0%} of each save."
+    return case.cause("metadata", why, *larger_size(case.run.asked))
 
 
 @_rule
@@ -186,15 +197,18 @@ def _unrecorded(case: Case) -> Cause | None:
 @_rule
 def _client_cpu(case: Case) -> Cause | None:
     own, by_anyone = case.timings.cpu_share or 0, case.timings.busy_share or 0
-    share = case.rate / case.fastest.rate
-    left_behind = share < 0.6  # So the storage can do more.
+    # A faster variant shows that the storage can do more, unless a cache may have served it.
+    proven = [each for each in case.peers if not each.judged.is_upper_bound]
+    fastest = max([case, *proven], key=lambda each: each.rate)
+    left_behind = case.rate < 0.6 * fastest.rate
     if not (own >= 0.75 or (own >= 0.5 and left_behind) or (own >= 0.35 and by_anyone >= 0.85)):
         return None
-    words = _CPU_USE
-    words += ", and other work {others:.0%}" if by_anyone - own >= 0.2 else ""
-    words += ", for {share:.0%} of {fastest}'s rate." if left_behind else "."
-    figures = {"others": by_anyone - own, "share": share, "fastest": case.fastest.variant.name}
-    return case.cause("client-cpu", words, *_more_nodes(case, "for more cores"), **figures)
+    why = case.cpu_use
+    if by_anyone - own >= 0.2:
+        why += f", and other work {by_anyone - own:.0%}"
+    if left_behind:
+        why += f", for {case.rate / fastest.rate:.0%} of {fastest.variant.name}'s rate"
+    return case.cause("client-cpu", f"{why}.", *_more_nodes(case, "for more cores"))
 
 
 def _could_be_storage(case: Case) -> bool:
@@ -204,7 +218,7 @@ def _could_be_storage(case: Case) -> bool:
     """
     if case.rate < _NEAR * case.fastest.rate or case.timings.cpu_share is None:
         return False
-    if case.variant.phase(case.phase).is_upper_bound:  # It may have met a cache's limit.
+    if case.judged.is_upper_bound:  # It may have met a cache's limit.
         return False
     # Idle ranks must not hide how busy the others are.
     own = (case.timings.cpu_share or 0) * case.ranks / case.working_ranks
@@ -234,44 +248,35 @@ def _as_fast_as_the_ceiling(case: Case) -> Cause | None:
         return None
     if engine.seconds < _LONG_ENOUGH or engine.rate > _ABOVE_THE_CEILING * ceiling.rate:
         return None
-    return case.cause(
-        "storage",
-        "{engine} reached {share:.0%} of {ceiling}'s rate, and both had CPU to spare.",
-        *_striping(case),
-        *_more_nodes(case, "to tell the servers from the nodes' links"),
-        engine=engine.variant.name,
-        ceiling=ceiling.variant.name,
-        share=engine.rate / ceiling.rate,
+    why = (
+        f"{engine.variant.name} reached {engine.rate / ceiling.rate:.0%} of "
+        f"{ceiling.variant.name}'s rate, and both had CPU to spare."
     )
+    more_nodes = _more_nodes(case, "to see whether it is the servers or the nodes' links")
+    return case.cause("storage", why, *_striping(case), *more_nodes)
 
 
 @_rule
 def _more_nodes_added_nothing(case: Case) -> Cause | None:
-    is_telling = case.seconds >= _LONG_ENOUGH or case.variant.measured.is_ceiling
-    if not (case.saturated_by and is_telling and _could_be_storage(case)):
+    is_long_enough = case.seconds >= _LONG_ENOUGH or case.variant.measured.is_ceiling
+    if not (case.saturated_by and is_long_enough and _could_be_storage(case)):
         return None
-    words = "more than {nodes:count node} added little, and " + _CPU_USE + "."
-    return case.cause("storage", words, *_striping(case), nodes=case.saturated_by)
+    why = f"more than {text.count(case.saturated_by, 'node')} added little, and {case.cpu_use}."
+    return case.cause("storage", why, *_striping(case))
 
 
 @_rule
 def _nothing_stands_out(case: Case) -> Cause:
-    stages, settings = case.timings.stages, case.run.asked.settings
-    longest = max(stages, key=stages.__getitem__)
-    words, cures = "{stage} took {share:.0%} of each {step}, and " + _CPU_USE, []
-    if case.seconds < _LONG_ENOUGH:
-        cures += larger_size(case.run.asked)
+    stage, seconds = max(case.timings.stages.items(), key=lambda each: each[1])
+    why = f"{stage} took {seconds / case.seconds:.0%} of each {case.step}, and {case.cpu_use}"
+    cures = larger_size(case.run.asked) if case.seconds < _LONG_ENOUGH else []
     if case.working_ranks < case.ranks:
-        words += ", though only {working:,} of the {ranks:,} moved bytes"
+        why += f", though only {case.working_ranks:,} of the {case.ranks:,} moved bytes"
         if case.phase == "write":
             cures += map(Cure, case.variant.measured.spec.cures_for_idle_writers())
     if not any(each.measured.is_ceiling for each in case.run.variants):
-        cures.append(
-            Cure({"engine": (*settings.engine, CEILING)}, "to see what the storage can do")
-        )
+        engines = (*case.run.asked.settings.engine, CEILING)
+        cures.append(Cure({"engine": engines}, "to see what the storage can do"))
     if _could_be_storage(case):
         cures += [*_striping(case), *_more_nodes(case, "to see if the rate grows")]
-    figures = {"stage": longest, "share": stages[longest] / case.seconds}
-    return case.cause(
-        "unclear", words + ".", *cures, working=case.working_ranks, ranks=case.ranks, **figures
-    )
+    return case.cause("unclear", f"{why}.", *cures)

@@ -5,20 +5,21 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
+from hpcckpt import text
 from hpcckpt.records.metadata import Client
 from hpcckpt.records.samples import CacheEvidence, Eviction, sum_if_known
 from hpcckpt.results.judged.cold_rules import (
     MOST_RESIDENT,
     WARMEST_FIRST,
     Cache,
+    MetadataVerdict,
     NodeRead,
     Rule,
     cached_bytes,
     deciding_rule,
     delivered_bytes,
+    judge_metadata,
 )
-from hpcckpt.results.judged.metadata_cache import MetadataVerdict, judge_metadata
-from hpcckpt.results.judged.statements import Statement
 from hpcckpt.results.measured.run import MeasuredRun, Variant
 from hpcckpt.results.measured.timings import Timings
 from hpcckpt.storage.filesystems.base import FileSystem
@@ -27,8 +28,8 @@ from hpcckpt.storage.filesystems.kinds import kind_of
 
 class ColdVerdict(NamedTuple):
     cache: Cache
-    evidence: Statement
-    rules: Sequence[Rule] = ()  # Those that decided it, the commonest first.
+    evidence: str
+    reasons: Sequence[str] = ()  # Of the rules that decided it, the commonest first.
     causes: frozenset[NodeRead] = frozenset()  # The kinds of read that they decided.
     reread_bytes: int = 0
     evictions: frozenset[Eviction] = frozenset()
@@ -44,7 +45,7 @@ class _Judged(NamedTuple):
 
 
 def hosts_sharing_a_cache(clients: Iterable[Client], filesystem: FileSystem) -> set[str]:
-    """Host names of one kernel are containers. Only mounts of their own keep their caches apart."""
+    """Hosts with one boot id are containers. They share a cache unless each has its own mount."""
     by_kernel: dict[str, set[tuple[str, int | None]]] = {}
     for node, device in clients:
         by_kernel.setdefault(node.boot_id, set()).add((node.host, device))
@@ -59,8 +60,15 @@ def hosts_sharing_a_cache(clients: Iterable[Client], filesystem: FileSystem) -> 
 
 
 def judge_reads(run: MeasuredRun) -> list[ColdVerdict]:
-    """Of each variant's read."""
+    """A verdict for each variant."""
     return [judge_restores(variant.read, variant, run) for variant in run.variants]
+
+
+def read_is_final(run: MeasuredRun, verdicts: Sequence[ColdVerdict], require_cold: bool) -> bool:
+    """Whether the checkpoints may be deleted: the read verified every byte, and was cold enough."""
+    good_enough = {"cold"} if require_cold else {"cold", "unproven"}
+    is_verified = all(variant.read.is_complete for variant in run.variants)
+    return is_verified and all(verdict.cache in good_enough for verdict in verdicts)
 
 
 def judge_restores(restores: Timings, variant: Variant, run: MeasuredRun) -> ColdVerdict:
@@ -70,28 +78,18 @@ def judge_restores(restores: Timings, variant: Variant, run: MeasuredRun) -> Col
     sharing = hosts_sharing_a_cache(run.clients, filesystem)
     reads = list(_judge_each(restores, variant, filesystem, sharing, run.source is None))
     if not reads:
-        return ColdVerdict("unproven", Statement("nothing was read"))
+        return ColdVerdict("unproven", "nothing was read")
     cache = min({read.rule.verdict for read in reads}, key=WARMEST_FIRST.index)
     deciding = [read for read in reads if read.rule.verdict == cache]
-    rules = [rule for rule, _ in Counter(read.rule for read in deciding).most_common()]
+    reasons = [reason for reason, _ in Counter(r.rule.reason for r in deciding).most_common()]
     hosts = sorted({read.host for read in deciding})
-    where = "{deciding:,} of {reads:,} reads by a node ({hosts:some})"
-    evidence = Statement(
-        "on {filesystem}, in "
-        + ("every read on {nodes:count node}" if cache == "cold" else where)
-        + ", {reasons}{probes}",
-        filesystem=restores.mount.type,
-        deciding=len(deciding),
-        reads=len(reads),
-        hosts=hosts,
-        nodes=len(hosts),
-        reasons=" or ".join(rule.reason for rule in rules),
-        probes=_probes(reads, filesystem),
-    )
+    where = f"{len(deciding):,} of {len(reads):,} reads by a node ({text.some(hosts)})"
+    if cache == "cold":
+        where = f"every read on {text.count(len(hosts), 'node')}"
     return ColdVerdict(
         cache,
-        evidence,
-        rules,
+        f"on {restores.mount.type}, in {where}, {' or '.join(reasons)}{_probes(reads, filesystem)}",
+        reasons,
         causes=frozenset(read.seen for read in deciding),
         reread_bytes=sum(_reread_bytes(read, filesystem) for read in reads) // len(restores.timed),
         evictions=frozenset(read.cache.eviction for read in reads),
@@ -99,10 +97,9 @@ def judge_restores(restores: Timings, variant: Variant, run: MeasuredRun) -> Col
     )
 
 
-def _mlperfs_evidence(writer: str, reader: str) -> Statement:
-    words = "MLPerf records no cache evidence, and the reader's first host, {reader}, is "
-    words += "the writer's" if reader == writer else "not the writer's ({writer})"
-    return Statement(words, reader=reader, writer=writer)
+def _mlperfs_evidence(writer: str, reader: str) -> str:
+    whose = "the writer's" if reader == writer else f"not the writer's ({writer})"
+    return f"MLPerf records no cache evidence, and the reader's first host, {reader}, is {whose}"
 
 
 def _judge_each(
@@ -137,19 +134,16 @@ def _reread_bytes(read: _Judged, filesystem: FileSystem) -> int:
     return read.moved_bytes - once if read.moved_bytes > once * (1 + MOST_RESIDENT) else 0
 
 
-def _probes(reads: list[_Judged], filesystem: FileSystem) -> Statement:
+def _probes(reads: list[_Judged], filesystem: FileSystem) -> str:
+    """What the probes and counters saw in all, in brackets."""
     probed = sum(read.cache.probed_bytes for read in reads)
     resident = sum_if_known(cached_bytes(read.cache, filesystem) for read in reads)
     fetched = sum_if_known(delivered_bytes(read.cache, filesystem) for read in reads)
     parts = []
     if probed and resident is not None and (filesystem.page_cache_only or resident):
-        parts.append("{resident:.1%} resident")
+        parts.append(f"{resident / probed:.1%} resident")
     if fetched is not None:
-        is_counted = all(read.moved_bytes for read in reads)
-        parts.append("{fetched:size} fetched" + " for {moved:size} read" * is_counted)
-    return Statement(
-        f" ({', '.join(parts)})" if parts else "",
-        resident=(resident or 0) / max(probed, 1),
-        fetched=fetched,
-        moved=sum(read.moved_bytes for read in reads),
-    )
+        moved = [read.moved_bytes for read in reads]
+        of_all = f" for {text.size(sum(moved))} read" if all(moved) else ""
+        parts.append(f"{text.size(fetched)} fetched{of_all}")
+    return f" ({', '.join(parts)})" if parts else ""

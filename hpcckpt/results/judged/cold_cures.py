@@ -6,38 +6,38 @@ from msgspec.structs import asdict, replace
 
 from hpcckpt.engines import ENGINES
 from hpcckpt.results.judged.cold_rules import NodeRead
-from hpcckpt.results.judged.statements import Cure, Statement
+from hpcckpt.results.judged.cures import Advice, Cure, with_cures
 from hpcckpt.results.measured.asked import Asked
 
 
-def cure_for(causes: Set[NodeRead], asked: Asked, are_kept: bool) -> Statement | None:
+def cure_for(causes: Set[NodeRead], asked: Asked, are_kept: bool) -> Advice:
     """`causes` are the nodes' reads that kept a read from being cold.
 
     `are_kept` says that the checkpoints outlast the read job.
     """
     if not causes:
-        return None
+        return Advice()
     filesystem = next(iter(causes)).filesystem
     if filesystem.in_memory:
-        return Statement("Start a new run with a --checkpoint-folder on a disk.")
+        return Advice("Start a new run with a --checkpoint-folder on a disk.")
     if not filesystem.can_prove_cold:
-        return Statement(
-            "No probe can prove a read cold on {filesystem}. That takes a --checkpoint-folder on "
-            "another file system.",
-            filesystem=filesystem.name,
+        return Advice(
+            f"No probe can prove a read cold on {filesystem.name}. That takes a "
+            "--checkpoint-folder on another file system."
         )
     if not all(read.covered for read in causes):
-        return None  # The engine did not list its files, which no option changes.
+        return Advice()  # The engine did not list its files, which no option changes.
     if any(read.on_node_disk for read in causes):
-        return Statement(
+        return Advice(
             "Use a --checkpoint-folder whose files the nodes do not cache on their disks; the "
             "site's rules decide that."
         )
-    sentences = ["{filesystem} has a cache that cannot be emptied."] if filesystem.own_cache else []
+    sentences = []
+    if filesystem.own_cache:
+        sentences.append(f"{filesystem.name} has a cache that cannot be emptied.")
     sentences += _with_these_checkpoints(causes, asked) if are_kept else []
     sentences += _beyond_the_settings(causes, asked)
-    cures = list(_for_a_new_run(causes, asked))
-    return Statement(" ".join(sentences), cures, filesystem=filesystem.name).allowed_by(asked)
+    return with_cures(" ".join(sentences), _for_a_new_run(causes, asked), asked)
 
 
 def _other_nodes_help(causes: Set[NodeRead], asked: Asked) -> bool:
@@ -46,7 +46,10 @@ def _other_nodes_help(causes: Set[NodeRead], asked: Asked) -> bool:
 
 
 def _with_these_checkpoints(causes: Set[NodeRead], asked: Asked) -> Iterator[str]:
-    if all(not (r.opened_first or r.familiar) for r in causes) and asked.settings.evict != "none":
+    if (
+        all(not (r.opened_first or r.had_the_bytes) for r in causes)
+        and asked.settings.evict != "none"
+    ):
         yield "The checkpoints are kept, so you can submit read.sh again."
     elif _other_nodes_help(causes, asked) and not asked.settings.one_job:
         yield (
@@ -78,7 +81,7 @@ def _for_a_new_run(causes: Set[NodeRead], asked: Asked) -> Iterator[Cure]:
     )
     if can_see_eviction and not filesystem.own_cache and settings.evict == "none":
         yield Cure({"evict": "fadvise"})
-    if _other_nodes_help(causes, asked) and any(r.familiar or r.read_nearby for r in causes):
+    if _other_nodes_help(causes, asked) and any(r.had_the_bytes or r.read_nearby for r in causes):
         purpose = "so that no node reads what it wrote"
         if settings.nodes == settings.read_nodes == settings.replicas == 1:
             yield Cure({"nodes": 2}, purpose)

@@ -4,7 +4,7 @@ Warmth is believed from any probe. Cold needs one that is known to hold on that 
 docs/cold-reads.md lists the rules under the same names, in the same order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from hpcckpt.records.samples import CacheEvidence, Eviction, NodeSample
@@ -20,7 +20,7 @@ _MOST_INDEX = 0.1
 
 
 def cached_bytes(cache: CacheEvidence, filesystem: FileSystem) -> int | None:
-    """The probe that counts. What eviction took from the page cache may remain in another."""
+    """The bytes cached before the restore. Evicted ones count if the client has its own cache."""
     before = cache.resident_before_eviction
     if filesystem.own_cache and before and before > _MOST_INDEX * cache.probed_bytes:
         return before
@@ -62,7 +62,7 @@ def _was_delivered(cache: CacheEvidence, filesystem: FileSystem, least: float) -
 
 
 def _stored_size_of_shards(cache: CacheEvidence, stored_share: float) -> float:
-    """The lower of two estimates.
+    """Estimates the stored size of the shards that a node needed, as the lower of two figures.
 
     With small leaves, most of what a save writes is metadata and superseded copies of its index,
     so `stored_share` alone would hide that the shards were compressed.
@@ -80,7 +80,7 @@ class NodeRead(NamedTuple):
     resident: bool | None  # Over 1% was in the page cache beforehand. None: no probe works.
     delivered: bool | None  # Storage delivered 90% of the bytes. None: no counter is exact.
     delivered_all: bool  # By a counter that no other program can move.
-    familiar: bool  # The node had written or read some of the bytes.
+    had_the_bytes: bool  # The node had written or read some of them before.
     evicted: bool
     shares_cache: bool  # Possibly, with another node, as containers do.
     counted: bool = True  # The engine told how many bytes it read.
@@ -89,8 +89,8 @@ class NodeRead(NamedTuple):
     # The page cache was probed only afterwards, and the counters do not tell how it was before.
     probed_too_late: bool = False
     opened_first: bool = True  # The probes had looked the files up when the clock started.
-    took_part: bool = True  # In an earlier launch on these checkpoints.
-    came_by_network: bool = False  # All of it, even if other programs caused all that they read.
+    took_part: bool = True  # The node was in an earlier launch on these checkpoints.
+    came_by_network: bool = False  # All of it did, even after taking off other programs' reads.
     past_is_known: bool = True  # The run's records tell of every launch that has had these bytes.
 
     @classmethod
@@ -117,7 +117,7 @@ class NodeRead(NamedTuple):
             resident=resident,
             delivered=delivered,
             delivered_all=own_fetched is not None and own_fetched >= nearly_all,
-            familiar=cache.wrote or cache.read_before,
+            had_the_bytes=cache.wrote or cache.read_before,
             evicted=cache.eviction is not Eviction.NONE,
             shares_cache=shares_cache,
             counted=sample.moved_bytes > 0,
@@ -133,7 +133,7 @@ class NodeRead(NamedTuple):
 
 
 def _went_past_the_cache(read: NodeRead) -> bool:
-    """A remote file system's counter covers the whole node, so it can only speak against that."""
+    """A remote file system's counter covers the whole node, so it can only disprove this."""
     if read.filesystem.remote:
         return read.filesystem.direct_bypasses_cache and read.delivered is not False
     return read.delivered is True
@@ -142,7 +142,7 @@ def _went_past_the_cache(read: NodeRead) -> bool:
 def _may_have_had_a_copy(read: NodeRead) -> bool:
     """A node that had never opened the files cannot have had them on its disk."""
     if read.on_node_disk is None:
-        return read.familiar or read.opened_first or not read.past_is_known
+        return read.had_the_bytes or read.opened_first or not read.past_is_known
     return read.on_node_disk
 
 
@@ -240,19 +240,19 @@ RULES = (
         "own-cache",
         "warm",
         "the node had written or read those bytes, and eviction does not reach this cache",
-        lambda read: read.familiar and not read.direct and read.filesystem.own_cache,
+        lambda read: read.had_the_bytes and not read.direct and read.filesystem.own_cache,
     ),
     Rule(
         "not-evicted",
         "warm",
         "the node had written or read those bytes, and nothing was evicted",
-        lambda read: read.familiar and not read.direct and not read.evicted,
+        lambda read: read.had_the_bytes and not read.direct and not read.evicted,
     ),
     Rule(
         "familiar",
         "unproven",
         "the node had written or read those bytes, and no probe here confirms their eviction",
-        lambda read: read.familiar,
+        lambda read: read.had_the_bytes,
     ),
     Rule(
         "read-ahead",
@@ -277,3 +277,30 @@ RULES = (
 
 def deciding_rule(read: NodeRead) -> Rule:
     return next(rule for rule in RULES if rule.holds(read))
+
+
+class MetadataVerdict(NamedTuple):
+    """Cold if the restore's time includes the files' lookups and locks, as a restart's would."""
+
+    cache: Cache = "unproven"
+    reason: str = "nothing on it is recorded"
+
+
+def judge_metadata(reads: Iterable[NodeRead]) -> MetadataVerdict:
+    """The verdict of the warmest of these reads."""
+    return min(map(_metadata_of, reads), key=lambda each: (WARMEST_FIRST.index(each.cache), each))
+
+
+def _metadata_of(read: NodeRead) -> MetadataVerdict:
+    data = deciding_rule(read).verdict
+    if read.opened_first and read.had_the_bytes:
+        return MetadataVerdict("warm", "a node had written or read those files")
+    if read.opened_first:
+        return MetadataVerdict("warm", "a node had to open the files first, to probe its cache")
+    if data == "warm":
+        return MetadataVerdict("warm", "a node had the files in its cache")
+    if read.took_part:
+        return MetadataVerdict("unproven", "a node may have known the files from an earlier job")
+    if data != "cold" or read.shares_cache or not read.filesystem.remote:
+        return MetadataVerdict("unproven", "another program may have looked the files up")
+    return MetadataVerdict("cold", "no node had opened the files when the clock started")

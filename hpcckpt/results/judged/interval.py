@@ -40,9 +40,9 @@ def optimum(
 
 
 def advise(variant: Variant, asked: Asked) -> list[Interval]:
-    """Only where it was asked for, and where the training time that a save takes is known.
+    """Intervals, if they were asked for and the training time that a save takes is known.
 
-    A save in the background takes more of that than the time for which it blocks.
+    A background save takes more training time than it blocks for, so it needs --train-step.
     """
     training, spec = variant.training, variant.spec
     if not (training or (asked.settings.mtbf and not spec.saves_in_background)):

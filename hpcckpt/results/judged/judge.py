@@ -2,13 +2,11 @@
 
 from dataclasses import replace
 
-from hpcckpt.plan.plan import PHASES, Phase
+from hpcckpt.plan.plan import PHASES
 from hpcckpt.results.judged import cold, interval, tuning
 from hpcckpt.results.judged.causes import with_causes
 from hpcckpt.results.judged.checks import run_checks
 from hpcckpt.results.judged.cold_cures import cure_for
-from hpcckpt.results.judged.final_read import read_is_final
-from hpcckpt.results.judged.notes import background_on, caveats_on
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
 from hpcckpt.results.judged.slow_nodes import node_times
 from hpcckpt.results.judged.slow_targets import target_times
@@ -21,59 +19,59 @@ from hpcckpt.results.measured.timings import Timings
 
 def judge(measured: MeasuredRun, asked: Asked, has_no_jobs: bool = False) -> JudgedRun:
     """With `has_no_jobs`, a run that is not finished has failed."""
-    verdicts = cold.judge_reads(measured)
-    are_kept = asked.settings.keep or not read_is_final(
-        measured, verdicts, asked.settings.require_cold
-    )
+    settings, reads = asked.settings, cold.judge_reads(measured)
+    are_kept = settings.keep or not cold.read_is_final(measured, reads, settings.require_cold)
     variants = [
-        _variant(variant, verdict, measured, asked, are_kept)
-        for variant, verdict in zip(measured.variants, verdicts, strict=True)
+        _variant(variant, read, measured, asked, are_kept)
+        for variant, read in zip(measured.variants, reads, strict=True)
     ]
+    # The nodes' samples are most of a run's size, and a history holds a thousand runs.
+    measured = replace(measured, clients=(), variants=[each.measured for each in variants])
     finished = measured.is_finished or has_no_jobs
-    run = JudgedRun(measured.without_samples(), asked, variants, Verdict([], finished))
+    run = JudgedRun(measured, asked, variants, Verdict([], finished))
     run = replace(run, verdict=Verdict(run_checks(run), finished))
-    if run.verdict.is_sound and not measured.mlperf:
-        run = _with_advice(run)
-    return replace(run, caveats=caveats_on(run), background=background_on(run))
+    return _with_advice(run) if run.verdict.is_sound and not measured.mlperf else run
 
 
 def _variant(
     variant: Variant, read: cold.ColdVerdict, run: MeasuredRun, asked: Asked, are_kept: bool
 ) -> JudgedVariant:
-    ceiling = run.ceiling or next((each for each in run.variants if each.is_ceiling), None)
+    """What it returns holds none of the nodes' samples."""
+    raw = run.ceiling or next((each for each in run.variants if each.is_ceiling), None)
+    tests = len(PHASES) * len(run.variants)
 
-    def judged(timings: Timings, phase: Phase | None = None) -> JudgedPhase:
-        own, most = timings.headline, ceiling and phase and getattr(ceiling, phase).headline
-        timed = timings.timed if timings.is_whole else ()
-        tests = len(PHASES) * len(run.variants)
-        targets, waits = target_times(timed, tests), judge_waits(timings.timed)
+    def judged(timings: Timings, of_raw: Timings | None = None) -> JudgedPhase:
+        own, most = timings.gib_per_s, of_raw and of_raw.gib_per_s
+        timed = timings.timed if timings.is_complete else ()
+        targets = target_times(timed, tests)
         return JudgedPhase(
             timings.without_samples(),
             node_times(timed, tests, {*targets.slow, *targets.confounded}),
+            targets,
+            judge_waits(timings.timed),
             share_of_raw=own / most if own and most else None,
-            stalls=waits.stalls,
-            has_timeline=waits.are_known,
-            longest_other_wait=waits.longest_other,
-            targets=targets,
         )
 
-    in_loop = None
+    saves = judged(variant.write, raw.write if raw else None)
+    restores = replace(judged(variant.read, raw.read if raw else None), cold=read)
+    if read.cache != "cold":
+        restores = replace(restores, cold_cure=cure_for(read.causes, asked, are_kept))
+    loop = None
     if variant.in_loop:
         verdict = cold.judge_restores(variant.in_loop, variant, run)
-        in_loop = replace(judged(variant.in_loop), cold=verdict)
-    cure = cure_for(read.causes, asked, are_kept) if read.cache != "cold" else None
-    return JudgedVariant(
-        variant.without_samples(),
-        judged(variant.write, "write"),
-        replace(judged(variant.read, "read"), cold=read, cold_cure=cure),
-        in_loop,
-    )
+        loop = replace(judged(variant.in_loop), cold=verdict)
+    in_loop = loop.timings if loop else None
+    measured = replace(variant, write=saves.timings, read=restores.timings, in_loop=in_loop)
+    return JudgedVariant(measured, saves, restores, loop)
 
 
 def _with_advice(run: JudgedRun) -> JudgedRun:
-    variants = [
-        replace(v, intervals=interval.advise(v.measured, run.asked) if run.measured.write else ())
-        for v in run.variants
-    ]
-    ranking = tuning.rank(run.measured.variants, run.asked) if run.asked.is_sweep else None
-    return with_causes(replace(run, variants=variants, tuning=ranking))
+    if run.measured.write:
+        advised = [
+            replace(v, intervals=interval.advise(v.measured, run.asked)) for v in run.variants
+        ]
+        run = replace(run, variants=advised)
+    if run.asked.is_sweep:
+        unproven = {each.name for each in run.with_read("unproven")}
+        run = replace(run, tuning=tuning.rank(run.measured.variants, run.asked, unproven))
+    return with_causes(run)

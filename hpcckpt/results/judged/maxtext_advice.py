@@ -10,7 +10,6 @@ from hpcckpt.config.maxtext.command import (
 from hpcckpt.engines.spec import EngineSpec, Options
 from hpcckpt.masking import HIDDEN
 from hpcckpt.results.judged import interval
-from hpcckpt.results.judged.statements import Statement
 from hpcckpt.results.measured.asked import Asked
 from hpcckpt.results.measured.run import Variant
 
@@ -18,7 +17,7 @@ _NEEDS_A_PATCH = "  # Needs a MaxText that has its checkpoint benchmark flags."
 
 
 def keys_for(spec: EngineSpec, asked: Asked) -> Options:
-    """Empty if MaxText cannot save like this. Where its line is known, that very MaxText counts."""
+    """MaxText's keys for this variant. Empty if the user's MaxText cannot save like that."""
     keys, line = spec.maxtext_settings(asked.layouts["write"]) or {}, asked.maxtext
     if line is None or line.is_patched:
         return keys
@@ -34,7 +33,8 @@ def settings(spec: EngineSpec, asked: Asked) -> str:
     return "\n".join(lines)
 
 
-def command(variant: Variant, asked: Asked) -> Statement | None:
+def command(variant: Variant, asked: Asked) -> str | None:
+    """The user's own command line with this variant's settings, if the run was given as one."""
     if (line := asked.maxtext) is None:
         return None
     keys, best = keys_for(variant.spec, asked), next(iter(interval.advise(variant, asked)), None)
@@ -43,14 +43,9 @@ def command(variant: Variant, asked: Asked) -> Statement | None:
     elif not (best and best.steps and line.has_real_step):
         remark = "checkpoint_period is left as it is. To get one, give --train-step your step time."
     else:
-        steps = best.seconds / asked.settings.train_step
-        keys["checkpoint_period"] = max(1, round(float(f"{steps:.2g}")))
-        remark = "checkpoint_period is for steps of {step:g} s and a failure every {hours:,.1f} h."
+        step, hours = asked.settings.train_step, interval.mtbfs(asked)[0] / 3600
+        keys["checkpoint_period"] = max(1, round(float(f"{best.seconds / step:.2g}")))
+        remark = f"checkpoint_period is for steps of {step:g} s and a failure every {hours:,.1f} h."
     words = line.with_keys(keys, variant.spec.needs_maxtext_launcher)
     hidden = f"# Fill in what is hidden as {HIDDEN}.\n" if HIDDEN in words else ""
-    return Statement(
-        f"# {remark}\n{hidden}{{words}}",
-        step=asked.settings.train_step,
-        hours=interval.mtbfs(asked)[0] / 3600,
-        words=words,
-    )
+    return f"# {remark}\n{hidden}{words}"

@@ -9,15 +9,16 @@ from hpcckpt.plan.server_cache import (
     scaled_to_outrun,
 )
 from hpcckpt.records.metadata import Checkpoint, Step
+from hpcckpt.results.judged.cures import Cure
+from hpcckpt.results.judged.findings import Problem, warning
 from hpcckpt.results.judged.run import JudgedRun
-from hpcckpt.results.judged.statements import Cure, Statement
 from hpcckpt.results.measured.run import Variant
 
 
 def bytes_passing(steps: Sequence[Step], stored: dict[Checkpoint, int]) -> list[int]:
-    """For each step, the distinct bytes used since its checkpoint last was, its own among them.
+    """For each step, the distinct bytes that passed since its checkpoint was last used.
 
-    Restores count as saves do, since what the servers read from their disks fills the cache too.
+    They include the checkpoint's own. Restores count too, since they also fill the servers' cache.
     """
     import numpy as np  # It is slow to import, and most runs state no cache.
 
@@ -31,24 +32,24 @@ def bytes_passing(steps: Sequence[Step], stored: dict[Checkpoint, int]) -> list[
     return passing
 
 
-def server_cache_findings(run: JudgedRun) -> Iterator[Statement]:
+def server_cache_problems(run: JudgedRun) -> Iterator[Problem]:
     settings, variants = run.asked.settings, run.measured.variants
     cache = settings.server_cache
-    if not cache or not all(each.write.is_whole for each in variants):
+    if not cache or not all(each.write.is_complete for each in variants):
         return
     stored = {s.subject: _stored_bytes(s, v) for v in variants for s in v.write.steps}
     saves = [step for each in variants for step in each.write.steps]
     in_loop = [step for each in variants if each.in_loop for step in each.in_loop.steps]
-    reads = [step for each in variants if each.read.is_whole for step in each.read.steps]
+    reads = [step for each in variants if each.read.is_complete for step in each.read.steps]
     written = _in_order(saves + in_loop)
     passing = bytes_passing(written + _in_order(reads), stored)  # The jobs' clocks may disagree.
 
-    def found(what: str, amounts: list[int], cures: Sequence[dict[str, object]]) -> Statement:
-        return Statement(
+    def found(what: str, amounts: list[int], cures: Sequence[dict[str, object]]) -> Problem:
+        return warning(
             "{cached:,} of " + what + " may have come from the servers' cache of {cache:size}: "
             "only {passed:size} went through it from a save to its restore. Pushing them out takes "
             "checkpoints of {size:size}.",
-            list(map(Cure, cures)),
+            cures=list(map(Cure, cures)),
             cached=sum(amount <= cache for amount in amounts),
             restores=len(amounts),
             cache=cache,

@@ -11,8 +11,6 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hpcckpt.results.judged.statements import Statement
-
 FALSE_ALARMS = 0.05
 _TRIM = 0.2
 _TRIMMED_SPREAD = 0.83  # What the test sees of the spread of single values, if they are normal.
@@ -32,7 +30,7 @@ class Difference(NamedTuple):
     checkpoints: int  # On the side that has fewer.
     error: float  # The standard error of the ratio's logarithm.
     comparisons: float
-    mean_ratio: float  # Of all the times, stalled ones too. The rates have this ratio.
+    mean_ratio: float  # Of the mean times, which include stalled checkpoints, as the rates do.
 
     @property
     def is_longer(self) -> bool:
@@ -50,19 +48,14 @@ class Difference(NamedTuple):
     def is_same(self) -> bool:
         return not self.is_real and self.low > 1 / _SAME and self.high < _SAME
 
-    @property
-    def hides_stalls(self) -> bool:
-        """Whether the checkpoints that the test leaves out move the ratio by much."""
-        return not 1 / _SAME < self.mean_ratio / self.ratio < _SAME
-
     def is_a_fall_by(self, share: float) -> bool:
         """Whether the rate is really lower, and typically by more than this share."""
         return self.is_longer and 1 / self.ratio < 1 - share
 
     def needed(self, boundary: float = 1.0) -> int:
-        """About how many checkpoints would tell on which side of this ratio the true one lies.
+        """About how many checkpoints would show the true ratio to be above or below `boundary`.
 
-        Or, where it lies near it, that it does.
+        If the two are close, it is as many as would show that they are the same.
         """
         import numpy as np
         from scipy import stats
@@ -75,14 +68,13 @@ class Difference(NamedTuple):
         enough = counts[quantiles * self.error * np.sqrt(self.checkpoints / counts) <= wanted]
         return int(min(enough, default=_MOST_NEEDED))
 
-    def doubt(self, boundary: float = 1.0) -> Statement:
-        """What a table says of one that is not real, or not known to lie beyond the boundary."""
+    def remark(self, boundary: float = 1.0) -> str:
+        """What a table says of a difference that is not real, or not known to pass `boundary`."""
         if boundary != 1 or not self.is_same:
-            return Statement(
-                "too noisy; needs {needed:,} checkpoints", needed=self.needed(boundary)
-            )
-        same = "same speed, except for stalled checkpoints"
-        return Statement(same if self.hides_stalls else "no real difference")
+            return f"too noisy; needs {self.needed(boundary):,} checkpoints"
+        if not 1 / _SAME < self.mean_ratio / self.ratio < _SAME:
+            return "same speed, except for stalled checkpoints"
+        return "no real difference"
 
 
 def typical(times: Sequence[float]) -> float:
@@ -97,7 +89,7 @@ def difference(times: Sequence[float], base: Sequence[float], comparisons: int =
 
 
 def against_earlier(time: float, earlier: Sequence[float], comparisons: float) -> Difference:
-    """Of one time, which is taken to vary as much as the earlier ones do."""
+    """Tests a single time, which is assumed to vary as much as the earlier ones do."""
     [found] = differences([[time]], earlier, comparisons, vary_alike=True)
     factor = (found.high / found.ratio) ** (1 / _TRIMMED_SPREAD)
     return found._replace(low=found.ratio / factor, high=found.ratio * factor)
@@ -109,7 +101,7 @@ def differences(
     comparisons: float,
     vary_alike: bool = False,
 ) -> list[Difference]:
-    """Of several rows of one length, each against the same base."""
+    """Tests several rows of equal length in one call, each against the same base."""
     ratios = [typical(row) / typical(base) for row in rows]
     means = [statistics.fmean(row) / statistics.fmean(base) for row in rows]
     count = len(base) if vary_alike else min(len(rows[0]), len(base))

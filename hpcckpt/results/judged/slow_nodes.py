@@ -27,10 +27,10 @@ class NodeSeconds(NamedTuple):
 class NodeTimes(NamedTuple):
     means: Sequence[NodeSeconds] = ()  # Slowest first; a sample, if there are many.
     slow: Sequence[str] = ()
-    slowest: str = ""  # Of those. If there are none, one that seems slow, and may be so by chance.
-    ratio: float = 1  # Of its time to the other nodes'.
+    slowest: str = ""  # If `slow` is empty, a node that seems slow, which may be chance.
+    ratio: float = 1  # Its time over the other nodes'.
     cost_seconds: float = 0  # What these nodes added to a step.
-    checkpoints_needed: int = 0  # To tell that from chance.
+    checkpoints_needed: int = 0  # To tell whether a node that seems slow really is.
     of_all: Sequence[float] = ()  # Every node's mean seconds, in the order of their names.
 
 
@@ -62,7 +62,7 @@ def node_times(
 
 
 def _peers(timed: TimedStep, slow_targets: Set[int]) -> dict[str, float]:
-    """The seconds of the nodes that had a like task."""
+    """The seconds of the nodes that can be compared, since they moved about as many bytes."""
     least = _LIKE_SHARE * max(sample.moved_bytes for sample in timed.samples)
     pairs = zip(timed.hosts, timed.samples, strict=True)
     return {
@@ -76,7 +76,7 @@ def _peers(timed: TimedStep, slow_targets: Set[int]) -> dict[str, float]:
 def slow_ones(
     steps: Sequence[Mapping[Name, float]], comparisons: int
 ) -> dict[Name, significance.Difference]:
-    """Slowest first. Each time is held against its own step, since drift hits all nodes alike."""
+    """Tests those that seem slow against the others in the same step. The slowest comes first."""
     relative: dict[Name, list[float]] = {}
     for peers in steps:
         # For a node in the slower half, this is the median of the others.
@@ -106,7 +106,7 @@ def _cost(steps: list[dict[str, float]], slow: set[str]) -> float:
 
 
 def _sample(nodes: list[NodeSeconds]) -> list[NodeSeconds]:
-    """Evenly spaced ranks, from the slowest node to the fastest."""
+    """An evenly spaced sample of the sorted nodes, with the slowest and the fastest in it."""
     if len(nodes) <= _NODES_LISTED:
         return nodes
     return [nodes[n * (len(nodes) - 1) // (_NODES_LISTED - 1)] for n in range(_NODES_LISTED)]

@@ -36,17 +36,17 @@ def target_times(timed: Sequence[TimedStep], tests_of_each_target: int) -> Targe
     ratios = {target: significance.typical(relative[target]) for target in sorted(relative)}
     found = slow_ones(steps, len(ratios) * tests_of_each_target)
     suspects = [target for target, difference in found.items() if difference.is_longer]
-    twins: set[int] = set()
+    inseparable: set[int] = set()
     if any(use.request_seconds is None for e in timed for s in e.samples for use in s.targets):
-        suspects, twins = _without_neighbours(suspects, of_steps)
-    slow = [t for t in suspects if t not in twins and _is_apart_from_its_nodes(t, of_steps)]
+        suspects, inseparable = _without_neighbours(suspects, of_steps)
+    slow = [t for t in suspects if t not in inseparable and _is_apart_from_its_nodes(t, of_steps)]
     confounded = [target for target in suspects if target not in slow]
     cost = statistics.fmean(_cost(each, set(slow)) for each in timed) if slow else 0
     return TargetTimes(ratios, slow if cost >= LEAST_COST else (), confounded, cost)
 
 
 def _times(timed: TimedStep) -> _StepTimes:
-    """The requests' time for a byte where every client counted that, and else the ranks' time."""
+    """The requests' seconds for a GiB, if every client counted them. Else the ranks' seconds."""
     pairs = zip(timed.hosts, timed.samples, strict=True)
     uses = [(node.host, use) for node, sample in pairs for use in sample.targets]
     if not uses:
@@ -68,10 +68,11 @@ def _usual_time(times: _StepTimes) -> float:
 def _without_neighbours(
     suspects: Sequence[int], steps: Sequence[_StepTimes]
 ) -> tuple[list[int], set[int]]:
-    """A rank's time stands for all the targets of its file, so a slow one slows its neighbours.
+    """Clears the targets that only seem slow because they share files with a slow one.
 
-    One is cleared if it was ever fast, or was used only along with another that was slow without
-    it too. It also gives those that were only ever used together.
+    A rank's time counts for every target of its file. A suspect is cleared if it was ever fast, or
+    if it was used only together with another that was also slow without it. It returns the
+    remaining suspects, and those of them that were only ever used together.
     """
     uses: dict[int, set[tuple[int, str]]] = {target: set() for target in suspects}
     were_fast = set()
@@ -86,7 +87,7 @@ def _without_neighbours(
 
 
 def _is_apart_from_its_nodes(target: int, steps: Sequence[_StepTimes]) -> bool:
-    """Whether a node that it was slow for was faster with another target, in any step."""
+    """Whether no node can be to blame: several found it slow, or its one was faster elsewhere."""
     best: dict[str, float] = {}
     own: list[tuple[str, float]] = []
     for times in steps:

@@ -9,29 +9,54 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+import msgspec
+
+from hpcckpt import text
 from hpcckpt.config.settings import SHORTEST_STALL
 from hpcckpt.records.samples import Wait
 from hpcckpt.results.measured.timings import TimedStep
 
+LEAST_WITH_STALLS = (
+    0.5  # A rate with stalls that is under this share of its reference fails a gate.
+)
 _TIMES_THE_USUAL = 3
 # Between steps the ranks list and delete each other's files. A healthy CephFS holds that for 5 s.
 _SHORTEST_BETWEEN_STEPS = 10.0
 
 
-class Stall(NamedTuple):
+class Stall(msgspec.Struct, frozen=True):
     start_time: datetime
     seconds: float
     checkpoint: int
     nodes: Sequence[str]
-    timed_seconds: float  # Of those, inside the clock. The others have lowered no rate.
+    timed_seconds: float  # The part inside a timed step. The rest has lowered no rate.
 
 
 class Waits(NamedTuple):
-    """Of one variant's saves, or of its restores."""
+    """The waits for storage in one variant's saves, or in its restores."""
 
     stalls: Sequence[Stall] = ()
     longest_other: float = 0  # The longest wait that is not known to be a stall.
-    are_known: bool = False
+    are_known: bool = False  # Every step recorded its waits.
+
+    @property
+    def longest_stall(self) -> float:
+        return max((each.seconds for each in self.stalls), default=0)
+
+    def failing_a_gate(self, share: float) -> str:
+        """Describes the stalls if they fail a gate. `share` is the rate over the reference rate.
+
+        The statistical test leaves out the slowest checkpoints, and so cannot see a freeze. A
+        recorded stall needs no test, since it is known to have happened.
+        """
+        timed = sorted((s for s in self.stalls if s.timed_seconds), key=lambda s: -s.seconds)
+        if not timed or share >= LEAST_WITH_STALLS:
+            return ""
+        listed = [
+            f"{text.duration(s.seconds)} in checkpoint {s.checkpoint} at {text.date(s.start_time)}"
+            for s in timed
+        ]
+        return f"{text.count(len(timed), 'stall')} ({text.some(listed)})"
 
 
 def judge_waits(timed: Sequence[TimedStep]) -> Waits:
@@ -56,7 +81,7 @@ def _is_timed(wait: Wait) -> bool:
 
 
 def _usual_wait(waiting: Sequence[TimedStep], steps: int, is_timed: bool) -> float | None:
-    """A node's longest in a step, or between two. None where one step is all that there is."""
+    """How long a node's longest wait usually is, in a step or between two. None with one step."""
 
     def of_step(timed: TimedStep) -> float:
         longest = [
@@ -82,7 +107,7 @@ def _is_stall(wait: Wait, of_node: Sequence[Wait], usual: float | None) -> bool:
 
 
 def _joined(waits: Sequence[tuple[Wait, str]], timed: TimedStep) -> Iterator[Stall]:
-    """Waits that overlap are one stall. They are given in the order of their starts."""
+    """Joins the waits that overlap into one stall. They must be sorted by their starts."""
     step, index = timed.step, 0
     while index < len(waits):
         start = end = waits[index][0].start

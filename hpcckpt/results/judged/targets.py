@@ -1,4 +1,4 @@
-"""What a run was asked to reach, each beside its figure."""
+"""The targets of a run (--min-write, --min-read and --max-stall), each beside its figure."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -17,8 +17,21 @@ class Target(NamedTuple):
     unit: Literal["GiB/s", "s"]
     answer: Answer
 
+    @property
+    def is_met(self) -> bool | None:
+        return None if self.answer is Answer.CANNOT_TELL else self.answer is Answer.PASS
+
 
 def targets_of(run: JudgedRun) -> list[Target]:
+    """A run that is not sound neither meets a target nor misses it."""
+    targets = targets_by_figures(run)
+    if run.verdict.is_sound:
+        return targets
+    return [each._replace(answer=Answer.CANNOT_TELL) for each in targets]
+
+
+def targets_by_figures(run: JudgedRun) -> list[Target]:
+    """For the checks, which run before it is known whether the run is sound."""
     return [*_rates(run), *_stalls(run)]
 
 
@@ -28,7 +41,7 @@ def _rates(run: JudgedRun) -> Iterator[Target]:
         least = getattr(run.asked.settings, f"min_{name}") / GIB
         for variant in run.variants if least else ():
             phase = variant.phase(name)
-            rate = phase.timings.headline
+            rate = phase.timings.gib_per_s
             answer = Answer.PASS if rate and not phase.is_upper_bound else Answer.CANNOT_TELL
             answer = Answer.FAIL if rate and rate < least else answer
             yield Target(f"min_{name}", variant.name, least, rate, "GiB/s", answer)
@@ -38,10 +51,9 @@ def _stalls(run: JudgedRun) -> Iterator[Target]:
     """A longer wait that may not have been a stall neither meets the target nor misses it."""
     most = run.asked.settings.max_stall
     for variant in run.variants if most else ():
-        longest = max((phase.longest_stall for phase in variant.phases), default=0)
-        is_known = bool(run.measured.read) and all(
-            p.has_timeline and p.longest_other_wait <= most for p in variant.phases
-        )
+        waits = [phase.waits for phase in variant.phases]
+        longest = max((each.longest_stall for each in waits), default=0)
+        is_known = run.measured.read and all(w.are_known and w.longest_other <= most for w in waits)
         answer = Answer.FAIL if longest > most else Answer.PASS if is_known else Answer.CANNOT_TELL
         measured = None if answer is Answer.CANNOT_TELL else longest
         yield Target("max_stall", variant.name, most, measured, "s", answer)

@@ -17,15 +17,15 @@ _SHORTEST_POINT = 0.05
 class Timeline(msgspec.Struct, frozen=True):
     start_time: datetime
     seconds_per_point: float
-    # While a step was under way, or a stall. So it leaves out the time in which the state is made
-    # or verified, as the headline does. None where there was neither.
+    # None where neither a step nor a stall was under way. Like the headline rate, it leaves out
+    # the time in which the state is made or verified.
     gib_per_s: list[float | None]
     source: str
 
 
 def timeline_of(steps: Sequence[Step], stalls: Sequence[Stall]) -> Timeline | None:
-    """None for the records of a release that did not follow a step's progress."""
-    if not steps or not all(step.progress for step in steps):
+    """A step whose progress was not recorded has its mean rate throughout."""
+    if not steps:
         return None
     origin = min([step.start_time for step in steps] + [each.start_time for each in stalls])
     stalled = [((each.start_time - origin).total_seconds(), each.seconds) for each in stalls]
@@ -54,7 +54,7 @@ def timeline_of(steps: Sequence[Step], stalls: Sequence[Stall]) -> Timeline | No
 def _parts(
     step: Step, start: float, stalled: Sequence[tuple[float, float]]
 ) -> Iterator[tuple[float, float, float]]:
-    """Each has a start, a length and its bytes.
+    """Splits a step into parts, each with its start, its length and its bytes.
 
     Bytes are counted when a call returns. So they are spread back over the time in which none were
     counted, as far as the last stall.

@@ -1,23 +1,44 @@
 """Ranks the variants of a sweep, and advises a change only where one is really better."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import zip_longest
 from typing import NamedTuple
 
-from hpcckpt.engines.spec import EngineSpec
+import msgspec
+
+from hpcckpt import text
 from hpcckpt.results.judged import interval, maxtext_advice, significance
-from hpcckpt.results.judged.run import Placing, Tuning
-from hpcckpt.results.judged.significance import Difference
-from hpcckpt.results.judged.statements import Statement, too_noisy
+from hpcckpt.results.judged.cures import too_noisy
 from hpcckpt.results.measured.asked import Asked
 from hpcckpt.results.measured.run import Variant
 
 
-class _Entrant(NamedTuple):
+class RankedVariant(msgspec.Struct, frozen=True):
     name: str
-    spec: EngineSpec
+    seconds: float  # The median time of a save and a restore. The next two are its range.
+    fastest: float
+    slowest: float
+    remark: str  # How it compares with the user's own settings.
+    lost_share: float | None  # The share of the training time lost, at its best interval.
+
+
+class Tuning(msgspec.Struct, frozen=True, kw_only=True):
+    ranking: list[RankedVariant]
+    winner: str  # The user's own settings, unless a variant is really better.
+    conclusion: str
+    advises_change: bool
+    # These set up saves, so a run that only restores leaves them empty.
+    orbax_code: str = ""
+    maxtext_settings: str = ""
+    maxtext_command: str | None = None  # If the run was given as MaxText's command line.
+
+
+class _Candidate(NamedTuple):
+    variant: Variant
+    name: str
     is_users_own: bool
+    has_unproven_read: bool
     io_seconds: list[float]  # Of a save and a restore, for each checkpoint.
     lost_shares: list[float]  # Empty if no training loop ran.
 
@@ -26,62 +47,121 @@ class _Entrant(NamedTuple):
         return self.lost_shares or self.io_seconds
 
 
-class _Contest(NamedTuple):
-    """Some variants, each held against the user's own."""
+class _Ranking:
+    """Some candidates, each tested against the base: the user's own settings, if they ran."""
 
-    base: _Entrant
-    ordered: list[_Entrant]  # Best first.
-    against_base: dict[str, Difference]
-    winner: _Entrant
+    def __init__(self, candidates: list[_Candidate], comparisons: int, asked: Asked) -> None:
+        self.comparisons, self.asked = comparisons, asked
+        self.base = next((each for each in candidates if each.is_users_own), candidates[0])
+        self.ordered = sorted(candidates, key=lambda each: significance.typical(each.costs))
+        rows = [each.costs for each in self.ordered]
+        found = significance.differences(rows, self.base.costs, comparisons)
+        self.against_base = {each.name: one for each, one in zip(self.ordered, found, strict=True)}
+        better = (each for each in self.ordered if self._is_better(each) and not self._blocks(each))
+        self.winner = next(better, self.base)
+
+    def _is_better(self, candidate: _Candidate) -> bool:
+        """The test leaves out stalled checkpoints, but training would have to sit through them."""
+        difference = self.against_base[candidate.name]
+        return difference.is_shorter and difference.mean_ratio < 1
+
+    def _blocks(self, candidate: _Candidate) -> bool:
+        """Whether it gives up background saves. It could win only because the loop shares cores."""
+        was_async = self.base.variant.spec.saves_in_background
+        return was_async and not candidate.variant.spec.saves_in_background
+
+    def remark(self, candidate: _Candidate) -> str:
+        if candidate is self.base:
+            return "your settings" if candidate.is_users_own else "the baseline"
+        difference = self.against_base[candidate.name]
+        if self._blocks(candidate) and not difference.is_longer:
+            return "not advised: it stops training for the whole save"
+        if difference.is_shorter and not self._is_better(candidate):
+            return "not advised: its stalled checkpoints outweigh its gain"
+        if not difference.is_real:
+            return difference.remark()
+        return f"{difference.ratio:.2f} times {'the loss' if candidate.lost_shares else 'as long'}"
+
+    def conclusion(self) -> str:
+        base, winner = self.base, self.winner
+        yours = "your settings" if base.is_users_own else base.name
+        others = [e for e in self.ordered if not (e is base or e is winner or self._blocks(e))]
+        if winner is base:
+            doubt = self._doubt(others[0]) if others else ""
+            return f"Keep {yours}: no variant is really better. {doubt}".strip()
+
+        own, before = significance.typical(winner.costs), significance.typical(base.costs)
+        timed = "a save and a restore take" if winner.variant.write.seconds else "a restore takes"
+        gain = f"{timed} {text.figure(own)} s, against {text.figure(before)} s"
+        if winner.lost_shares:
+            gain = f"it loses {text.percent(own)} of the training time, against "
+            gain += text.percent(before)
+        words = f"Use {winner.name}: {gain} with {yours}."
+        close = [
+            each.name
+            for each in filter(self._is_better, others)
+            if not significance.difference(each.costs, winner.costs, self.comparisons).is_longer
+        ]
+        if close:
+            words += f" It was not shown to beat {text.some(close)}."
+        if winner.has_unproven_read:
+            words += " Its read is unproven, so some of that gain may come from a cache."
+        return words
+
+    def _doubt(self, best: _Candidate) -> str:
+        """What would settle whether the best of the other variants is better after all."""
+        difference = self.against_base[best.name]
+        if difference.is_shorter:
+            return f"{best.name} would be, but for its stalls. A second run would tell."
+        if difference.ratio < 1 and not difference.is_same:
+            return str(too_noisy(f"tell whether {best.name} is", difference.needed(), self.asked))
+        return ""
 
 
-def rank(variants: Sequence[Variant], asked: Asked) -> Tuning | None:
-    """None if a training script could use none of the variants."""
-    entrants = [_entrant(variant, asked) for variant in variants]
-    entrants = [each for each in entrants if each.spec.code_to_paste()]
-    if not entrants:
+def rank(
+    variants: Sequence[Variant], asked: Asked, unproven: Set[str] = frozenset()
+) -> Tuning | None:
+    """None if training could use no variant. `unproven` names those whose read is unproven."""
+    usable = [each for each in variants if each.spec.code_to_paste()]
+    if not (candidates := [_candidate(each, asked, each.name in unproven) for each in usable]):
         return None
-    for_maxtext = [each for each in entrants if maxtext_advice.keys_for(each.spec, asked)]
-    comparisons = len(entrants)  # One less against the user's own, and one for the winner.
-    contest = _contest(entrants, comparisons)
-    ranking = [
-        Placing(
+    # There is a test of each of the others against the base, and one more for the winner.
+    ranking = _Ranking(candidates, len(candidates), asked)
+    rows = [
+        RankedVariant(
             name=each.name,
             seconds=statistics.median(each.io_seconds),
             fastest=min(each.io_seconds),
             slowest=max(each.io_seconds),
-            remark=_remark(each, contest),
+            remark=ranking.remark(each),
             lost_share=significance.typical(each.lost_shares) if each.lost_shares else None,
         )
-        for each in contest.ordered
+        for each in ranking.ordered
     ]
-    maxtext = Statement("# MaxText has no settings for any of these variants.")
-    command = None
-    if for_maxtext:
-        stock = contest if for_maxtext == entrants else _contest(for_maxtext, comparisons)
-        maxtext = _maxtext_settings(stock, contest, asked, comparisons)
-        chosen = next(variant for variant in variants if variant.name == stock.winner.name)
-        command = maxtext_advice.command(chosen, asked)
+    winner = ranking.winner.variant
+    has_saves = bool(winner.write.seconds)
+    settings, command = _for_maxtext(candidates, ranking, asked) if has_saves else ("", None)
     return Tuning(
-        ranking=ranking,
-        winner=contest.winner.name,
-        conclusion=_conclusion(contest, asked, comparisons),
-        orbax_code=contest.winner.spec.code_to_paste() or "",
-        maxtext_settings=maxtext,
-        advises_change=contest.winner is not contest.base,
+        ranking=rows,
+        winner=winner.name,
+        conclusion=ranking.conclusion(),
+        advises_change=ranking.winner is not ranking.base,
+        orbax_code=(winner.spec.code_to_paste() or "") if has_saves else "",
+        maxtext_settings=settings,
         maxtext_command=command,
     )
 
 
-def _entrant(variant: Variant, asked: Asked) -> _Entrant:
+def _candidate(variant: Variant, asked: Asked, has_unproven_read: bool) -> _Candidate:
     saves, read, mtbf = variant.write.seconds, variant.read.seconds, interval.mtbfs(asked)[0]
     # Under --keep-last only the newest were read, and their median stands for the others.
     restores = [statistics.median(read)] * (len(saves) - len(read)) + list(read)
     losses = variant.training.seconds if variant.training else []
-    return _Entrant(
+    return _Candidate(
+        variant=variant,
         name=variant.name,
-        spec=variant.spec,
         is_users_own=variant.name in asked.settings.engine,  # A change would show in its name.
+        has_unproven_read=has_unproven_read,
         io_seconds=list(map(sum, zip_longest(saves, restores, fillvalue=0)))[-len(read) :],
         lost_shares=[
             interval.optimum(lost, commit, restore, mtbf).lost_share
@@ -90,95 +170,24 @@ def _entrant(variant: Variant, asked: Asked) -> _Entrant:
     )
 
 
-def _contest(entrants: list[_Entrant], comparisons: int) -> _Contest:
-    base = next((each for each in entrants if each.is_users_own), entrants[0])
-    ordered = sorted(entrants, key=lambda each: significance.typical(each.costs))
-    found = significance.differences([each.costs for each in ordered], base.costs, comparisons)
-    against_base = {each.name: one for each, one in zip(ordered, found, strict=True)}
-    better = (e for e in ordered if _is_better(against_base[e.name]) and not _blocks(e, base))
-    return _Contest(base, ordered, against_base, next(better, base))
-
-
-def _is_better(difference: Difference) -> bool:
-    """The test leaves out stalled checkpoints, but training would have to sit through them."""
-    return difference.is_shorter and difference.mean_ratio < 1
-
-
-def _blocks(entrant: _Entrant, base: _Entrant) -> bool:
-    """Never advised: where the loop shares cores with a background save, it would seem to win."""
-    return base.spec.saves_in_background and not entrant.spec.saves_in_background
-
-
-def _remark(entrant: _Entrant, contest: _Contest) -> Statement:
-    if entrant is contest.base:
-        return Statement("your settings" if entrant.is_users_own else "the baseline")
-    difference = contest.against_base[entrant.name]
-    if _blocks(entrant, contest.base) and not difference.is_longer:
-        return Statement("not advised: it stops training for the whole save")
-    if difference.is_shorter and not _is_better(difference):
-        return Statement("not advised: its stalled checkpoints outweigh its gain")
-    if not difference.is_real:
-        return difference.doubt()
-    words = "{ratio:.2f} times " + ("the loss" if entrant.lost_shares else "as long")
-    return Statement(words, ratio=difference.ratio)
-
-
-def _conclusion(contest: _Contest, asked: Asked, comparisons: int) -> Statement:
-    base, winner = contest.base, contest.winner
-    yours = "your settings" if base.is_users_own else base.name
-    others = [e for e in contest.ordered if e not in (base, winner) and not _blocks(e, base)]
-    if winner is base:
-        doubt = _doubt(others[0], contest, asked) if others else ""
-        return Statement(
-            "Keep {yours}: no variant is really better. {doubt}", yours=yours, doubt=doubt
-        )
-
-    timed = "a restore takes" if asked.settings.restore_from else "a save and a restore take"
-    words = "Use {winner}: " + timed + " {own:figure} s, against {before:figure} s"
-    if winner.lost_shares:
-        words = (
-            "Use {winner}: it loses {own:percent} of the training time, against {before:percent}"
-        )
-    rivals = [
-        each.name
-        for each in others
-        if _is_better(contest.against_base[each.name])
-        and not significance.difference(each.costs, winner.costs, comparisons).is_longer
-    ]
-    words += " with {yours}." + (" It was not shown to beat {rivals:some}." if rivals else "")
-    own, before = significance.typical(winner.costs), significance.typical(base.costs)
-    return Statement(words, winner=winner.name, own=own, before=before, yours=yours, rivals=rivals)
-
-
-def _doubt(best: _Entrant, contest: _Contest, asked: Asked) -> Statement:
-    """About the best of the variants that were not shown to be better."""
-    difference = contest.against_base[best.name]
-    if difference.is_shorter:
-        return Statement(
-            "{best} would be, but for its stalls. A second run would tell.", best=best.name
-        )
-    if difference.ratio < 1 and not difference.is_same:
-        return too_noisy("tell whether {best} is", difference.needed(), asked, best=best.name)
-    return Statement("")
-
-
-def _maxtext_settings(
-    stock: _Contest, overall: _Contest, asked: Asked, comparisons: int
-) -> Statement:
-    """Those of the variant to use, among the ones that MaxText can run."""
-    remarks = []
-    if overall.winner.name not in stock.against_base:
-        remarks.append("MaxText cannot run {best}.")
-    if len(stock.ordered) > 1:
-        if len(stock.ordered) < len(overall.ordered):
+def _for_maxtext(
+    candidates: list[_Candidate], overall: _Ranking, asked: Asked
+) -> tuple[str, str | None]:
+    """MaxText's settings and command line, for the best of the variants that it can run."""
+    able = [each for each in candidates if maxtext_advice.keys_for(each.variant.spec, asked)]
+    if not able:
+        return "# MaxText has no settings for any of these variants.", None
+    are_all_able = len(able) == len(candidates)
+    ranking = overall if are_all_able else _Ranking(able, overall.comparisons, asked)
+    winner, remarks = ranking.winner.variant, []
+    if overall.winner.name not in ranking.against_base:
+        remarks.append(f"MaxText cannot run {overall.winner.name}.")
+    if len(able) > 1:
+        if not are_all_able:
             remarks.append("Only the variants that MaxText has settings for count here.")
-        remarks.append("{conclusion}")
+        remarks.append(ranking.conclusion())
     elif remarks:
-        remarks.append("These are the settings of {chosen}.")
-    return Statement(
-        "".join(f"# {remark}\n" for remark in remarks) + "{lines}",
-        best=overall.winner.name,
-        chosen=stock.winner.name,
-        conclusion=_conclusion(stock, asked, comparisons),
-        lines=maxtext_advice.settings(stock.winner.spec, asked),
-    )
+        remarks.append(f"These are the settings of {winner.name}.")
+    comments = "".join(f"# {remark}\n" for remark in remarks)
+    settings = comments + maxtext_advice.settings(winner.spec, asked)
+    return settings, maxtext_advice.command(winner, asked)

@@ -1,4 +1,4 @@
-"""The shell command with which IOR does what a run's ceiling did, or would have done."""
+"""The shell command with which IOR does what the engine `raw` did in a run, or would have."""
 
 import math
 import re
@@ -15,8 +15,7 @@ from hpcckpt.schedulers.launchers import LAUNCHERS, Start
 def ior_command(plan: Plan, run: MeasuredRun) -> str:
     specs = [*plan.specs, *(kind() for kind in ENGINES.values())]
     cpus_per_rank = plan.site.node_cpus // plan.write.ranks_per_node
-    layout = run.filesystem.layout_in(run.machine.striping) if run.machine else ()
-    stripe_unit = math.lcm(*(each.size for each in layout if each.size))
+    stripe_unit = math.lcm(*(each.size for each in run.folder_layout if each.size))
     ior = next(filter(None, (s.as_ior(plan.write, cpus_per_rank, stripe_unit) for s in specs)))
     folder, before = plan.settings.checkpoint_folder, []
     if any(plan.settings.striping) and run.machine:  # Else the folder's own layout holds.

@@ -31,19 +31,21 @@ def find_overlaps(runs: Sequence[RunRecords], look_beside: bool) -> list[dict[st
 
     With `look_beside`, the runs that lie next to these count too.
     """
-    everyones = [each for records in runs for each in _activities(records, every_launch=True)]
-    if look_beside and everyones:
+    activities = [each for records in runs for each in _activities(records, every_launch=True)]
+    if look_beside and activities:
         folders = {records.run.path for records in runs}
-        everyones += _beside(folders, since=min(each.spans[0][0] for each in everyones))
-    everyones.sort(key=lambda each: each.spans[0])
-    starts = [each.spans[0][0] for each in everyones]
-    longest = max((each.spans[-1][1] - each.spans[0][0] for each in everyones), default=0)
+        activities += _beside(folders, since=min(each.spans[0][0] for each in activities))
+    activities.sort(key=lambda each: each.spans[0])
+    starts = [each.spans[0][0] for each in activities]
+    longest = max((each.spans[-1][1] - each.spans[0][0] for each in activities), default=0)
     found = []
     for records in runs:
         seconds: dict[str, float] = {}
         for activity in _activities(records):
             start, end = activity.spans[0][0], activity.spans[-1][1]
-            for other in everyones[bisect_left(starts, start - longest) : bisect_left(starts, end)]:
+            for other in activities[
+                bisect_left(starts, start - longest) : bisect_left(starts, end)
+            ]:
                 if common := _seconds_in_common(activity, other):
                     seconds[str(other.run_dir)] = seconds.get(str(other.run_dir), 0) + common
         found.append(seconds)
@@ -64,14 +66,14 @@ def _activity(run_dir: Path, record: Metadata) -> _Activity:
 
 
 def _beside(run_dirs: set[Path], since: float) -> Iterable[_Activity]:
-    """The runs of a study count as lying where the study does."""
+    """The recent launches of the runs beside these. A study's runs count as lying where it does."""
     homes = {path.parents[1] if is_study(path.parent) else path.parent for path in run_dirs}
     studies = {file.parent for home in homes for file in home.glob(f"*/{STUDY_FILE}")}
     found = []
     for parent in homes | studies | {path.parent for path in run_dirs}:
         for file in parent.glob("*/invocations/*/metadata.json"):
             launch = Launch(file.parent)
-            with contextlib.suppress(OSError, Failure):  # Another's damage is no concern here.
+            with contextlib.suppress(OSError, Failure):  # A damaged neighbour is left out.
                 is_recent = launch.changed_at >= since - _CLOCK_SKEW
                 if is_recent and file.parents[2] not in run_dirs:
                     record = launch.load()
@@ -95,5 +97,5 @@ def _share_storage(first: _Activity, second: _Activity) -> bool:
     if (mount.type, mount.source) != (other.type, other.source):
         return False
     hosts, other_hosts = ({node.host for node in each.record.hosts} for each in (first, second))
-    # Two machines' own disks may bear one name.
+    # The local disks of two machines may have the same name.
     return kind_of(mount).remote or ":" in mount.source or bool(hosts & other_hosts)

@@ -1,9 +1,13 @@
 """Reads a run's records into one measured value."""
 
+import contextlib
+import re
+import shlex
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
 
 from hpcckpt.config.settings_file import SETTINGS_FILE
 from hpcckpt.masking import mask_passwords
@@ -14,11 +18,12 @@ from hpcckpt.records.status import RunStatus
 from hpcckpt.records.stored import DamagedRecord
 from hpcckpt.records.study import is_study
 from hpcckpt.results.measured.asked import shared_command
-from hpcckpt.results.measured.logs import failed_log_tail
 from hpcckpt.results.measured.run import LaunchSummary, Machine, MeasuredRun, Storage, Variant
-from hpcckpt.results.measured.timings import TimedStep, Timings
-from hpcckpt.results.measured.training import training_loss
+from hpcckpt.results.measured.timings import TimedStep, Timings, training_loss
 from hpcckpt.storage.filesystems.mounts import Mount
+
+_LOG_LINES, _LOG_BYTES = 20, 2**14
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def measure(
@@ -36,11 +41,15 @@ def measure(
     machine = _machine(records)
     on_storage = [records.write.record] if records.write and machine else started
     next_command = "" if status.read.done else next_step(records, status).command
+    failed_log = next((each.log for each in status if each.failed and each.log), None)
+    settings_file = run.path / SETTINGS_FILE
+    repeat_command = shlex.join(["hpcckpt", "submit", "--config", str(settings_file)])
     return MeasuredRun(
         run_dir=str(run.path),
         run_id=plan.run_id,
         source=plan.source,
         launches=list(summaries.values()),
+        invocations=[summaries[each.launch] for each in records.in_series],
         write=summaries[write.launch] if write else None,
         read=summaries[read.launch] if read else None,
         earlier_reads=[summaries[each.launch] for each in reads if read and each != read],
@@ -65,11 +74,9 @@ def measure(
         ],
         wrong_bytes=list(map(_describe, records.wrong_bytes)),
         unreadable=list(map(_describe, records.unreadable)),
-        no_invocations={e.launch.name for e in records.launches}
-        - {e.launch.name for e in records.in_series},
-        log_tail=failed_log_tail(status, plan.mask),
+        log_tail=plan.mask(_tail(failed_log)).splitlines() if failed_log else [],
         next_command=shared_command(next_command),
-        has_settings_file=(run.path / SETTINGS_FILE).exists(),
+        repeat_command=repeat_command if settings_file.exists() else "",
         rendered_at=(run.path / "plan.json").stat().st_mtime,
         study_dir=str(run.path.parent) if is_study(run.path.parent) else "",
     )
@@ -129,7 +136,7 @@ class _StepLoader:
         return Timings(
             bytes_per_checkpoint=self.records.run.plan.bytes_per_checkpoint,
             seconds=[each.step.seconds for each in timed],
-            is_whole=bool(complete) and has_all and (kind == "save" or is_verified),
+            is_complete=bool(complete) and has_all and (kind == "save" or is_verified),
             timed=timed,
             rehearsal_seconds=next(firsts, None),
             mount=launches[-1].record.filesystem if launches else Mount(),
@@ -155,10 +162,21 @@ class _StepLoader:
 
 
 def _stamped_count(record: Metadata, phase: str) -> int:
+    """The checkpoints of the whole phase, as the launch's arguments give them."""
     stamped = record.args.get(f"num_checkpoints_{phase}", 0)
     if stamped is None:  # A time budget has left it open, and the launch has not finished.
         return max((step.checkpoint for step in record.steps), default=0)
     return stamped if isinstance(stamped, int) and 0 <= stamped < sys.maxsize else 0
+
+
+def _tail(log: Path) -> str:
+    """The last lines of a log, for a reader who cannot open the run directory."""
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        if file.seek(max(0, log.stat().st_size - _LOG_BYTES)):
+            file.readline()  # The rest of a line may be a secret whose name was cut off.
+        lines = _COLOUR_CODE.sub("", file.read().decode(errors="replace")).splitlines()
+        return "\n".join(lines[-_LOG_LINES:])
+    return ""
 
 
 def _describe(restore: FailedRestore) -> str:

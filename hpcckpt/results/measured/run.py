@@ -1,25 +1,25 @@
 """All that was recorded of one run, whether by hpcckpt or by mlpstorage."""
 
 import statistics
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import msgspec
 
 from hpcckpt.engines import ENGINES
 from hpcckpt.engines.spec import EngineSpec
 from hpcckpt.plan.plan import PHASES, Phase, Source
-from hpcckpt.records.metadata import Client, TracedStep
+from hpcckpt.records.metadata import Client
 from hpcckpt.records.status import RunStatus
-from hpcckpt.results.measured.timings import Timings
+from hpcckpt.results.measured.timings import Timings, TrainingLoss
 from hpcckpt.storage.filesystems.base import DirectAbove, FileSystem
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import Mount
 from hpcckpt.storage.filesystems.striping import FEW_TARGETS, FileLayout
 
-_AS_WIDE = 0.9  # Files fall on targets by chance, so equal counts of them reach a few more or less.
+_AS_WIDE = 0.9  # Files fall on targets by chance, so equally many files reach a few more or less.
 
 
 class LaunchSummary(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,10 +39,13 @@ class LaunchSummary(msgspec.Struct, frozen=True, kw_only=True):
     versions: dict[str, str] = {}
 
     @property
-    def does(self) -> tuple[bool, bool]:
-        """Whether it writes, and whether it reads. Under a time budget its counts may not tell."""
-        phase = self.name.partition("-")[2]
-        return bool(self.writes) or phase == "write", bool(self.reads) or phase == "read"
+    def is_write(self) -> bool:
+        """Under a time budget its count may still be 0, so its name counts too."""
+        return bool(self.writes) or self.name.partition("-")[2] == "write"
+
+    @property
+    def is_read(self) -> bool:
+        return bool(self.reads) or self.name.partition("-")[2] == "read"
 
     @property
     def seconds(self) -> float:
@@ -64,7 +67,7 @@ class Machine(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Storage(NamedTuple):
-    """Which file system. A device's name and a server's address change, so they are no part."""
+    """Identifies a file system. It leaves out device names and server addresses, which change."""
 
     type: str
     export: str  # Its name on the server, if it has one.
@@ -73,15 +76,6 @@ class Storage(NamedTuple):
     def __str__(self) -> str:
         name = f"{self.type} :{self.export}" if self.export else self.type
         return f"{name} at {self.mount_point}" if self.mount_point else name
-
-
-class TrainingLoss(NamedTuple):
-    """What each save took from a training loop."""
-
-    seconds: list[float]
-    error_seconds: list[float]  # How far each may be off.
-    step_seconds: float  # Of an undisturbed step.
-    trace: list[TracedStep]  # Through the save whose loss is the median.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +91,7 @@ class Variant:
 
     @property
     def spec(self) -> EngineSpec:
-        """MLPerf's results have none."""
+        """Only for hpcckpt's own runs, since MLPerf's engine is none of ours."""
         return ENGINES[self.engine](**self.options)
 
     @property
@@ -106,12 +100,12 @@ class Variant:
 
     @property
     def files(self) -> int | None:
-        """In a checkpoint, with its folders."""
+        """How many files and folders a checkpoint has."""
         return max((step.files or 0 for step in self.write.steps), default=0) or None
 
     @property
     def layout(self) -> FileLayout:
-        """That its files really got. Empty where that is unknown, or they are not striped."""
+        """The striping that its files really got. Empty if that is unknown, or there is none."""
         layouts = [step.layout for step in self.write.steps if step.layout]
         return statistics.mode(layouts) if layouts else ()
 
@@ -123,7 +117,7 @@ class Variant:
 
     @property
     def stored_by_checkpoint(self) -> dict[int, int]:
-        """Zero is recorded where the engine could not count."""
+        """Leaves out the checkpoints whose bytes the engine could not count."""
         return {step.checkpoint: step.moved_bytes for step in self.write.steps if step.moved_bytes}
 
     @property
@@ -137,11 +131,6 @@ class Variant:
         on_disk = [stored.get(step.checkpoint, 0) for step in restores.steps]
         moved = [step.moved_bytes for step in restores.steps]
         return sum(moved) / sum(on_disk) if moved and all(moved + on_disk) else None
-
-    def without_samples(self) -> Self:
-        write, read = self.write.without_samples(), self.read.without_samples()
-        in_loop = self.in_loop and self.in_loop.without_samples()
-        return replace(self, write=write, read=read, in_loop=in_loop)
 
 
 class MlperfRun(NamedTuple):
@@ -161,11 +150,13 @@ class MeasuredRun:
     run_dir: str
     run_id: str = ""
     mlperf: MlperfRun | None = None
-    source: Source | None = None  # Then it has no write.
+    source: Source | None = None  # What --restore-from named. Such a run has no write.
     launches: Sequence[LaunchSummary] = ()
+    # Those that MLPerf's rules count: not the refused ones, nor those of an earlier write.
+    invocations: Sequence[LaunchSummary] = ()
     write: LaunchSummary | None = None  # The last complete write.
-    read: LaunchSummary | None = None  # The complete read that is bound to it.
-    earlier_reads: Sequence[LaunchSummary] = ()  # Complete ones, which that has replaced.
+    read: LaunchSummary | None = None  # The last complete read of its checkpoints.
+    earlier_reads: Sequence[LaunchSummary] = ()  # Complete reads that `read` has replaced.
     variants: Sequence[Variant]
     status: RunStatus | None = None
     is_finished: bool = True  # Nothing that is queued or running can change its verdict.
@@ -186,12 +177,10 @@ class MeasuredRun:
     foreign: Sequence[str] = ()
     wrong_bytes: Sequence[str] = ()
     unreadable: Sequence[str] = ()
-    # Launches that never touched the checkpoints that count: refused, or of an earlier write.
-    no_invocations: Set[str] = frozenset()
     log_tail: Sequence[str] = ()  # Of a phase that failed.
     next_command: str = ""  # For a run that is not complete.
 
-    has_settings_file: bool = False
+    repeat_command: str = ""  # Empty if the run has no settings file.
     rendered_at: float = 0
     study_dir: str = ""  # If it is one of a study's runs.
 
@@ -212,12 +201,24 @@ class MeasuredRun:
         return kind_of(Mount(self.storage.type) if self.storage else Mount())
 
     @property
+    def folder_layout(self) -> FileLayout:
+        """The striping that the checkpoint folder gives to new files."""
+        return self.filesystem.layout_in(self.machine.striping) if self.machine else ()
+
+    @property
+    def checksummed_share(self) -> float | None:
+        """For an Orbax checkpoint that hpcckpt did not write, the share that has checksums."""
+        if not (self.source and self.source.trees):
+            return None
+        return self.source.checksummed_bytes / self.variants[0].read.bytes_per_checkpoint
+
+    @property
     def ceiling(self) -> Variant | None:
         """The variant that shows what the storage can do."""
         return next(filter(self.can_be_ceiling, self.variants), None)
 
     def can_be_ceiling(self, variant: Variant) -> bool:
-        """Not if others reached more targets, or its one file lay on few."""
+        """`raw` is no ceiling if others reached more targets, or if its one file lay on few."""
         most = max(each.targets or 0 for each in self.variants)
         is_as_wide = (variant.targets or most) >= _AS_WIDE * most
         return variant.is_ceiling and is_as_wide and not self.shares_a_narrow_file(variant)
@@ -226,9 +227,8 @@ class MeasuredRun:
         """Whether its ranks shared one file on few targets, and a layout could give it more."""
         if not (variant.targets and self.write and variant.spec.shares_a_file):
             return False
-        layout = self.filesystem.layout_in(self.machine.striping) if self.machine else ()
         # A file has only the components that it has reached.
-        has_all = any(each.count == -1 for each in layout[: len(variant.layout)])
+        has_all = any(each.count == -1 for each in self.folder_layout[: len(variant.layout)])
         return variant.targets < min(self.write.ranks, FEW_TARGETS) and not has_all
 
     @property
@@ -242,7 +242,7 @@ class MeasuredRun:
 
     @property
     def changed_versions(self) -> dict[str, tuple[str, str]]:
-        """Those of the write and of the read, where they differ."""
+        """The versions that differ between the write and the read."""
         old, new = (each.versions if each else {} for each in (self.write, self.read))
         return {
             name: (old[name], new[name]) for name in old if new.get(name, old[name]) != old[name]
@@ -260,7 +260,3 @@ class MeasuredRun:
         if self.write and self.read and self.write.start_time and self.read.end_time:
             return (self.read.end_time - self.write.start_time).total_seconds()
         return None
-
-    def without_samples(self) -> Self:
-        """The nodes' samples are most of its size, and a history holds a thousand runs."""
-        return replace(self, clients=(), variants=[v.without_samples() for v in self.variants])

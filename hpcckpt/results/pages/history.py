@@ -1,81 +1,75 @@
 """What `history` shows."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 
 from hpcckpt import text
-from hpcckpt.results.document.blocks import (
-    Document,
-    Rows,
-    Section,
-    Table,
-    paragraphs,
-    without_empty_columns,
-)
-from hpcckpt.results.judged.differences import shown
-from hpcckpt.results.pages.sections import figure, targets
-from hpcckpt.results.worded.schema import HistoryReport, HistoryRun
+from hpcckpt.results.compared.differences import shown
+from hpcckpt.results.compared.history import History
+from hpcckpt.results.document.blocks import Document, Rows, Section, Table, paragraphs
+from hpcckpt.results.pages import sections
 
 _MOST_TRENDS, _MOST_CHANGES, _MOST_UNFOLDED = 12, 10, 30
-_GATES_ANSWER = {0: "PASS", 1: "FAIL", 3: "CANNOT TELL"}
 
 
-def document(trend: HistoryReport) -> Document:
-    names = [f"Workload {number}: {name}" for number, name in enumerate(trend.workloads, 1)]
-    numbers = range(1, min(len(names), _MOST_TRENDS) + 1)
-    entries = [[run for run in trend.runs if run.workload_number == n] for n in numbers]
-    trends = list(map(_trend, names, entries))
-    started = [run for run in trend.runs if run.start_time]
-    newest = targets([(each.variant, each) for run in started[-1:] for each in run.targets])
+def document(history: History, folder: str) -> Document:
+    names = [f"Workload {number}: {name}" for number, name in enumerate(history.workloads, 1)]
+    trends = [_trend(history, number, name) for number, name in enumerate(names[:_MOST_TRENDS], 1)]
+    newest = [run for run in history.runs if run.measured.start_time][-1:]
+    is_long = len(history.runs) > _MOST_UNFOLDED
+    # A page shows the gate's reasons near its top, and a terminal at its end.
     parts = [
-        replace(newest, on_page_only=True),
+        replace(sections.targets([("", run) for run in newest]), on_page_only=True),
         *trends[:1],
-        Section("The newest run", paragraphs(trend.judgement), on_page_only=True),
+        Section("The newest run", paragraphs(history.reasons), on_page_only=True),
         *trends[1:],
-        Section("Runs", [Table(_rows(trend))], is_folded=len(trend.runs) > _MOST_UNFOLDED),
+        Section("Runs", [Table(_rows(history, folder))], is_folded=is_long),
         Section("", paragraphs(names)),
-        Section("Runs that cannot be read", paragraphs(trend.unreadable)),
-        Section("", paragraphs(trend.judgement)),
+        Section("Runs that cannot be read", paragraphs([e.problem for e in history.unreadable])),
+        Section("", paragraphs(history.reasons)),
     ]
-    lead = [f"{text.count(len(trend.runs), 'run')} below {trend.folder}"]
-    lead += [f"The newest run by itself: {run.in_a_table}" for run in started[-1:]]
-    heading = _GATES_ANSWER[trend.exit_code] if trend.judgement else "History"
-    return Document(heading, lead, trend.exit_code, parts)
+    lead = [f"{text.count(len(history.runs), 'run')} below {folder}"]
+    lead += [f"The newest run by itself: {run.verdict.in_a_table}" for run in newest]
+    heading = history.exit_code.name.replace("_", " ") if history.answers else "History"
+    return Document(heading, lead, history.exit_code, parts)
 
 
-def _rows(trend: HistoryReport) -> Rows:
+def _rows(history: History, folder: str) -> Rows:
     rows = [["date", "run", "label", "workload", "engine", "write GiB/s", "read GiB/s", ""]]
-    for entry in trend.runs:
-        number = entry.workload_number
-        date = text.date(entry.start_time) if entry.start_time else "not started"
+    for run in history.runs:
+        number, changes = (
+            history.workload_numbers.get(run.run_dir),
+            history.changes.get(run.run_dir),
+        )
+        start, reread = run.measured.start_time, run.measured.reread_time
         about = [
-            date,
-            os.path.relpath(entry.run_dir, trend.folder),
-            entry.label,
-            str(number or "-") if trend.workloads[1:] else "",
+            text.date(start) if start else "not started",
+            os.path.relpath(run.run_dir, folder),
+            run.asked.settings.label,
+            str(number or "-") if history.workloads[1:] else "",
         ]
-        remarks = [] if entry.valid else [entry.in_a_table]
-        remarks += [f"read again {text.date(entry.reread_time)}"] if entry.reread_time else []
-        remarks += ["REGRESSION"] if entry.regression else []
-        remarks += ["overlapped" for each in entry.findings if each.check == "overlapping_run"]
-        remarks += [f"changed: {text.some(list(entry.changes), 3)}"] if entry.changes else []
-        for result in entry.results:
-            phases = (result.write, result.read)
-            rates = [each.in_words(each.gib_per_s if number else None) for each in phases]
-            rows.append([*about, result.name, *rates, "; ".join(remarks)])
+        remarks = [] if run.verdict.valid else [run.verdict.in_a_table]
+        remarks += [f"read again {text.date(reread)}"] if reread else []
+        remarks += ["REGRESSION"] if history.has_regressed(run) else []
+        remarks += ["overlapped"] if run.measured.overlaps else []
+        remarks += [f"changed: {text.some(list(changes), 3)}"] if changes else []
+        for variant in run.variants:
+            phases = (variant.write, variant.read)
+            rates = [each.shown(each.timings.gib_per_s if number else None) for each in phases]
+            rows.append([*about, variant.name, *rates, "; ".join(remarks)])
             about, remarks = [""] * len(about), []
-    return without_empty_columns(rows)
+    return rows
 
 
-def _trend(heading: str, entries: Sequence[HistoryRun]) -> Section:
-    changed = [entry for entry in entries if entry.changes][-_MOST_CHANGES:]
+def _trend(history: History, number: int, heading: str) -> Section:
+    runs = [run for run in history.runs if history.workload_numbers.get(run.run_dir) == number]
+    changed = [run for run in runs if history.changes.get(run.run_dir)][-_MOST_CHANGES:]
     lines = []
-    for number, entry in enumerate(changed, 1):
+    for mark, run in enumerate(changed, 1):
         changes = [
             f"{key} from {shown(key, old)} to {shown(key, new)}"
-            for key, (old, new) in entry.changes.items()
+            for key, (old, new) in history.changes[run.run_dir].items()
         ]
-        lines.append(f"Mark {number}: {text.some(changes, 6)}.")
-    drawn = figure(lambda plots: plots.trend(entries, changed))
+        lines.append(f"Mark {mark}: {text.some(changes, 6)}.")
+    drawn = sections.plot(lambda plots: plots.trend(runs, changed))
     return Section(heading, [drawn, *paragraphs(lines)], on_page_only=True)

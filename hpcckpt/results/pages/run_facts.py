@@ -6,164 +6,174 @@ from collections.abc import Sequence
 from hpcckpt import text
 from hpcckpt.results.document.blocks import Labelled
 from hpcckpt.results.judged.interval import Interval
-from hpcckpt.results.worded.schema import Report, Result
+from hpcckpt.results.judged.run import JudgedRun, JudgedVariant
+from hpcckpt.storage.filesystems.striping import describe
 
 _MOST_HOSTS_NAMED = 8
 
 
-def when(report: Report) -> str:
+def when(run: JudgedRun) -> str:
     """The date and the label."""
-    date = text.date(report.start_time) if report.start_time else ""
-    again = f"read again {text.date(report.reread_time)}" if report.reread_time else ""
-    return ", ".join(filter(None, (date, again, report.label)))
+    start, reread = run.measured.start_time, run.measured.reread_time
+    again = f"read again {text.date(reread)}" if reread else ""
+    return ", ".join(
+        filter(None, [text.date(start) if start else "", again, run.asked.settings.label])
+    )
 
 
-def of_machine(report: Report) -> Labelled:
-    machine = report.machine
-    if machine is None:
+def machine(run: JudgedRun) -> Labelled:
+    if (found := run.measured.machine) is None:
         return []
-    found = [("hosts", text.some(sorted(machine.write_hosts), _MOST_HOSTS_NAMED))]
-    if set(machine.read_hosts) != set(machine.write_hosts):
-        found.append(("readers", text.some(sorted(machine.read_hosts), _MOST_HOSTS_NAMED)))
-    mount = f"{machine.mount_source} on {machine.mount_point}" if machine.mount_point else ""
-    found += [
-        ("CPU", machine.cpu),
-        ("memory", f"{text.size(machine.memory_bytes)} a node" if machine.memory_bytes else ""),
-        ("device", report.versions.get("device", "").removeprefix("cpu")),
-        ("mount", mount),
-        ("options", machine.mount_options),
-        ("striping", machine.striping),
+    writers, readers = sorted(found.write_hosts), sorted(found.read_hosts)
+    return [
+        ("hosts", text.some(writers, _MOST_HOSTS_NAMED)),
+        ("readers", text.some(readers, _MOST_HOSTS_NAMED) if readers != writers else ""),
+        ("CPU", found.cpu),
+        ("memory", f"{text.size(found.memory_bytes)} a node" if found.memory_bytes else ""),
+        ("device", run.measured.versions.get("device", "").removeprefix("cpu")),
+        ("mount", f"{found.mount_source} on {found.mount_point}" if found.mount_point else ""),
+        ("options", found.mount_options),
+        ("striping", found.striping),
     ]
-    return [(label, fact) for label, fact in found if fact]
 
 
-def limits(results: Sequence[Result], named: bool, only_known: bool) -> Labelled:
+def versions(run: JudgedRun) -> Labelled:
+    """A version that changed between launches is given for each launch."""
     found = []
-    for result in results:
-        for phase, rates in (("write", result.write), ("read", result.read)):
-            is_known = rates.limited_by != "unclear"
-            cause = f"limited by {rates.limited_by}" if is_known else "unclear"
-            whose = f"{result.name}, " if named else ""
-            found += (
-                [(phase, f"{whose}{cause}: {rates.why}")]
-                if rates.why and (is_known or not only_known)
-                else []
-            )
+    for name, newest in run.measured.versions.items():
+        own = {e.name: e.versions[name] for e in run.measured.launches if name in e.versions}
+        each_own = ", ".join(f"{version} in {launch}" for launch, version in own.items())
+        found.append((name, each_own if len(set(own.values())) > 1 else newest))
     return found
 
 
-def cache_evidence(results: Sequence[Result]) -> Labelled:
-    """Results that were judged for the same reasons share a sentence."""
-    alike: dict[tuple[str, ...], list[Result]] = {}
-    for result in results:
-        alike.setdefault((result.read.cache, *result.read.cache_reasons), []).append(result)
+def limits(run: JudgedRun) -> Labelled:
+    """What limited each rate of every variant, or why that is unclear."""
+    return [line for variant in run.variants for line in _limits(run, variant, with_unclear=True)]
+
+
+def known_limits(run: JudgedRun) -> Labelled:
+    return _limits(run, run.featured, with_unclear=False) if run.featured else []
+
+
+def _limits(run: JudgedRun, variant: JudgedVariant, with_unclear: bool) -> Labelled:
+    found, whose = [], f"{variant.name}, " if len(run.variants) > 1 else ""
+    for phase, cause in (("write", variant.write.cause), ("read", variant.read.cause)):
+        if cause and cause.limit != "unclear":
+            found.append((phase, f"{whose}limited by {cause.limit}: {cause.why}"))
+        elif cause and with_unclear:
+            found.append((phase, f"{whose}unclear: {cause.why}"))
+    return found
+
+
+def cache_evidence(run: JudgedRun) -> Labelled:
+    """Variants that were judged for the same reasons share a sentence."""
+    alike: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+    for variant in run.variants:
+        if cold := variant.read.cold:
+            alike.setdefault((cold.cache, *cold.reasons), []).append((variant.name, cold.evidence))
     found = []
     for (cache, *_), group in alike.items():
-        names = text.some([result.name for result in group], 6)
-        evidence = group[0].read.evidence
-        evidence += f". The figures are {group[0].name}'s." if len(group) > 1 else ""
-        found.append((cache, f"{names}: {evidence}" if len(results) > 1 else evidence))
+        names, (first, evidence) = text.some([name for name, _ in group], 6), group[0]
+        evidence += f". The figures are {first}'s." if len(group) > 1 else ""
+        found.append((cache, f"{names}: {evidence}" if len(run.variants) > 1 else evidence))
     return found
 
 
-def metadata_cache(results: Sequence[Result]) -> Labelled:
+def cold_evidence_in_brief(run: JudgedRun) -> Labelled:
+    """Only for cold reads. For any other, a finding gives the evidence."""
+    alike: dict[str, list[str]] = {}
+    for variant in run.with_read("cold"):
+        if (cold := variant.read.cold) and variant.read.timings.gib_per_s:
+            alike.setdefault(f"on every node, {' or '.join(cold.reasons)}.", []).append(
+                variant.name
+            )
+    return _labelled("cold", alike)
+
+
+def metadata_cache(run: JudgedRun) -> Labelled:
     """Whether the restores paid for their lookups."""
     alike: dict[str, list[str]] = {}
-    for result in filter(lambda each: each.read.gib_per_s, results):
-        verdict = f"{result.read.metadata_cache}: {result.read.metadata_evidence}."
-        alike.setdefault(verdict, []).append(result.name)
+    for variant in run.variants:
+        if (cold := variant.read.cold) and variant.read.timings.gib_per_s:
+            verdict = f"{cold.metadata.cache}: {cold.metadata.reason}."
+            alike.setdefault(verdict, []).append(variant.name)
+    return _labelled("metadata", alike)
+
+
+def _labelled(label: str, variants_by_fact: dict[str, list[str]]) -> Labelled:
+    """The variants are named only if their facts differ."""
     return [
-        ("metadata", f"{text.some(names)}, {verdict}" if len(alike) > 1 else verdict)
-        for verdict, names in alike.items()
+        (label, f"{text.some(names)}: {fact}" if len(variants_by_fact) > 1 else fact)
+        for fact, names in variants_by_fact.items()
     ]
 
 
-def of_a_restart(report: Report) -> Labelled:
-    """For a run that restores what is there: how long that took, and what was checked."""
-    timed = [result for result in report.results if result.read.gib_per_s]
-    if not (timed and report.settings.get("restore_from")):
+def restart(run: JudgedRun) -> Labelled:
+    """For --restore-from: how long the restore took, and what was checked."""
+    timed = [variant for variant in run.variants if variant.read.timings.gib_per_s]
+    if not (timed and run.measured.source):
         return []
     times = [
-        f"{_whose(each, report)}{text.duration(statistics.median(each.read.seconds))}"
-        for each in timed
+        _whose(v, run) + text.duration(statistics.median(v.read.timings.seconds)) for v in timed
     ]
-    return [("restore", "; ".join(times)), ("checked", timed[0].read.checked)]
+    return [("restore", "; ".join(times)), ("checked", run.what_was_checked(timed[0].read))]
 
 
-def layouts(results: Sequence[Result]) -> Labelled:
-    """What the files really got."""
+def layouts(run: JudgedRun) -> Labelled:
+    """The striping that the files really got."""
     alike: dict[str, list[str]] = {}
-    for result in filter(lambda each: each.write.layout, results):
-        used = text.count(result.write.targets or 0, "OST")
-        whose = f" for {result.name}" * (len(results) > 1)
-        alike.setdefault(result.write.layout, []).append(used + whose)
+    for variant in filter(lambda each: each.layout, run.measured.variants):
+        used = text.count(variant.targets or 0, "OST")
+        whose = f" for {variant.name}" if len(run.variants) > 1 else ""
+        alike.setdefault(describe(variant.layout), []).append(used + whose)
     return [("files", f"{layout}; on {text.some(used)}") for layout, used in alike.items()]
 
 
-def cold_evidence_in_brief(results: Sequence[Result]) -> Labelled:
-    """Where a read was not cold, a finding gives the evidence."""
-    reads = [
-        result.read for result in results if result.read.gib_per_s and result.read.cache == "cold"
-    ]
-    reasons = dict.fromkeys(reason for read in reads for reason in read.cache_reasons)
-    return [("cold", f"on every node, {' or '.join(reasons)}.")] if reads else []
+def below_the_table(run: JudgedRun) -> Labelled:
+    lines = [("storage", run.location), *restart(run), *layouts(run)]
+    return lines + for_mlperf(run) + _rereads(run) + intervals(run)
 
 
-def below_the_table(report: Report) -> Labelled:
-    return [
-        ("storage", report.filesystem),
-        *of_a_restart(report),
-        *layouts(report.results),
-        *for_mlperf(report),
-        *_rereads(report),
-        *intervals(report),
-    ]
-
-
-def for_mlperf(report: Report) -> Labelled:
-    found, result = [], report.featured
-    if report.gap_seconds is not None:
-        gap = text.duration(report.gap_seconds)
-        found.append(("gap", f"{gap} from the write's end to the read's start"))
-    if result and result.write.gib_per_s and result.read.gib_per_s:
-        phases = (result.write, result.read)
-        label, basis = "MLPerf", "mean of rates"
-        write, read = (each.in_words(each.mean_of_rates_gib_per_s) for each in phases)
-        if not report.settings:  # MLPerf's own result, whose headline is that already.
+def for_mlperf(run: JudgedRun) -> Labelled:
+    """The gap, and the kind of mean that the table does not show."""
+    found, variant = [], run.featured
+    if (gap := run.measured.gap_seconds) is not None:
+        found.append(("gap", f"{text.duration(gap)} from the write's end to the read's start"))
+    if variant and variant.write.timings.gib_per_s and variant.read.timings.gib_per_s:
+        phases, label, basis = (variant.write, variant.read), "MLPerf", "mean of rates"
+        write, read = (each.shown(each.timings.mean_of_rates) for each in phases)
+        if run.measured.mlperf:
             label, basis = "overall", "bytes over time"
-            write, read = (each.in_words(each.bytes_over_time_gib_per_s) for each in phases)
-        found.append((label, f"{_whose(result, report)}{basis}: write {write}, read {read} GiB/s"))
+            write, read = (each.shown(each.timings.bytes_over_time) for each in phases)
+        found.append((label, f"{_whose(variant, run)}{basis}: write {write}, read {read} GiB/s"))
     return found
 
 
-def intervals(report: Report) -> Labelled:
-    return [("interval", _whose(r, report) + _interval(r.intervals)) for r in _advised(report)]
+def intervals(run: JudgedRun) -> Labelled:
+    """One for each engine that training could use: of the featured variant, or of its first."""
+    chosen = {v.engine: v for v in reversed(run.variants) if not v.measured.is_ceiling}
+    chosen |= {run.featured.engine: run.featured} if run.featured else {}
+    shown = [v for v in run.variants if chosen.get(v.engine) is v and v.intervals]
+    return [("interval", _whose(v, run) + _interval(v.intervals)) for v in shown]
 
 
-def _whose(result: Result, report: Report) -> str:
-    return f"{result.name}: " if len(report.results) > 1 else ""
+def _whose(variant: JudgedVariant, run: JudgedRun) -> str:
+    return f"{variant.name}: " if len(run.variants) > 1 else ""
 
 
-def _advised(report: Report) -> list[Result]:
-    """For each engine, the result whose interval is given."""
-    featured = report.featured
-    by_engine = {r.engine: r for r in reversed(report.results) if r.is_for_training}
-    by_engine |= {featured.engine: featured} if featured else {}
-    return [r for r in report.results if by_engine.get(r.engine) is r and r.intervals]
-
-
-def _rereads(report: Report) -> Labelled:
-    result = report.featured
-    if not (result and (read := result.read).amplification):
+def _rereads(run: JudgedRun) -> Labelled:
+    variant = run.featured
+    if not (variant and (ratio := variant.measured.amplification(variant.read.timings))):
         return []
-    words = f"{_whose(result, report)}{read.amplification:.2f} times the stored bytes"
-    if read.reread_bytes:
-        words += f", {text.size(read.reread_bytes)} of it twice by one node"
-    return [("reads", words)] if read.amplification > 1.05 or read.reread_bytes else []
+    words = f"{_whose(variant, run)}{ratio:.2f} times the stored bytes"
+    if twice := variant.read.cold and variant.read.cold.reread_bytes:
+        words += f", {text.size(twice)} of it twice by one node"
+    return [("reads", words)] if ratio > 1.05 or twice else []
 
 
 def _interval(intervals: Sequence[Interval]) -> str:
-    """Of one interval, or of the two ends of a range."""
+    """Describes one interval, or the two ends of a range."""
 
     def span(words: list[str]) -> str:
         return " to ".join(dict.fromkeys(words))

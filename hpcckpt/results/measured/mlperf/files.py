@@ -1,6 +1,7 @@
 """The JSON files that mlpstorage leaves for one invocation, as far as the checks read them."""
 
 import json
+import math
 from pathlib import Path
 from typing import TypeVar
 
@@ -114,14 +115,23 @@ def summary(folder: Path) -> Summary:
     return _load(folder / SUMMARY, Summary)
 
 
-def step_seconds(folder: Path, verb: str) -> list[float | None] | None:
-    """Rank 0's time for each "save" or "load", or None where the submitter left that file out."""
+def step_seconds(folder: Path) -> tuple[list[float], list[float]] | tuple[None, None]:
+    """Rank 0's time for each save and each load, unless the submitter left that file out."""
     # A text among the steps is the epoch's own time.
     epochs = _load(folder / "0_per_epoch_stats.json", dict[str, dict[str, _Step | str]])
-    if not epochs:
-        return None
-    steps = epochs.get("1", {}).items()
-    return [s.duration for name, s in steps if name.startswith(verb) and isinstance(s, _Step)]
+    steps = {name: each for name, each in epochs.get("1", {}).items() if isinstance(each, _Step)}
+
+    def times(verb: str) -> list[float]:
+        recorded = (
+            positive(each.duration) for name, each in steps.items() if name.startswith(verb)
+        )
+        return list(filter(None, recorded))
+
+    return (times("save"), times("load")) if epochs else (None, None)
+
+
+def positive(number: float | None) -> float | None:
+    return number if number and math.isfinite(number) and number > 0 else None
 
 
 def shares_a_filesystem(folder: Path) -> bool:

@@ -1,19 +1,38 @@
 """One call of mlpstorage, read from its folder into the terms that the checks use."""
 
-import math
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
 
-from hpcckpt.plan.division import DivisionEntry, JobSize
+from hpcckpt.plan.division import DivisionEntry, DivisionRules, JobSize
 from hpcckpt.results.measured.mlperf import files
-from hpcckpt.results.measured.mlperf.rounds import Round, round_of
 from hpcckpt.results.measured.run import LaunchSummary
 from hpcckpt.results.measured.timings import Published, Timings
 from hpcckpt.text import GIB
 
 _DIVISIONS = ("closed", "open")
+
+
+class Round(NamedTuple):
+    """What differs between the rounds of MLPerf Storage. A result is judged by its own round."""
+
+    name: str
+    division_rules: DivisionRules
+    allows_pieces: bool  # A phase's ten checkpoints may be spread over several invocations.
+    has_gap_limit: bool
+
+
+# From its Submission_guidelines.md, section 2.2.
+V2 = Round(
+    "v2.0",
+    DivisionRules(has_large_subsets=True, open_is_like_closed=True, may_nest_paths=True),
+    allows_pieces=True,
+    has_gap_limit=False,
+)
+# From its Rules.md. By a slip these allowed large subsets, whose results were then withdrawn.
+V3 = Round("v3.0", DivisionRules(may_nest_paths=True), allows_pieces=False, has_gap_limit=True)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,8 +50,8 @@ class Invocation:
     same_filesystem: bool
     node_memory_bytes: int
     host: str
-    missing_checkpoints: int  # Asked for, and not recorded. Its launch has those that were.
-    counted_hosts: int  # By its summary. Its launch has those that its arguments name.
+    missing_checkpoints: int  # Asked for, and not recorded. `launch` counts the recorded ones.
+    counted_hosts: int  # By its summary. `launch` counts those that its arguments name.
 
     @property
     def is_complete(self) -> bool:
@@ -56,26 +75,26 @@ def _invocation(folder: Path, metadata: files.Metadata, summary: files.Summary) 
     settings = (metadata.parameters or metadata.combined_params or files.Settings()).checkpoint
     overrides = metadata.override_parameters or metadata.params_dict or files.Overrides()
     asked = max(args.num_checkpoints_write or 0, 0), max(args.num_checkpoints_read or 0, 0)
-    saves, loads = _step_seconds(folder, "save"), _step_seconds(folder, "load")
+    saves, loads = files.step_seconds(folder)
     counted_hosts = summary.num_hosts or 1
     size = JobSize(args.num_processes or 0, _named_hosts(args) or counted_hosts)
 
-    nbytes = round((_positive(metric.gib) or 0) * GIB)
+    nbytes = round((files.positive(metric.gib) or 0) * GIB)
     write = _timings(saves, nbytes, metric.write_gib_per_s, metric.write_seconds)
     read = _timings(loads, nbytes, metric.read_gib_per_s, metric.read_seconds)
-    is_complete = all(each.headline for each, n in zip((write, read), asked, strict=True) if n)
+    is_complete = all(each.gib_per_s for each, n in zip((write, read), asked, strict=True) if n)
     writes, reads = asked
     if is_complete and saves is not None and loads is not None:
         writes, reads = len(saves), len(loads)
 
-    io_start, io_end = (
-        _time(summary.start_time or summary.start),
-        _time(summary.end_time or summary.end),
-    )
-    called = _time_called(metadata)
-    runtime = _positive(metadata.runtime)
+    io_start = _time(summary.start_time or summary.start)
+    io_end = _time(summary.end_time or summary.end)
+    stamp = metadata.run_datetime or ""
+    called = _time(stamp) if re.fullmatch(r"\d{8}_\d{6}", stamp) else None
+    runtime = files.positive(metadata.runtime)
     return Invocation(
-        round=round_of(metadata),
+        # No file names its round, but v3.0 renamed the settings and added the launch's times.
+        round=V3 if metadata.parameters or metadata.invocation_start_time else V2,
         launch=LaunchSummary(
             name=folder.resolve().name,
             status="ok" if is_complete else "failed",
@@ -135,21 +154,11 @@ def _time(stamp: str | None) -> datetime | None:
     return time.replace(tzinfo=UTC) if time and not time.tzinfo else time
 
 
-def _time_called(metadata: files.Metadata) -> datetime | None:
-    stamp = metadata.run_datetime or ""
-    return _time(stamp) if re.fullmatch(r"\d{8}_\d{6}", stamp) else None
-
-
 def _named_hosts(args: files.Arguments) -> int:
-    """The summary miscounts where ranks go round the hosts in turn. Zero if none were named."""
+    """How many hosts --hosts names, or 0. The summary miscounts them if ranks go round-robin."""
     typed = ",".join(args.hosts) if isinstance(args.hosts, list) else args.hosts or ""
     names = {each.partition(":")[0] for each in re.findall(r"[^,\s]+", typed)}
     return 0 if names <= {"127.0.0.1", "localhost"} else len(names)
-
-
-def _step_seconds(folder: Path, verb: str) -> list[float] | None:
-    recorded = files.step_seconds(folder, verb)
-    return None if recorded is None else [time for each in recorded if (time := _positive(each))]
 
 
 def _timings(
@@ -158,12 +167,8 @@ def _timings(
     mean_of_rates: float | None,
     mean_seconds: float | None,
 ) -> Timings:
-    mean = _positive(mean_seconds)
-    published = Published(_positive(mean_of_rates), nbytes / GIB / mean if mean else None)
+    mean = files.positive(mean_seconds)
+    published = Published(files.positive(mean_of_rates), nbytes / GIB / mean if mean else None)
     return Timings(
-        bytes_per_checkpoint=nbytes, seconds=seconds or [], is_whole=True, published=published
+        bytes_per_checkpoint=nbytes, seconds=seconds or [], is_complete=True, published=published
     )
-
-
-def _positive(number: float | None) -> float | None:
-    return number if number and math.isfinite(number) and number > 0 else None

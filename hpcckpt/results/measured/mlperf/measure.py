@@ -15,16 +15,15 @@ from hpcckpt.results.measured.timings import Timings
 
 def measure_all(top: Path, require_cold: bool, assume_hpc: bool) -> list[tuple[MeasuredRun, Asked]]:
     """Several runs are told apart by their `run_id`."""
-    runs, found = find_runs(top), []
-    for run, name in zip(runs, _names(runs, top), strict=True):
-        invocations = with_pieces_joined(run.invocations)
+    runs = find_runs(top)
+    names = _names(runs, top) if len(runs) > 1 else [""]
+    settings, found = Settings(require_cold=require_cold), []
+    for run, name in zip(runs, names, strict=True):
+        measured, entry, description = _measure(run, name)
         asked = Asked(
-            entry=_entry(invocations),
-            description=_description(invocations),
-            settings=Settings(require_cold=require_cold),
-            assume_hpc=assume_hpc,
+            entry=entry, description=description, settings=settings, assume_hpc=assume_hpc
         )
-        found.append((_measure(run, name if runs[1:] else "", invocations), asked))
+        found.append((measured, asked))
     return found
 
 
@@ -40,28 +39,46 @@ def _names(runs: list[Run], top: Path) -> list[str]:
     return names
 
 
-def _measure(run: Run, name: str, invocations: list[Invocation]) -> MeasuredRun:
-    write, read = _write_and_its_read(invocations)
-    named, foreign, variants = _named(invocations), [], []
+def _measure(run: Run, name: str) -> tuple[MeasuredRun, DivisionEntry, str]:
+    """The last complete write counts, with the first complete read from there on."""
+    invocations = with_pieces_joined(run.invocations)
+    complete = [each for each in invocations if each.is_complete]
+    write = next((each for each in reversed(complete) if each.launch.writes), None)
+    later = complete[complete.index(write) :] if write else []
+    read = next((each for each in later if each.launch.reads), None)
+    first = write or next(iter(invocations), None)  # It gives the run its round and its model.
+
+    entry, variants, foreign = DivisionEntry("", "", (), 0, 0, "", ""), [], []
+    launches = [each.launch for each in invocations]
     if write and read and read.checkpoints != write.checkpoints:
         foreign = [f"{read.launch.name} read other files than {write.launch.name} wrote."]
     if write:
         nothing = Timings(bytes_per_checkpoint=write.write.bytes_per_checkpoint)
         restores = read.read if read else nothing
         variants = [Variant(engine="dlio", name="dlio", write=write.write, read=restores)]
-    return MeasuredRun(
+        entry = write.entry._replace(
+            jobs=tuple(each.entry.jobs[0] for each in (write, read) if each),
+            writes=sum(each.writes for each in launches),
+            reads=sum(each.reads for each in launches),
+            rules=write.round.division_rules,
+        )
+    is_subset = bool(first and _is_subset(first.entry))
+    words = [first.round.name, first.entry.model, first.entry.division] if first else []
+    description = " ".join(filter(None, ["MLPerf Storage", *words, "subset" * is_subset]))
+    measured = MeasuredRun(
         run_dir=str(run.folder),
         run_id=name,
         mlperf=MlperfRun(
-            round=named.round.name if named else "",
-            has_gap_limit=not named or named.round.has_gap_limit,
+            round=first.round.name if first else "",
+            has_gap_limit=not first or first.round.has_gap_limit,
             pause_seconds=_pause(write, read) if write and read else None,
             first_hosts=(write.host, read.host) if write and read else (),
-            is_subset=bool(named and _is_subset(named.entry)),
+            is_subset=is_subset,
             missing_checkpoints=sum(each.missing_checkpoints for each in invocations),
             counted_hosts=write.counted_hosts if write else 0,
         ),
-        launches=[each.launch for each in invocations],
+        launches=launches,
+        invocations=launches,
         write=write.launch if write else None,
         read=read.launch if read else None,
         variants=variants,
@@ -69,46 +86,11 @@ def _measure(run: Run, name: str, invocations: list[Invocation]) -> MeasuredRun:
         fsync=bool(write and write.fsync),
         node_memory_bytes=write.node_memory_bytes if write else 0,
         results_on_same_filesystem=any(each.same_filesystem for each in (write, read) if each),
-        versions={"mlperf_storage": named.round.name} if named else {},
+        versions={"mlperf_storage": first.round.name} if first else {},
         damaged=run.damaged,
         foreign=foreign,
     )
-
-
-def _named(invocations: list[Invocation]) -> Invocation | None:
-    """The one that gives the run its round and its model."""
-    return _write_and_its_read(invocations)[0] or next(iter(invocations), None)
-
-
-def _description(invocations: list[Invocation]) -> str:
-    words = ["MLPerf Storage"]
-    if named := _named(invocations):
-        words += [named.round.name, named.entry.model, named.entry.division]
-        words += ["subset"] if _is_subset(named.entry) else []
-    return " ".join(filter(None, words))
-
-
-def _write_and_its_read(
-    invocations: list[Invocation],
-) -> tuple[Invocation | None, Invocation | None]:
-    """The last complete write, and the first complete read from there on."""
-    complete = [each for each in invocations if each.is_complete]
-    write = next((each for each in reversed(complete) if each.launch.writes), None)
-    later = complete[complete.index(write) :] if write else []
-    return write, next((each for each in later if each.launch.reads), None)
-
-
-def _entry(invocations: list[Invocation]) -> DivisionEntry:
-    pair = [each for each in _write_and_its_read(invocations) if each]
-    if not pair:
-        return DivisionEntry("", "", (), 0, 0, "", "")
-    write = pair[0]
-    return write.entry._replace(
-        jobs=tuple(each.entry.jobs[0] for each in pair),
-        writes=sum(each.launch.writes for each in invocations),
-        reads=sum(each.launch.reads for each in invocations),
-        rules=write.round.division_rules,
-    )
+    return measured, entry, description
 
 
 def _is_subset(entry: DivisionEntry) -> bool:

@@ -64,9 +64,9 @@ def _mean(pieces: Sequence[tuple[Timings, int]]) -> Timings:
     seconds = [time for timings, _ in pieces for time in timings.seconds]
     overall = [rate for each in weighted if (rate := each.bytes_over_time)]
     published = Published(
-        statistics.fmean(each.headline or 0 for each in weighted),
+        statistics.fmean(each.gib_per_s or 0 for each in weighted),
         statistics.harmonic_mean(overall) if len(overall) == len(weighted) else None,
     )
     return dataclasses.replace(
-        weighted[0], seconds=seconds, is_whole=len(seconds) == len(weighted), published=published
+        weighted[0], seconds=seconds, is_complete=len(seconds) == len(weighted), published=published
     )

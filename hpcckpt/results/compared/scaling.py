@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from hpcckpt import text
 from hpcckpt.plan.plan import PHASES, Phase
 from hpcckpt.results.judged import significance
+from hpcckpt.results.judged.cures import too_noisy
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun
-from hpcckpt.results.judged.significance import Difference
-from hpcckpt.results.judged.statements import Statement, too_noisy
 
 # More nodes count as useless if they add less than this share of the rate. Where they are less than
 # twice as many, it is this share of what they ideally would add.
@@ -24,7 +24,7 @@ class Point(msgspec.Struct, frozen=True):
     min_gib_per_s: float
     max_gib_per_s: float
     gib_per_s_per_node: float
-    efficiency: float  # That, against the smallest run's.
+    efficiency: float  # Its rate for each node, over the smallest run's.
     is_upper_bound: bool  # Of a read that is not proven cold.
     run_dir: str
 
@@ -36,7 +36,7 @@ class Curve(msgspec.Struct, frozen=True):
     phase: Phase
     points: list[Point]
     saturation_nodes: int | None  # More nodes than this were shown to add little.
-    conclusion: Statement
+    conclusion: str
 
     @property
     def has_upper_bounds(self) -> bool:
@@ -57,11 +57,11 @@ class _OnCurve(NamedTuple):
 
 
 def curves(grouped: Sequence[tuple[str, JudgedRun]]) -> list[Curve]:
-    """One curve for each group of runs on one file system. Of one size, the last run counts."""
+    """One curve for each group of runs on one file system. Of equal sizes, the last counts."""
     by_curve: dict[_Key, dict[int, _OnCurve]] = {}
     for (group, run), phase in itertools.product(grouped, PHASES):
         for variant in run.variants if (nodes := _nodes_on_curve(run, phase)) else ():
-            if run.holds(variant.phase(phase)):
+            if run.is_sound(variant.phase(phase)):
                 key = _Key(variant.measured.engine, variant.name, phase, group, run.measured.mount)
                 by_curve.setdefault(key, {})[nodes] = _OnCurve(run, variant.phase(phase))
     mounts = {(key.group, key.mount) for key in by_curve}
@@ -75,7 +75,7 @@ def curves(grouped: Sequence[tuple[str, JudgedRun]]) -> list[Curve]:
 
 
 def _nodes_on_curve(run: JudgedRun, phase: Phase) -> int:
-    """Zero for a run that would bend it: one that shared the file system, or missed its nodes."""
+    """Zero for a run that is left out, since it shared the file system or had other node counts."""
     launch = run.measured.write if phase == "write" else run.measured.read
     is_as_planned = launch and launch.nodes == run.asked.entry.jobs[PHASES.index(phase)].hosts
     return launch.nodes if launch and is_as_planned and run.was_alone else 0
@@ -85,8 +85,7 @@ def _curve(key: _Key, by_nodes: dict[int, _OnCurve], names_mount: bool) -> Curve
     nodes, conclusion = _saturation(by_nodes)
     causes = {count: each.phase.cause for count, each in by_nodes.items()}
     if held_up := [f"{n:,}" for n, cause in causes.items() if cause and cause.limit == "slow-node"]:
-        words = "{conclusion} Slow nodes bend this curve, at {nodes:some} nodes."
-        conclusion = Statement(words, conclusion=conclusion, nodes=held_up)
+        conclusion += f" Slow nodes bend this curve, at {text.some(held_up)} nodes."
     name = " ".join(filter(None, [key.variant, key.group, f"on {key.mount}" * names_mount]))
     return Curve(key.engine, name, key.variant, key.phase, _points(by_nodes), nodes, conclusion)
 
@@ -102,42 +101,34 @@ def _points(by_nodes: dict[int, _OnCurve]) -> list[Point]:
     return points
 
 
-def _saturation(by_nodes: dict[int, _OnCurve]) -> tuple[int | None, Statement]:
-    counts, times = (
-        list(by_nodes),
-        {n: e.phase.timings.seconds_per_gib for n, e in by_nodes.items()},
-    )
+def _saturation(by_nodes: dict[int, _OnCurve]) -> tuple[int | None, str]:
+    """The node count by which the rate has saturated, if it has, and a sentence on that."""
+    counts = list(by_nodes)
+    times = {nodes: each.phase.timings.seconds_per_gib for nodes, each in by_nodes.items()}
     if not all(times.values()):
-        return None, Statement("cannot tell, without the times of the single checkpoints.")
+        return None, "cannot tell, without the times of the single checkpoints."
     if any(each.phase.is_upper_bound for each in by_nodes.values()):
-        return None, Statement("cannot tell, since a read that is not cold is only an upper bound.")
+        return None, "cannot tell, since a read that is not cold is only an upper bound."
     comparisons = len(counts) * (len(counts) - 1) // 2
+    typical = {nodes: significance.typical(own) for nodes, own in times.items()}
 
-    def gain(fewer: int, more: int) -> tuple[Difference, float]:
-        """How many times as fast the larger run is, and what would be worthwhile."""
-        found = significance.difference(times[fewer], times[more], comparisons)
-        return found, 1 + _WORTHWHILE * min(1, more / fewer - 1)
+    def worthwhile(fewer: int, more: int) -> float:
+        return 1 + _WORTHWHILE * min(1, more / fewer - 1)
 
     def adds_little(fewer: int, more: int) -> bool:
-        if (
-            typical[fewer] / typical[more] > 1 + _WORTHWHILE
-        ):  # The test is slow, and could not pass.
-            return False
-        found, worthwhile = gain(fewer, more)
-        return found.high < worthwhile
+        if typical[fewer] / typical[more] >= worthwhile(fewer, more):
+            return False  # The test could only agree, and it is slow.
+        gain = significance.difference(times[fewer], times[more], comparisons)
+        return gain.high < worthwhile(fewer, more)
 
-    typical = {nodes: significance.typical(own) for nodes, own in times.items()}
     for index, nodes in enumerate(counts[:-1]):
         if all(adds_little(nodes, more) for more in reversed(counts[index + 1 :])):
-            words = "saturated by {nodes:count node}, at {rate:figure} GiB/s."
-            rate = by_nodes[nodes].phase.timings.bytes_over_time
-            return nodes, Statement(words, nodes=nodes, rate=rate)
+            rate = text.figure(by_nodes[nodes].phase.timings.bytes_over_time)
+            return nodes, f"saturated by {text.count(nodes, 'node')}, at {rate} GiB/s."
     fewer, more = counts[-2:]
-    found, worthwhile = gain(fewer, more)
-    words, doubt = "{more:,} nodes were {ratio:.2f} times as fast as {fewer:,}.", None
-    if found.low > worthwhile:
-        words = f"no saturation was reached: {words}"
-    else:
-        words += " {doubt}"
-        doubt = too_noisy("show saturation", found.needed(worthwhile), by_nodes[more].run.asked)
-    return None, Statement(words, more=more, fewer=fewer, ratio=found.ratio, doubt=doubt)
+    gain = significance.difference(times[fewer], times[more], comparisons)
+    words = f"{more:,} nodes were {gain.ratio:.2f} times as fast as {fewer:,}."
+    if gain.low > worthwhile(fewer, more):
+        return None, f"no saturation was reached: {words}"
+    needed = gain.needed(worthwhile(fewer, more))
+    return None, f"{words} {too_noisy('show saturation', needed, by_nodes[more].run.asked)}"

@@ -1,52 +1,53 @@
-"""The gate of `history --baseline`: a run is held against one that the user has named.
+"""The gate of `history --baseline`: it compares a run with one that the user has named.
 
-Two runs differ by their nights as well as by their checkpoints. So the test is given the ratios of
-neighbouring nights, which show that spread even while the level drifts, or after it has changed.
+Two runs differ because the storage varies from night to night, and not only from checkpoint to
+checkpoint. The ratios of neighbouring nights measure that, even while the level drifts. So the test
+compares the run's ratio to its baseline with those.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from hpcckpt.results.judged import nightly, significance
-from hpcckpt.results.judged.nightly import Judgement, Kind, Measured
+from hpcckpt.results.compared import nightly
+from hpcckpt.results.compared.nightly import Judgement, Kind, Rate
+from hpcckpt.results.judged import significance
 from hpcckpt.results.judged.run import JudgedRun
-from hpcckpt.results.judged.stall_gate import halving_stalls
 
 # The ratios of neighbours are not independent, so the test is surer of their spread than it should
 # be. In simulations, this many times the comparisons keep false alarms under 5%.
 _CAUTION = 3
-_ORDINARY_ALARMS = 4  # The ordinary range is the test's own, with this many times the alarms.
+# A rate is ordinary if the test finds no fall even at this many times its chance of a false alarm.
+_ORDINARY_ALARMS = 4
 
 
 def against_baselines(
     run: JudgedRun, baselines: Sequence[JudgedRun], earlier: Sequence[JudgedRun], threshold: float
-) -> Iterator[Judgement]:
-    """`earlier` are the run's sound forerunners, oldest first, at whatever level."""
+) -> list[Judgement]:
+    """`earlier` are its workload's sound runs, oldest first, whether they passed or not."""
     alone = [each for each in earlier if each.was_alone][-nightly.MOST_EARLIER :]
-    nights = [dict(nightly.rates_of(each)) for each in alone]
-    rates = dict(nightly.rates_of(run))
+    nights, rates, judgements = list(map(nightly.rates_of, alone)), nightly.rates_of(run), []
     comparisons = 2 * len(rates) * len(baselines)  # The nightly gate has its share too.
     for baseline in baselines:
-        for key, base in nightly.rates_of(baseline):
+        for key, base in nightly.rates_of(baseline).items():
             if own := rates.get(key):
-                like = [each[key] for each in nights if key in each]
-                cold = [each for each in like if not each.is_upper_bound]
+                cold = [
+                    each[key] for each in nights if key in each and not each[key].is_upper_bound
+                ]
                 kind = _kind(own, base, cold, threshold, comparisons)
-                found = Judgement(*key, kind, own.rate, [base.rate], baseline=baseline.run_dir)
-                stalls = halving_stalls(own.phase, found.share_of_usual)
+                found = Judgement(*key, kind, own.gib_per_s, [base.gib_per_s], is_of_baseline=True)
+                stalls = own.phase.waits.failing_a_gate(found.share_of_usual)
                 if stalls and not base.is_upper_bound:
                     found = found._replace(kind=Kind.HALVED, stalls=stalls)
-                yield found
+                judgements.append(found)
+    return judgements
 
 
-def _kind(
-    own: Measured, base: Measured, nights: list[Measured], threshold: float, comparisons: int
-) -> Kind:
+def _kind(own: Rate, base: Rate, nights: list[Rate], threshold: float, comparisons: int) -> Kind:
     if base.is_upper_bound:
         return Kind.BASELINE_UNPROVEN
     # Slow checkpoints in the baseline lower its rate, and must not hide a fall of the others.
     typical, least = nightly.typical_share(own, [base]), 1 - threshold
-    share = min(own.rate / base.rate, typical)
+    share = min(own.gib_per_s / base.gib_per_s, typical)
     if share < least <= share * own.gain_if_alone:
         return Kind.SHARED
     if typical < least and _is_real_fall(own, base, nights, threshold, comparisons):
@@ -58,7 +59,7 @@ def _kind(
         return Kind.WITHIN_THRESHOLD if is_clear else Kind.BASELINE_SHARED
     if len(nights) <= nightly.ENOUGH_FOR_A_SPREAD:
         return Kind.SPREAD_UNKNOWN
-    times = [1 / each.rate for each in nights]
+    times = [1 / each.gib_per_s for each in nights]
     fall = _across_nights(1 / share, times, comparisons / _ORDINARY_ALARMS)
     if fall.low <= 1 and nightly.is_moderate(own, [base]):
         return Kind.ORDINARY if base.gain_if_alone == 1 else Kind.BASELINE_SHARED
@@ -66,9 +67,9 @@ def _kind(
 
 
 def _is_real_fall(
-    own: Measured, base: Measured, nights: list[Measured], threshold: float, comparisons: int
+    own: Rate, base: Rate, nights: list[Rate], threshold: float, comparisons: int
 ) -> bool:
-    """Until the nights show a spread, the checkpoints can prove a fall that is never ordinary."""
+    """With too few nights to show a spread, only a large fall counts, tested on its checkpoints."""
     if len(nights) <= nightly.FEWEST_EARLIER:
         times, base_times = (each.phase.timings.seconds_per_gib for each in (own, base))
         fall = significance.difference(times, base_times, comparisons)
@@ -78,7 +79,7 @@ def _is_real_fall(
 
 
 def _across_nights(ratio: float, times: list[float], comparisons: float) -> significance.Difference:
-    """Of a ratio of two nights' times, which is taken to vary as that of neighbours does."""
+    """Tests a ratio of two nights' times against the ratios of neighbouring nights."""
     steps = [after / before for before, after in itertools.pairwise(times)]
     # Each is taken both ways, which centres them on 1: a drift is not to be expected, but caught.
     return significance.against_earlier(ratio, [*steps, *(1 / s for s in steps)], comparisons)

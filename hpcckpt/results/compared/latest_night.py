@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from hpcckpt.results.judged.differences import place_of
+from hpcckpt.results.compared.differences import place_of
 from hpcckpt.results.judged.run import JudgedRun
 from hpcckpt.results.measured.folders import Unreadable
 
@@ -13,19 +13,21 @@ _INCIDENTAL |= {"walltime", "timeout", "server_cache"}
 
 
 class _Keys(NamedTuple):
-    """Ways in which a run repeats an earlier one, the closest first."""
+    """A run repeats an earlier one if they agree in one of these. The closest match is first."""
 
     in_folder: Hashable
     on_storage: Hashable  # Each night may have a folder of its own.
     with_any_settings: Hashable
 
 
-class Round(NamedTuple):
+class Night(NamedTuple):
+    """The runs since the last time that the newest run's settings were run."""
+
     runs: list[JudgedRun]
-    previous: JudgedRun | None  # The run that the newest repeats. The round begins after it.
+    previous: JudgedRun | None  # The run that the newest repeats. The night begins after it.
 
     def may_include(self, unreadable: Unreadable) -> bool:
-        """By what is left of its records; failing that, by when its folder last changed."""
+        """Judged by what is left of its records, or else by when its folder last changed."""
         if not self.runs or any(run.measured.study_dir == unreadable.path for run in self.runs):
             return True
         boundary = (self.previous or self.runs[0]).measured
@@ -34,24 +36,25 @@ class Round(NamedTuple):
             return unreadable.last_start > last
         return unreadable.changed_at >= boundary.rendered_at
 
-    def forerunners(self, run: JudgedRun, workload: Sequence[JudgedRun]) -> list[JudgedRun]:
-        """The workload's earlier runs, without those that another run of the round repeats."""
-        distinct = {each.measured.run_id: each for each in workload}  # Copies go.
+    def earlier_runs(self, run: JudgedRun, workload: Sequence[JudgedRun]) -> list[JudgedRun]:
+        """Those of its workload that it is compared with. Copies of a run count once."""
+        distinct = {each.measured.run_id: each for each in workload}
         earlier = list(distinct.values())[: list(distinct).index(run.measured.run_id)]
-        return self.without_rivals(run, earlier)
+        return self.comparable(run, earlier)
 
-    def without_rivals(self, run: JudgedRun, others: Sequence[JudgedRun]) -> list[JudgedRun]:
-        rivals = {key for each in self.runs for key in _keys(each)[:2]} - {*_keys(run)}
-        return [each for each in others if rivals.isdisjoint(_keys(each))]
+    def comparable(self, run: JudgedRun, others: Sequence[JudgedRun]) -> list[JudgedRun]:
+        """Leaves out the runs that another run of this night repeats."""
+        taken = {key for each in self.runs for key in _keys(each)[:2]} - {*_keys(run)}
+        return [each for each in others if taken.isdisjoint(_keys(each))]
 
 
-def latest_round(runs: Sequence[JudgedRun]) -> Round:
+def latest_night(runs: Sequence[JudgedRun]) -> Night:
     """`runs` come in time order, and those that have not started last.
 
     The newest is the last to start, unless one that was rendered after it has not started.
     """
     if not runs:
-        return Round([], None)
+        return Night([], None)
     started = [each for each in runs if each.measured.start_time]
     unstarted = sorted((each for each in runs if not each.measured.start_time), key=_rendered_at)
     newest = max(started[-1:] + unstarted, key=_rendered_at)
@@ -73,7 +76,7 @@ def latest_round(runs: Sequence[JudgedRun]) -> Round:
     judged[own.in_folder] = newest
     chosen = {each.run_dir for each in judged.values()}
     studies = {each.measured.study_dir for each in judged.values()} - {""}
-    return Round(
+    return Night(
         [r for r in runs if r.run_dir in chosen or r.measured.study_dir in studies], previous
     )
 

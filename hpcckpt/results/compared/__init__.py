@@ -1,0 +1,1 @@
+"""Judges several runs together: scaling curves, studies, comparisons and regression gates."""
