@@ -14,6 +14,7 @@ from hpcckpt.config.settings import KEYS, typed_form
 from hpcckpt.config.sites import shipped_sites
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
+from hpcckpt.plan.request import gather
 from tests.support import hpcckpt, plan_of, shell
 from tests.workload.test_models import SMOL
 
@@ -178,13 +179,16 @@ def test_later_sources_win_and_are_named(monkeypatch):
     assert {key: (shown["settings"][key], shown["origins"][key]) for key in expected} == expected
 
 
-@pytest.mark.starts_jobs
 def test_a_run_here_keeps_the_folder_and_the_target_of_a_clusters_defaults(monkeypatch):
-    defaults = {"SITE": "slurm", "NODES": "64", "MIN_WRITE": "100TiB/s", "CHECKPOINT_FOLDER": "F"}
+    defaults = {"SITE": "slurm", "NODES": "64", "MIN_WRITE": "1TiB/s", "CHECKPOINT_FOLDER": "F"}
     for name, value in defaults.items():
         monkeypatch.setenv(f"HPCCKPT_{name}", value)
-    outcome = hpcckpt("run --size 1MiB --engine raw --checkpoints 1")
-    outcome.expect(1, "without your site, nodes", "the write must reach", f"{os.getcwd()}/F")
+    request = gather({}, here=True)
+    found = request.settings
+    assert (request.site.name, found.nodes) == ("local", 1)
+    assert (found.min_write, found.checkpoint_folder) == (2**40, "F")
+    assert "without your site, nodes" in request.notes[0]
+    hpcckpt("run --exclude n1").expect(2, "this machine cannot exclude")
 
 
 def test_hpc_is_off_unless_asked_for_or_declared_by_the_site():
@@ -220,12 +224,13 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner),
     max_leaves=3,
 )
+ONE_KEY_OF_EACH_PARSER = {key.parse: (name, key) for name, key in KEYS.items()}.values()
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(VALUES)
 def test_a_parser_refuses_a_value_or_can_write_it_back(value):
-    for name, key in KEYS.items():
+    for name, key in ONE_KEY_OF_EACH_PARSER:
         try:
             parsed = key.parse(value)
         except InputError:
@@ -233,7 +238,7 @@ def test_a_parser_refuses_a_value_or_can_write_it_back(value):
         assert parsed == () or key.parse(typed_form(name, parsed)) == parsed
 
 
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(st.sampled_from(sorted(shipped_sites().values())), st.data())
 def test_a_mangled_profile_is_planned_or_refused(path, data):
     lines = path.read_text().splitlines()

@@ -117,10 +117,16 @@ def test_a_file_follows_base_config_and_model_name(configs, file, words, width):
 
 
 @pytest.mark.starts_jobs
-def test_it_runs_and_its_report_repeats_it_without_the_files(configs):
-    line = "submit configs/gpu/run.yml base_output_directory=out --engine raw --platform cpu --json"
-    report = hpcckpt(line).expect(0).json
-    assert len(report["results"][0]["read"]["seconds"]) == 3
+def test_a_state_sharded_over_replicas_runs_and_its_report_repeats_it_without_the_files(configs):
+    words = (
+        "configs/gpu/run.yml base_output_directory=out shard_optimizer_over_data=true "
+        "ici_data_parallelism=2 --read-ranks-per-node 4 --engine raw --platform cpu"
+    )
+    found = sizes(words)
+    assert found["bytes_per_rank"] < 0.51 * found["bytes_per_checkpoint"]
+    report = hpcckpt(f"submit {words} --json").expect(0).json
+    read = report["results"][0]["read"]
+    assert read["verified"] and len(read["seconds"]) == 3
     assert not any("has no effect" in note for note in report["notes"])
     again = hpcckpt("datasize --json", *shlex.split(report["command"])[2:]).expect(0).json
     assert again["bytes_per_checkpoint"] == report["results"][0]["bytes_per_checkpoint"]
@@ -240,7 +246,7 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in 
         ("dcn_fsdp_parallelism: -1", "are both -1"),
         ("steps: !!python/object/apply:os.mkdir [made]", "not a whole number"),
         (BOMB, "over 20,000 keys and values"),
-        ("steps: " + "[" * 5000, "nested too deeply"),
+        ("steps:\n" + "- " * 1000, "nested too deeply"),
         (json.dumps({"weight_dtype": "float"}), "unknown dtype"),
     ],
     ids=lambda value: value[:20],
@@ -350,15 +356,6 @@ def test_lora_saves_only_the_adapters():
 )
 def test_what_cannot_be_planned_is_refused_by_name(words, named):
     hpcckpt(f"datasize model_name=llama3-8b {words}").expect(2, named)
-
-
-@pytest.mark.starts_jobs
-def test_a_state_that_is_sharded_over_replicas_is_written_once_and_restored():
-    words = "model_name=qwen3-0.6b ici_data_parallelism=2 shard_optimizer_over_data=true"
-    ranks = "--nodes 1 --ranks-per-node 4 --read-ranks-per-node 2 --size 2MiB --checkpoints 1"
-    assert sizes(f"{words} {ranks}")["bytes_per_rank"] < 2**21 / 3
-    report = hpcckpt(f"run {words} {ranks} --engine raw --json").expect(0).json
-    assert report["results"][0]["read"]["verified"]
 
 
 @pytest.fixture

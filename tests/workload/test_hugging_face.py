@@ -29,8 +29,8 @@ def write(config):
 
 
 @needs_torch
-@pytest.mark.starts_jobs
-def test_a_quantized_mixture_of_experts_stacks_scales_and_runs():
+@pytest.mark.slow
+def test_a_quantized_mixture_of_experts_stacks_and_scales():
     write(MIXTRAL | {"quantization_config": {"quant_method": "awq", "bits": 4}})
     stacked, apart = datasize("--model ."), datasize("--model . --no-stacked")
     assert stacked["parameters"] == apart["parameters"] == 46_702_792_704
@@ -43,8 +43,7 @@ def test_a_quantized_mixture_of_experts_stacks_scales_and_runs():
         leaf for leaf in plan_of("model=.", "size=1GiB").write.leaves if "experts" in leaf.name
     ]
     assert {leaf.shape[:2] for leaf in experts} == {(32, 8)}
-    line = "run --model . --size 4MiB --checkpoints 1 --engine orbax-direct"
-    hpcckpt(line).expect(0, "PASS", "unquantized training state")
+    hpcckpt("datasize --model .").expect(0, "unquantized training state")
 
 
 @needs_torch

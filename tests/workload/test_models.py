@@ -146,27 +146,28 @@ def test_masks_are_no_parameters():
     assert (found["parameters"], found["bytes_per_checkpoint"]) == (96, 96 * 16 + 1024 * 4)
 
 
-def test_a_tensor_for_each_of_128_experts_in_94_layers_is_planned_and_scaled():
-    names = itertools.product(range(94), range(128), ("gate", "up", "down"))
+def test_a_tensor_for_each_expert_is_joined_and_scaled():
+    names = itertools.product(range(6), range(128), ("gate", "up", "down"))
     tensors = {
         f"layers.{n}.mlp.experts.{e}.{w}.weight": ("BF16", [1536, 4096]) for n, e, w in names
     }
     write_safetensors("moe.safetensors", tensors)
     found = datasize("--model moe.safetensors")
-    assert (found["parameters"], found["leaves"]) == (len(tensors) * 1536 * 4096, 94 * 3 * 4)
-    scaled = datasize("--model moe.safetensors --size 64GiB")["bytes_per_checkpoint"]
-    assert scaled == pytest.approx(2**36, rel=0.05)
+    assert (found["parameters"], found["leaves"]) == (len(tensors) * 1536 * 4096, 6 * 3 * 4)
+    scaled = datasize("--model moe.safetensors --size 8GiB")["bytes_per_checkpoint"]
+    assert scaled == pytest.approx(2**33, rel=0.05)
 
 
 @pytest.mark.parametrize(
     ("count", "shape", "words"),
     [
-        (250_001, [1], "over 250,000 tensors"),
+        (101, [1], "over 100 tensors"),
         (1, [2**48] * 30, "such a shape"),
         (1, [-1], "such a shape"),
     ],
 )
-def test_an_absurd_header_is_refused(count, shape, words):
+def test_an_absurd_header_is_refused(count, shape, words, monkeypatch):
+    monkeypatch.setattr("hpcckpt.workload.stored_models.MAX_TENSORS", 100)
     write_safetensors("a.safetensors", {str(n): ("F32", shape) for n in range(count)})
     hpcckpt("datasize --model a.safetensors").expect(2, words)
 

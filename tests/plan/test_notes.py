@@ -1,6 +1,7 @@
 """No option is ignored in silence: it changes the plan, is refused, or gets a note."""
 
 import functools
+import itertools
 import json
 import shlex
 
@@ -123,11 +124,10 @@ COMMANDS = {
     "datasize": lambda flags, _: build.draft_plan(gather(flags)),
 }
 MODELS = ["llama", "transformers", "safetensors", "quantized", "orbax", "maxtext"]
-# A Latin square: any two of engine, model and command meet, in a fifth of all the combinations.
-EACH_PAIR = [
-    (engine, model, list(COMMANDS)[(row + column) % len(COMMANDS)])
-    for row, engine in enumerate(ENGINES)
-    for column, model in enumerate(MODELS)
+# Each engine, model and command comes at least once. Only `tune` treats each engine differently.
+COMBINATIONS = [
+    *zip(itertools.cycle(ENGINES), MODELS, itertools.cycle(["run", "submit", "study", "datasize"])),
+    *zip(ENGINES, reversed(MODELS), itertools.repeat("tune")),
 ]
 
 
@@ -197,7 +197,7 @@ def test_every_setting_has_a_value_to_try():
 
 
 @pytest.mark.usefixtures("quick_plans")
-@pytest.mark.parametrize(("engine", "model", "command"), EACH_PAIR)
+@pytest.mark.parametrize(("engine", "model", "command"), COMBINATIONS)
 def test_each_setting_with_each_engine_model_and_command(engine, model, command, models):
     assert faults(COMMANDS[command], {"model": models[model], "engine": engine}) == []
 
