@@ -12,7 +12,7 @@ _LIMIT, _BEYOND_THE_LIMIT = 128 * MIB, 600 * MIB
 def peaks(workload: Workload, rounds: int) -> list[list[str]]:
     """One round is enough, since a peak hardly varies."""
     rows = []
-    for engine in ("raw", "orbax-direct", "orbax"):
+    for engine in ("raw", "orbax-direct", "orbax", "torch-dcp", "hdf5"):
         expected = _datasize(workload, engine)["memory_bytes_per_rank"]
         share = expected / _peak(workload, f"engine={engine}")
         rows.append(row(f"datasize / peak memory, {engine}", [share], 0.75, 1.25))

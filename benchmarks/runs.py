@@ -26,7 +26,7 @@ class Workload(NamedTuple):
     @property
     def words(self) -> list[str]:
         words = [*self.state_words, "require_cold=true"]
-        if self.is_large:  # Unlimited, stock Orbax would need nearly three times that in memory.
+        if self.is_large:  # Unlimited, stock Orbax would need over twice that in memory.
             words.append(f"bytes_in_flight={self.size // 10}")
         return words
 

@@ -31,6 +31,7 @@ def datasize(line):
 @pytest.mark.parametrize(
     ("options", "measured_mib"),
     [
+        ("", 4130),
         ("", 5102),
         ("compression=false", 4084),
         ("bytes_in_flight=512MiB", 3467),

@@ -145,8 +145,9 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
         return self.compression
 
     def rank_memory(self, written: Layout, held: Layout) -> int:
-        # OCDBT holds the compressed copy of everything in flight until it commits.
-        copies = 1.8 if self.ocdbt and self.compression else 0.8
+        # OCDBT holds the compressed copy of everything in flight until it commits. Peaks of 0.85
+        # to 1.35 copies were measured; more threads, and repeated restores, give the higher ones.
+        copies = 1.2 if self.ocdbt and self.compression else 0.8
         touched = chunks = 0
         for stored, wanted in zip(written.leaves, held.leaves, strict=True):
             chunk = self._chunk_shape(written, stored)
