@@ -1,4 +1,4 @@
-"""The command line: parse, call, print. Commands import what they need, so that it starts fast."""
+"""The command line. Each command imports what it needs when it runs, so that --help is fast."""
 
 import gc
 import signal
@@ -7,7 +7,7 @@ import sys
 import click
 
 from hpcckpt import __version__
-from hpcckpt.cli import comparing, inspection, launching, managing, reporting
+from hpcckpt.cli import job_commands, plan_commands, result_commands
 from hpcckpt.cli.options import canonical_flag
 from hpcckpt.errors import Failure
 from hpcckpt.workflows.printing import say
@@ -15,7 +15,7 @@ from hpcckpt.workflows.printing import say
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+        return list(self.commands)  # In the order of their use, and not of the alphabet.
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -26,7 +26,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise
         except OSError as error:
-            say(f"hpcckpt: {error.filename or 'error'}: {error.strerror}")
+            say(f"hpcckpt: {error.filename or 'error'}: {error.strerror or error}")
             ctx.exit(1)
 
 
@@ -43,7 +43,7 @@ _verbose_option = click.option(
     is_flag=True,
     expose_value=False,
     callback=_set_verbose,
-    help="Show each outside command and its reply.",
+    help="Show each program that hpcckpt runs, and its reply.",
 )
 
 
@@ -58,24 +58,17 @@ _verbose_option = click.option(
 @click.version_option(__version__, message="hpcckpt %(version)s")
 @_verbose_option
 def cli() -> None:
-    """Measure how fast a file system takes, and gives back, a model's checkpoints.
+    """Measure how fast a file system writes and reads a model's checkpoints.
 
     \b
-    Here and now:  hpcckpt run
-    On a cluster:  hpcckpt submit --site alcf-polaris --account PROJECT
-                   hpcckpt collect RUN
+    On this machine:  hpcckpt run
+    On a cluster:     hpcckpt submit --site alcf-polaris --account PROJECT --wait
 
     Exit codes: 0 valid, 1 failed or invalid, 2 bad input, 3 not finished or cannot tell.
     """
 
 
-for _command in (
-    *(launching.run, launching.render, launching.submit, launching.tune, launching.study),
-    *(managing.status, managing.cancel, managing.clean),
-    *(managing.clean_after_read, managing.avoid_writers),
-    *(reporting.collect, comparing.compare, comparing.history, reporting.validate),
-    *(inspection.configview, inspection.datasize, inspection.sites, inspection.doctor),
-):
+for _command in (*job_commands.COMMANDS, *result_commands.COMMANDS, *plan_commands.COMMANDS):
     cli.add_command(_verbose_option(_command))
 
 

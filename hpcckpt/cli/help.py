@@ -13,6 +13,8 @@ _ON_A_CLUSTER = ("site", "account", "checkpoint_folder", *_WORKLOAD, "nodes")
 
 
 class Opening(NamedTuple):
+    """What a command's help shows first."""
+
     usual: tuple[str, ...]  # Names of the command's parameters.
     examples: dict[str, str]  # What each does, and its arguments.
 
@@ -65,7 +67,7 @@ OPENINGS = {
     ),
     "configview": Opening(
         (*_ON_A_CLUSTER, "queue", "config", "as_json"),
-        {"See what a site and your own defaults come to": "--site slurm --nodes 4"},
+        {"See the settings that a site and your defaults give": "--site slurm --nodes 4"},
     ),
     "datasize": Opening(
         (*_ON_A_CLUSTER, "weights_only", "config", "as_json"),

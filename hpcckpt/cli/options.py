@@ -1,4 +1,4 @@
-"""The OPTIONS that many commands share, made from the settings."""
+"""The options and arguments that several commands share. Most are made from the settings."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,13 +23,6 @@ _ALIASES = {alias: name for name, key in KEYS.items() for alias in key.aliases}
 _PATHS = {"run_dir", "checkpoint_folder", "model"}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
-wait_option = click.option("--wait", is_flag=True, help="Wait for the jobs, then collect.")
-skip_checks_option = click.option(
-    "--skip-checks", is_flag=True, help="Skip the checks of this machine."
-)
-render_only_option = click.option(
-    "--render-only", is_flag=True, help="Write the scripts; submit nothing."
-)
 run_argument = click.argument("run_path", metavar="RUN", type=click.Path())
 
 
@@ -42,6 +35,8 @@ def canonical_flag(token: str) -> str:
 
 
 def settings_options(*without: str) -> Callable[[F], F]:
+    """Gives a command an option for every setting but these, and --config and KEY=VALUE."""
+
     def decorate(command: F) -> F:
         for name, key in reversed(KEYS.items()):
             if name in without:
@@ -67,7 +62,7 @@ def settings_options(*without: str) -> Callable[[F], F]:
 
 
 def given_flags(options: dict[str, Any]) -> dict[str, Any]:
-    """A flag that may be repeated gives its values as one list."""
+    """The settings that were given as flags. The values of a repeated flag are joined by commas."""
     given = {name: options[name] for name in spellings(KEYS) if options.get(name) not in (None, ())}
     return {name: ",".join(v) if isinstance(v, tuple) else v for name, v in given.items()}
 
@@ -109,7 +104,7 @@ def rendered_run_in(options: dict[str, Any]) -> str | None:
 
 
 def _keep_as_private_as(run: "RunDir") -> None:
-    """For all that the command goes on to write."""
+    """Makes whatever the command writes from now on no more open than the run's plan.json."""
     click.get_current_context().with_resource(no_more_open_than(run.umask))
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from hpcckpt.plan.study import Member
 from hpcckpt.records.rundir import RunDir, command_for
 from hpcckpt.records.study import Study, is_study
 
@@ -25,9 +26,14 @@ class Folder(NamedTuple):
         return cls(opened.path, [run for _, run in opened.runs], opened)
 
     @property
+    def members(self) -> list[Member]:
+        """What the study varied in each of its runs."""
+        return [member for member, _ in self.study.runs] if self.study else []
+
+    @property
     def names(self) -> list[str]:
         """The name of each run in its study. It is empty for a run on its own."""
-        return [member.name for member, _ in self.study.runs] if self.study else [""]
+        return [member.name for member in self.members] if self.study else [""]
 
     @property
     def lost(self) -> list[str]:

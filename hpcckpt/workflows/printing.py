@@ -1,14 +1,11 @@
-"""Results go to stdout, and progress to stderr."""
+"""The terminal. Results go to stdout, and progress and warnings to stderr."""
 
-from typing import TYPE_CHECKING
+import json
 
 import click
 import msgspec
 
 from hpcckpt import text
-
-if TYPE_CHECKING:
-    from hpcckpt.workflows.output import Output
 
 
 def say(message: str) -> None:
@@ -19,11 +16,5 @@ def echo(message: str) -> None:
     click.echo(text.printable(message))
 
 
-def show(output: "Output", as_json: bool) -> int:
-    """Returns the exit code."""
-    echo(output.as_json().rstrip() if as_json else output.as_text())
-    return output.exit_code
-
-
 def echo_json(record: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(record)).decode())
+    click.echo(json.dumps(msgspec.to_builtins(record), indent=2))

@@ -1,10 +1,12 @@
 """A launch's steps are on record as they end, however the launch does."""
 
+import errno
 import os
 
 import pytest
 from msgspec.structs import replace
 
+from hpcckpt.records.close import close
 from hpcckpt.records.launch import Ending
 from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
@@ -70,3 +72,15 @@ def test_a_step_voids_what_the_scheduler_has_said(running):
     assert launch.job_ending(launch.load()) == ending
     running.add(3)
     assert launch.job_ending(launch.load()) is None
+
+
+def test_an_end_that_a_full_disk_cannot_take_is_one_line(running, monkeypatch, capsys):
+    def full(path, content):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("hpcckpt.records.launch.write_atomically", full)
+    assert close(running.launch, Ending("stopped", "a rank died"), True).status == "failed"
+    assert capsys.readouterr().out.splitlines() == [
+        "hpcckpt: a rank died",
+        "hpcckpt: could not record the end of 003-write: No space left on device.",
+    ]

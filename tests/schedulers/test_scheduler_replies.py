@@ -12,6 +12,7 @@ from hpcckpt.records.rundir import RunDir
 from hpcckpt.schedulers.base import Dependencies, SubmitError
 from hpcckpt.schedulers.launchers import killed_task
 from hpcckpt.schedulers.slurm_states import job_status, read_squeue
+from hpcckpt.schedulers.slurm_variables import option_for
 from hpcckpt.schedulers.states import JobState, Reason
 from tests.made_up_slurm import FAULTS, HEADER, MadeUpSlurm
 from tests.support import QUICK, hpcckpt, launch, records, rendered, stand_ins
@@ -68,6 +69,12 @@ def states(code):
 )
 def test_slurms_states_and_reasons(word, why, state, reason):
     assert job_status(word, why)[:2] == (state, reason)
+
+
+def test_the_last_directive_sets_an_option_and_else_the_users_variable(monkeypatch):
+    monkeypatch.setenv("SBATCH_ACCOUNT", "mine")
+    script = "#SBATCH --account=a\n#SBATCH -A b\n#SBATCH --account=a\n"
+    assert [option_for(each, "SBATCH_ACCOUNT") for each in (script, "")] == ["a", "mine"]
 
 
 def test_one_of_several_partitions_may_still_start_a_job():

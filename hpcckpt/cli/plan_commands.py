@@ -1,4 +1,4 @@
-"""configview, datasize, sites and doctor. None of them leaves a file behind."""
+"""The commands that show and check a plan before it is run. None leaves a file behind."""
 
 import sys
 from typing import Any
@@ -18,16 +18,16 @@ from hpcckpt.cli.options import (
 )
 from hpcckpt.config.settings import typed_form
 from hpcckpt.config.sites import load_site, profile_path, shipped_sites
-from hpcckpt.errors import InputError
+from hpcckpt.errors import InputError, NotChecked
 from hpcckpt.plan.plan import FORMAT
-from hpcckpt.workflows.printing import echo_json, say
+from hpcckpt.workflows.printing import echo, echo_json, say
 
 
 @click.command(cls=SettingsCommand)
 @settings_options()
 @json_option
 def configview(as_json: bool, **options: Any) -> None:
-    """Show every resolved setting, and where it came from."""
+    """Show the value of every setting, and where it came from."""
     from hpcckpt.plan.build import draft_plan, finish_plan
 
     request = request_from(options)
@@ -42,7 +42,7 @@ def configview(as_json: bool, **options: Any) -> None:
         echo_json({"format": FORMAT, "settings": values, "origins": origins})
         return
     rows = [[name, origins[name], typed_form(name, value)] for name, value in values.items()]
-    click.echo(text.table([["setting", "from", "value"], *rows]))
+    echo(text.table([["setting", "from", "value"], *rows]))
     for note in plan.notes:
         say(f"Note: {note}")
 
@@ -94,9 +94,7 @@ def datasize(as_json: bool, **options: Any) -> None:
         kept, size = text.count(needs.checkpoints, "checkpoint"), text.size(needs.checkpoint_bytes)
         ways = f"read {kept} of this size, or {plan.most_kept:,} of {size}"
         rows += [["server cache", outrun], ["to outrun it", ways]]
-    click.echo(
-        plan.description() + "\n" + text.table([["parameters", f"{plan.parameters:,}"], *rows])
-    )
+    echo(plan.description() + "\n" + text.table([["parameters", f"{plan.parameters:,}"], *rows]))
 
 
 @click.command()
@@ -106,8 +104,8 @@ def sites(name: str | None) -> None:
     if name is None:
         loaded = (load_site(each, {})[0] for each in shipped_sites())
         rows = [[site.name, site.scheduler, site.launcher, site.description] for site in loaded]
-        click.echo(text.table([["site", "scheduler", "launcher", ""], *rows]))
-        click.echo("\nThe named centres' profiles follow their guides; none has been run there.")
+        echo(text.table([["site", "scheduler", "launcher", ""], *rows]))
+        echo("\nThe named centres' profiles follow their guides; none has been run there.")
         return
     from hpcckpt.plan.queues import queue_table
 
@@ -123,25 +121,24 @@ def sites(name: str | None) -> None:
         *(["set-up", line] for line in site.setup),
         *([key, typed_form(key, value)] for key, value in settings.items()),
     ]
-    click.echo(f"{site.name}: {site.description}\n\n{text.table([row for row in rows if row[1]])}")
+    echo(f"{site.name}: {site.description}\n\n{text.table([row for row in rows if row[1]])}")
     if site.queues:
-        click.echo(f"\n{queue_table(list(site.queues))}")
+        echo(f"\n{queue_table(list(site.queues))}")
     for caution in site.cautions:
-        click.echo(f"\n{caution.text}")
+        echo(f"\n{caution.text}")
     if site.install:
         # Not indented: the line that ends a here-document must start in the first column.
-        click.echo("\nTo install, paste this into bash, in a clone of hpcckpt:\n")
-        click.echo("\n".join(site.install))
+        echo("\nTo install, paste this into bash, in a clone of hpcckpt:\n")
+        echo("\n".join(site.install))
 
 
 @click.command(cls=SettingsCommand)
 @settings_options()
 def doctor(**options: Any) -> None:
-    """Check that a run could work from this machine.
+    """Check the set-up for a run, without queueing a job.
 
     `hpcckpt doctor RUN` checks a rendered run, with its scripts as they are now.
     """
-    from hpcckpt.errors import NotChecked
     from hpcckpt.jobs import preflight
     from hpcckpt.plan.build import build_plan, draft_plan
     from hpcckpt.plan.cautions import cautions_for
@@ -158,21 +155,24 @@ def doctor(**options: Any) -> None:
             plan = build_plan(request)
         except InputError as error:
             healthy = False
-            click.echo(f"FAIL     plan      {error}")
+            echo(f"FAIL     plan      {error}")
         run = RunDir.planned(plan)
     checks = preflight.Checks(run, thorough=True)
     for name, check in checks.by_name().items():
         try:
-            click.echo(f"ok       {name:10}{check()}")
+            echo(f"ok       {name:10}{check()}")
         except NotChecked as reason:
-            click.echo(f"unknown  {name:10}{reason}")
+            echo(f"unknown  {name:10}{reason}")
         except InputError as error:
             healthy = False
-            click.echo(f"FAIL     {name:10}{error}")
+            echo(f"FAIL     {name:10}{error}")
     for name, warning in checks.warnings().items():
-        click.echo(f"warn     {name:10}{warning}")
+        echo(f"warn     {name:10}{warning}")
     for caution in cautions_for(plan):
-        click.echo(f"warn     site      {caution}")
+        echo(f"warn     site      {caution}")
     for note in plan.notes:
-        click.echo(f"note     plan      {note}")
+        echo(f"note     plan      {note}")
     sys.exit(0 if healthy else 1)
+
+
+COMMANDS = (configview, datasize, sites, doctor)

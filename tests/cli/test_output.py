@@ -1,0 +1,35 @@
+"""An option that asks for output gets it, or is told why not."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.made_up_slurm import MadeUpSlurm
+from tests.support import hpcckpt, rendered
+from tests.synthetic import make_run
+
+
+@pytest.mark.parametrize("command", ["tune", "study --vary size=1MiB,2MiB"])
+def test_render_only_keeps_stdout_for_the_json(command):
+    outcome = hpcckpt(f"{command} --render-only --json --run-dir run").expect(0, "To run it")
+    assert outcome.json["run_dir"] == str(Path("run").absolute())
+
+
+def test_a_wait_that_gives_up_prints_the_status_as_json(monkeypatch):
+    slurm = MadeUpSlurm(monkeypatch)
+    hpcckpt("submit --site slurm --size 1MiB --run-dir run --skip-checks").expect(0)
+    slurm.live[0].reason = "JobHeldAdmin"
+    jobs = hpcckpt("submit run --skip-checks --wait --json").expect(3, "is held").json["jobs"]
+    assert [job["state"] for job in jobs] == ["held", "held"]
+
+
+def test_a_plot_of_runs_without_rates_is_not_left_out_in_silence():
+    runs = [rendered("", at=name) for name in "ab"]
+    assert "no plot was written to rates.svg" in hpcckpt("compare --plot rates.svg", *runs).err
+
+
+@pytest.mark.parametrize("line", ["compare runs/a runs/a", "history runs"])
+def test_one_file_cannot_take_two_outputs(line):
+    make_run("runs/a")
+    hpcckpt(f"{line} --page out --csv ./out").expect(2, "the same file")
+    hpcckpt(f"{line} --page /dev/null --csv /dev/null").expect(0)
