@@ -7,7 +7,11 @@ from pathlib import Path
 import pytest
 
 from hpcckpt.results.judged import interval
-from tests.support import collected, edit_json, hpcckpt, message_of, shell
+from hpcckpt.results.judged.tuning import rank
+from hpcckpt.results.measured.asked import asked_by
+from hpcckpt.results.measured.run import MeasuredRun
+from tests.results.test_significance import result
+from tests.support import collected, edit_json, hpcckpt, message_of, plan_of, shell
 from tests.synthetic import make_run
 
 
@@ -26,7 +30,7 @@ def test_a_checkpoint_in_flight_at_a_failure_is_lost_too():
 def test_an_interval_comes_only_from_training_time_lost_and_when_it_is_asked_for():
     def intervals(line):
         results = hpcckpt(f"collect --json {line}").json["results"]
-        return [[round(each["seconds"]) for each in result["intervals"]] for result in results]
+        return [[round(each["seconds"]) for each in one["intervals"]] for one in results]
 
     make_run("run", "engine=orbax,hdf5", seconds=lambda *_: 10.0)
     assert intervals("run") == [[], []]
@@ -68,7 +72,7 @@ def tuned(name, means, sweep, settings="", losses=None):
 
 
 def remarks(tuning):
-    return [(rank["name"], rank["remark"]) for rank in tuning["ranking"]]
+    return [(each["name"], each["remark"]) for each in tuning["ranking"]]
 
 
 def maxtext_lines(tuning):
@@ -91,9 +95,25 @@ def test_a_ranking_holds_each_variant_against_the_users_own():
 
 def test_with_the_loop_the_training_time_lost_ranks_and_not_the_io_time():
     tuning = tuned("run", [40, 20], ["ocdbt=true,false"], losses=[2, 8])
-    assert [rank["name"] for rank in tuning["ranking"]] == ["orbax", "orbax ocdbt=false"]
-    assert [round(rank["seconds"]) for rank in tuning["ranking"]] == [82, 41]
+    assert [each["name"] for each in tuning["ranking"]] == ["orbax", "orbax ocdbt=false"]
+    assert [round(each["seconds"]) for each in tuning["ranking"]] == [82, 41]
     assert not tuning["advises_change"]
+
+
+def test_a_winner_whose_read_is_unproven_is_marked():
+    def seconds(_, variant, number):
+        return (9, 4)[variant] + number / 100
+
+    run = make_run("run", sweep=["ocdbt=true,false"], seconds=seconds, filesystem="fuse.other")
+    assert collected(run)["tuning"]["conclusion"].endswith("may come from a cache.")
+
+
+def test_a_sweep_of_restores_gives_no_code_for_saves():
+    asked = asked_by(plan_of("site=slurm"), MeasuredRun(run_dir="", variants=[]))
+    variants = [result("orbax", [], [9.0, 9.1, 9.2]), result("other", [], [4.0, 4.1, 4.2])]
+    tuning = rank(variants, asked)
+    assert tuning.conclusion.startswith("Use other: a restore takes")
+    assert (tuning.orbax_code, tuning.maxtext_settings, tuning.maxtext_command) == ("", "", None)
 
 
 def test_a_sweep_of_ties_keeps_the_users_settings():
@@ -183,6 +203,7 @@ for index, code in enumerate(sys.argv[1:]):
 @pytest.mark.starts_jobs
 def test_the_default_sweep_runs_in_one_pair_of_jobs():
     line = "tune --size 2MiB --weights-only --checkpoints 1 --train-step 20ms --run-dir run"
+    line += " --ranks-per-node 1"
     outcome = hpcckpt(line).expect(0, "7 variants", "Needs up to", "a job", "# MaxText")
     outcome.expect(0, "Keep your settings", "too noisy", "training lost")
     report = json.loads(Path("run/report.json").read_text())
@@ -218,6 +239,8 @@ def test_a_gate_fails_a_run_that_lacks_one_of_the_baselines_engines():
     make_run("new", "engine=raw")
     hpcckpt("compare base new").expect(0)
     hpcckpt("compare base new --threshold 10%").expect(1, "run 2 lacks the baseline's orbax")
+    rows = hpcckpt("compare new base --threshold 10% --json").expect(0).json["rows"]
+    assert {row["name"] for row in rows if row["remark"].startswith("not compared")} == {"orbax"}
 
 
 def test_a_fall_inside_its_own_error_is_no_regression():
@@ -268,15 +291,20 @@ def test_a_threshold_catches_regressions_and_invalid_runs():
 
 
 def test_a_report_says_when_raw_was_not_the_ceiling():
-    def run(name, of_raw):
+    def run(name, of_raw, **records):
         return make_run(
-            name, "engine=raw,orbax", seconds=lambda _, v, n: (2.0 if v else of_raw) + n % 2
+            name,
+            "engine=raw,orbax",
+            seconds=lambda _, v, n: (2.0 if v else of_raw) + n % 2,
+            **records,
         )
 
     hpcckpt("collect", run("beaten", 7.0)).expect(
         0, "raw was not the ceiling", "orbax wrote at 300%"
     )
     assert "not the ceiling" not in hpcckpt("collect", run("tied", 2.1)).text
+    unproven = hpcckpt("collect", run("unproven", 7.0, filesystem="fuse.other"))
+    assert "orbax read at" not in unproven.expect(0, "orbax wrote at 300%").text
 
 
 def test_tune_sweeps_the_io_options_but_not_against_o_direct():

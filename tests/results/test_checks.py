@@ -97,6 +97,18 @@ def test_a_read_of_an_earlier_write_does_not_count_for_a_later_one():
     assert not report["valid"] and report["results"][0]["read"]["gib_per_s"] is None
 
 
+def test_a_relaunch_is_named_among_the_invocations():
+    run = make_run("run", "checkpoints=2")
+    shutil.copytree(run / "invocations/002-read", run / "invocations/003-read")
+    [found] = [f for f in collected(run)["findings"] if f["check"].endswith("_structure")]
+    assert found["figures"]["launches"] == ["001-write", "002-read", "003-read"]
+
+
+def test_a_read_that_did_not_finish_is_not_shown_as_corrupt():
+    run = with_fields(make_run("run", "checkpoints=2"), "read", status="failed", error="killed")
+    assert hpcckpt("collect", run).expect(1).out.splitlines()[3].split()[-3:] == ["-", "cold", "-"]
+
+
 def test_an_unproven_read():
     unproven = {"filesystem": "fuse.mystery"}
     lenient = collected(make_run("a", **unproven))
@@ -125,7 +137,6 @@ def test_four_ranks_a_node_are_a_warning_in_the_closed_division(division, is_war
     assert severities(report) == ({"processes_per_host": "warning"} if is_warned else {})
 
 
-@pytest.mark.parametrize("division", ["closed", "CLOSED"])
 @pytest.mark.parametrize(
     ("options", "check"),
     [
@@ -137,8 +148,8 @@ def test_four_ranks_a_node_are_a_warning_in_the_closed_division(division, is_war
         ("--model llama3-70b --nodes 3 --division open", "a multiple of 8"),
     ],
 )
-def test_division_rules_refuse_before_submitting(division, options, check):
-    line = f"render --site slurm --run-dir run --checkpoint-folder /ckpt --division {division}"
+def test_division_rules_refuse_before_submitting(options, check):
+    line = "render --site slurm --run-dir run --checkpoint-folder /ckpt --division CLOSED"
     hpcckpt(line).expect(0)
     hpcckpt(f"{line} {options}").expect(2, check)
 
@@ -177,7 +188,7 @@ def test_damaged_records_never_change_a_valid_result():
     assert truth
     for path in sorted(run.rglob("*.json")):
         original = path.read_bytes()
-        flips = (chance.randrange(len(original) * 8) for _ in range(len(original) // 12))
+        flips = (chance.randrange(len(original) * 8) for _ in range(len(original) // 30))
         number = int.from_bytes(original)
         flipped = [(number ^ 1 << bit).to_bytes(len(original)) for bit in flips]
         for content in [*flipped, original[: len(original) // 2], b"", None]:

@@ -11,7 +11,7 @@ from tests.synthetic import START, add_records, make_run
 def study(name, nodes="1,2,4", slow=()):
     """Its rate falls with more nodes, so a run held against the first would fail."""
     line = f"study --site slurm --size 8GiB --vary nodes={nodes} --render-only --run-dir {name}"
-    hpcckpt(line).expect(0)
+    hpcckpt(f"{line} --checkpoints 5").expect(0)
     for _, run in Study.open(name).runs:
         count = run.plan.write.nodes
         seconds = count * (2 if count in slow else 1)
@@ -30,9 +30,9 @@ def test_the_runs_of_two_studies_are_paired_by_what_was_varied():
     assert {row["run"] for row in rows if row["regression"]} == {5}
 
 
-@pytest.mark.parametrize("nodes", ["1,2", "1,2,4,8"])
-def test_a_gate_fails_a_run_that_has_no_partner(nodes):
-    hpcckpt("compare", study("before"), study("after", nodes)).expect(0)
+@pytest.mark.parametrize(("before", "after"), [("1,2", "1"), ("1", "1,2")])
+def test_a_gate_fails_a_run_that_has_no_partner(before, after):
+    hpcckpt("compare", study("before", before), study("after", after)).expect(0)
     hpcckpt("compare before after --threshold 10%").expect(1, "the other study has no such run")
 
 
@@ -50,6 +50,21 @@ def test_nine_runs_are_named_by_what_differs_and_fit_the_terminal():
         "x/a",
         "y/a",
     ]
+
+
+@pytest.mark.parametrize("name", ["a_long_label_" * 5, "/".join(["a-folder"] * 14)])
+def test_long_names_wrap_within_the_terminal(name):
+    label = name[:60].replace("/", "_")
+    runs = [make_run(f"runs/{name}/{n}", f"checkpoints=2 label={label}{n}") for n in "ab"]
+    for outcome in (hpcckpt("history runs"), hpcckpt("compare", *runs)):
+        tables = [part for part in outcome.expect(0).out.split("\n\n") if "GiB/s" in part]
+        assert max(len(line) for table in tables for line in table.splitlines()) <= 100
+
+
+def test_a_run_that_is_given_twice_overlaps_others_once():
+    runs = [make_run(name, "checkpoints=2", start=START) for name in "ab"]
+    findings = hpcckpt("compare --json", runs[0], *runs).json["findings"]
+    assert [each["figures"]["seconds"] for each in findings] == [8, 8, 8]
 
 
 def test_a_slow_run_that_shared_the_file_system_is_no_regression_and_no_pass():

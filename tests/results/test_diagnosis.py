@@ -28,7 +28,7 @@ def limits(report):
 def test_compression_on_one_core():
     core = min(os.sched_getaffinity(0))
     python = executable("one-core", f'exec taskset --cpu-list {core} {sys.executable} "$@"')
-    line = "run --size 192MiB --checkpoints 1 --ranks-per-node 1 --json --python"
+    line = "run --size 128MiB --checkpoints 1 --ranks-per-node 1 --json --python"
     [result] = hpcckpt(line, python).expect(0).json["results"]
     assert (result["read"]["limited_by"], result["read"]["cores"]) == ("client-cpu", 1)
     assert (
@@ -60,7 +60,7 @@ def test_a_throttled_disk():
 @pytest.mark.xdist_group("slurm")
 @pytest.mark.starts_jobs
 def test_one_throttled_node(cluster):
-    python = python_with(throttled(seconds_per_mib=1.5, host="n2"))
+    python = python_with(throttled(seconds_per_mib=0.8, host="n2"))
     line = "--engine raw --size 3MiB --checkpoints 5 --nodes 3 --nodelist n[1-3] --wait --json"
     report = cluster.submit(f"{line} --python", python).expect(0).json
     assert limits(report) == [("slow-node", "slow-node")]
@@ -148,6 +148,15 @@ def test_reads_that_a_cache_may_have_served_say_nothing_of_storage():
     step = {"stages": {"transfer": 2}, "cores": 64, "cpu_seconds": 1}
     run = make_run("run", "engine=orbax,raw", filesystem="fuse.other", fields=lambda *_: step)
     assert limits(collected(run)) == [("storage", "unclear")] * 2
+
+
+def test_a_faster_read_that_a_cache_may_have_served_blames_no_cpu():
+    def fields(_, variant):
+        return {"stages": {"transfer": 1}, "cores": 10, "cpu_seconds": (60, 1)[variant]}
+
+    records = {"seconds": lambda _, v, n: (10, 1)[v], "fields": fields, "filesystem": "fuse.other"}
+    run = make_run("run", "engine=orbax,hdf5 checkpoints=2", **records)
+    assert limits(collected(run))[0] == ("client-cpu", "unclear")
 
 
 def test_a_read_that_is_short_of_cores_is_given_more_readers():

@@ -189,6 +189,8 @@ def _rows(
                     row = _unless_shared(row, ratio, *gains, least=1 - threshold)
                     if not base.is_upper_bound and (stalls := own.waits.failing_a_gate(ratio)):
                         row = replace(_as_regression(row), stalls=stalls)
+            elif baseline and baseline.verdict.is_sound and rate:
+                row = replace(row, remark="not compared: the baseline has no such rate")
             yield row
 
 

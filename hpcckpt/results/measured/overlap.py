@@ -35,7 +35,9 @@ def find_overlaps(runs: Sequence[RunRecords], look_beside: bool) -> list[dict[st
     if look_beside and activities:
         folders = {records.run.path for records in runs}
         activities += _beside(folders, since=min(each.spans[0][0] for each in activities))
-    activities.sort(key=lambda each: each.spans[0])
+    # A run may be given twice, or as a copy, and its I/O must count once.
+    distinct = {(each.record.run_id, each.spans[0]): each for each in activities}
+    activities = sorted(distinct.values(), key=lambda each: each.spans[0])
     starts = [each.spans[0][0] for each in activities]
     longest = max((each.spans[-1][1] - each.spans[0][0] for each in activities), default=0)
     found = []

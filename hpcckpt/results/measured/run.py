@@ -210,7 +210,7 @@ class MeasuredRun:
         """For an Orbax checkpoint that hpcckpt did not write, the share that has checksums."""
         if not (self.source and self.source.trees):
             return None
-        return self.source.checksummed_bytes / self.variants[0].read.bytes_per_checkpoint
+        return self.source.checksummed_bytes / (self.variants[0].read.bytes_per_checkpoint or 1)
 
     @property
     def ceiling(self) -> Variant | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hpcckpt import text
 from hpcckpt.results.compared.comparison import Comparison
 from hpcckpt.results.compared.differences import shown
-from hpcckpt.results.document.blocks import Document, Section, Table, facts, paragraphs
+from hpcckpt.results.document.blocks import Block, Document, Section, Table, facts, paragraphs
 from hpcckpt.results.pages import run_facts, sections
 
 
@@ -19,8 +19,8 @@ def document(comparison: Comparison) -> Document:
     folders = facts([(name, run.run_dir) for name, run in runs.items()])
     parts = [
         Section("Runs", [Table([["run", "verdict", "date"], *rows])]),
-        Section("Write", [_rates(comparison, names, "write")]),
-        Section("Read", [_rates(comparison, names, "read"), *paragraphs(comparison.notes)]),
+        Section("Write", _rates(comparison, names, "write")),
+        Section("Read", _rates(comparison, names, "read") + paragraphs(comparison.notes)),
         *sections.rate_plots(comparison.scaling, names, comparison.runs),
         Section("What differs", differences or paragraphs(["Settings and versions are the same."])),
         sections.findings(comparison.findings),
@@ -32,7 +32,7 @@ def document(comparison: Comparison) -> Document:
     return Document("Comparison", [lead], comparison.exit_code, parts)
 
 
-def _rates(comparison: Comparison, names: Sequence[str], phase: str) -> Table:
+def _rates(comparison: Comparison, names: Sequence[str], phase: str) -> list[Block]:
     header = ["run", "engine", f"{phase} GiB/s", "ratio", "typical (range)", ""]
     named, numbered = [header], [header]  # The table of the runs has given their names.
     for row in [row for row in comparison.rows if row.phase == phase]:
@@ -44,7 +44,7 @@ def _rates(comparison: Comparison, names: Sequence[str], phase: str) -> Table:
         cells = [row.name, text.rate(row.gib_per_s, row.is_upper_bound), ratio, typical, row.remark]
         named.append([names[row.run - 1], *cells])
         numbered.append([str(row.run), *cells])
-    return Table(named, numbered)
+    return [Table(named, numbered)] if named[1:] else []
 
 
 def _values(key: str, values: Sequence[object]) -> str:
