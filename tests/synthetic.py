@@ -2,6 +2,7 @@
 
 import itertools
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import msgspec
 
@@ -15,6 +16,7 @@ from hpcckpt.storage.filesystems.mounts import Mount
 START = datetime(2026, 1, 1, tzinfo=UTC)
 START_UP = timedelta(seconds=40)
 _days = itertools.count()  # Each run has a day of its own, unless it is told when to start.
+_without_fsync = mock.patch("os.fsync", lambda _: None)  # It would be most of their time.
 
 
 def _usual_share(node, number):
@@ -23,11 +25,13 @@ def _usual_share(node, number):
 
 def make_run(path, settings="", sweep=None, **records):
     asked = ["site=slurm", "hpc=false", f"run_dir={path}", *settings.split()]
-    run = render(build_plan(gather({}, asked), sweep))
+    with _without_fsync:
+        run = render(build_plan(gather({}, asked), sweep))
     add_records(run, **records)
     return run.path
 
 
+@_without_fsync
 def add_records(
     run,
     gap=1.0,

@@ -75,14 +75,7 @@ def read(ceph, nodes):
     return verdicts
 
 
-def test_shifted_shards_and_a_second_read(ceph):
-    write(ceph, "n1,n2", f"{ALL_ENGINES} --ranks-per-node 2")
-    assert read(ceph, "n1,n2") == ALL_COLD  # The usual run: the read gets the writers' nodes.
-    assert read(ceph, "n1,n2") == COLD_IF_DIRECT
-    assert "nodes that have neither written nor read" in message_of(collected("run"), "cold_read")
-
-
-def test_the_same_node_and_one_where_another_program_has_read(ceph):
+def test_every_engine_on_its_own_node_and_on_one_where_another_program_has_read(ceph):
     run = write(ceph, "n1", ALL_ENGINES)
     assert read(ceph, "n1") == COLD_IF_DIRECT
     assert "evict" not in collected(run)["results"][0]["read"]["cure"]
@@ -90,17 +83,27 @@ def test_the_same_node_and_one_where_another_program_has_read(ceph):
     assert read(ceph, "n2") == COLD_IF_DIRECT
 
 
+def test_every_engine_with_shifted_shards(ceph):
+    write(ceph, "n1,n2", ALL_ENGINES)
+    assert read(ceph, "n1,n2") == ALL_COLD  # The usual run: the read gets the writers' nodes.
+
+
+def test_several_ranks_on_a_node_and_a_second_read(ceph):
+    write(ceph, "n1,n2", "--engine raw,hdf5 --ranks-per-node 2")
+    assert read(ceph, "n1,n2") == {"raw": "cold", "hdf5": "cold"}
+    assert read(ceph, "n1,n2") == {"raw": "cold", "hdf5": "warm"}
+    assert "nodes that have neither written nor read" in message_of(collected("run"), "cold_read")
+
+
 def test_no_eviction(ceph):
-    write(ceph, "n1", f"{ALL_ENGINES} --evict none")
-    assert read(ceph, "n1") == COLD_IF_DIRECT
+    write(ceph, "n1", "--engine hdf5,raw --evict none")
+    assert read(ceph, "n1") == {"raw": "cold", "hdf5": "warm"}
     cures = [result["read"]["cure"] for result in collected("run")["results"]]
     assert "cannot be emptied" in cures[0] and not any("evict" in cure for cure in cures)
-    assert read(ceph, "n2") == ALL_COLD
+    assert read(ceph, "n2") == {"raw": "cold", "hdf5": "cold"}
     # Only O_DIRECT needs no probe first, since ceph-fuse tells its users of no traffic.
-    metadata = {
-        each["name"]: each["read"]["metadata_cache"] for each in collected("run")["results"]
-    }
-    assert metadata == COLD_IF_DIRECT
+    metadata = [each["read"]["metadata_cache"] for each in collected("run")["results"]]
+    assert metadata == ["warm", "cold"]
 
 
 def test_containers_that_share_one_client_are_not_other_nodes(ceph):

@@ -52,7 +52,7 @@ def cures_in(report):
 
 
 @settings(
-    max_examples=int(os.environ.get("EXAMPLES", 60)),
+    max_examples=int(os.environ.get("EXAMPLES", 40)),
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )

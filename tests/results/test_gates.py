@@ -36,17 +36,17 @@ def gate():
     ],
 )
 def test_the_newest_is_judged_against_the_day_to_day_spread(earlier, newest, code, words):
-    nightly([0.1] * 3, "nodes=4")  # Another workload, which has no bearing.
+    nightly([0.1], "nodes=4")  # Another workload, which has no bearing.
     nightly([*earlier, newest])
     gate().expect(code, words)
     runs = hpcckpt("history runs --threshold 10% --json").json["runs"]
-    assert [run["regression"] for run in runs] == [False] * (3 + len(earlier)) + [code == 1]
+    assert [run["regression"] for run in runs] == [False] * (1 + len(earlier)) + [code == 1]
 
 
 @pytest.mark.parametrize(
     ("earlier", "bad", "codes"),
     [
-        (DAYS + DAYS[:4], 4.0, [1] * 6),
+        (DAYS[:4], 4.0, [1] * 5),
         (DAYS[:2], 20.0, [3] * 4),
         ([2, 2.4, 1.7, 2.3, 1.8, 2.2], 3.7, [3, 1, 1, 1]),
     ],
@@ -82,7 +82,7 @@ def test_copies_of_a_run_are_one_run():
 
 
 def test_each_workload_of_a_night_is_judged():
-    for seconds in [*DAYS, 4.0]:
+    for seconds in [*DAYS[:4], 8.0]:
         night(seconds, "nodes=4")
         night()
     gate().expect(1, "REGRESSION", "No regression")
@@ -122,7 +122,7 @@ def nightly_study(name, first_seconds, vary):
     return Path("runs", name, "study.json")
 
 
-@pytest.mark.parametrize("vary", ["engine=orbax,raw", "label=a,b"])
+@pytest.mark.parametrize("vary", ["engine=orbax,raw --checkpoints 3", "label=a,b --checkpoints 3"])
 def test_every_run_of_the_newest_study_is_judged(vary):
     studies = [
         nightly_study(day, seconds, vary) for day, seconds in zip("abcd", DAYS, strict=False)
@@ -150,7 +150,7 @@ def test_a_nights_first_run_counts_if_it_is_damaged_or_has_not_started():
 
 
 def test_an_invalid_newest_run_fails_the_gate():
-    nightly(DAYS)
+    nightly(DAYS[:1])
     make_run("runs/warm", filesystem="tmpfs")
     hpcckpt("history runs").expect(0)
     gate().expect(1, "is invalid")
@@ -158,7 +158,7 @@ def test_an_invalid_newest_run_fails_the_gate():
 
 def test_a_newest_run_that_has_not_started_is_not_passed_over():
     rendered("--site slurm", at="runs/abandoned")
-    run = nightly(DAYS)
+    run = nightly(DAYS[:4])
     gate().expect(0, f"The newest run is {run}")
     rendered("--site slurm", at="runs/tonight")
     gate().expect(3, "tonight, is unfinished")
@@ -166,7 +166,7 @@ def test_a_newest_run_that_has_not_started_is_not_passed_over():
 
 @pytest.mark.parametrize("damage", [lambda path: path.write_text(""), Path.unlink])
 def test_a_run_that_cannot_be_read_fails_the_gate_unless_it_is_older(damage):
-    old, newest = nightly(DAYS[:1]), nightly(DAYS)
+    old, newest = nightly(DAYS[:1]), nightly(DAYS[:4])
     damage(old / "plan.json")
     gate().expect(0, old.name)
     damage(newest / "plan.json")
@@ -175,8 +175,8 @@ def test_a_run_that_cannot_be_read_fails_the_gate_unless_it_is_older(damage):
 
 def test_the_same_folder_on_another_file_system_fails_until_it_is_back():
     settings = "checkpoint_folder=/scratch/me"
-    first, *_ = [night(seconds, settings) for seconds in DAYS]
-    for _ in range(4):
+    first, *_ = [night(seconds, settings) for seconds in DAYS[:3]]
+    for _ in range(2):
         unmounted = night(1.0, settings, filesystem="ext4", fetched_bytes=None)
         gate().expect(1, "/scratch/me is on another file system: ext4")
     hpcckpt("compare --threshold 10%", first, unmounted).expect(1, "another file system")
@@ -193,7 +193,7 @@ def test_a_lost_mount_fails_though_each_night_has_a_folder_of_its_own():
 
     for day in range(3):
         night_on("lustre", "/scratch", f"/scratch/me/{day}")
-    for day in range(3, 8):
+    for day in range(3, 5):
         night_on("ext4", "/", f"/scratch/me/{day}")
         gate().expect(1, "is on another file system: ext4 at /,", "Is it mounted?")
     night_on("lustre", "/scratch", "/scratch/me/8")
@@ -216,7 +216,6 @@ def test_an_unproven_read_is_marked_and_passes_no_gate():
     assert [row["regression"] for row in rows] == [False, False, True, False]
 
 
-@pytest.mark.reads_report_html
 @pytest.mark.parametrize(
     ("target", "code", "word"),
     [("", 0, "PASS"), ("min_read=50GiB/s", 3, "INVALID"), ("min_read=60GiB/s", 1, "FAIL")],

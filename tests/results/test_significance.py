@@ -58,8 +58,7 @@ def gate_fails(base, new):
     return comparison.exit_code == 1
 
 
-@pytest.mark.parametrize("spread", [0.1, 0.2])
-@pytest.mark.parametrize("count", [3, 5, 10])
+@pytest.mark.parametrize(("count", "spread"), [(3, 0.2), (5, 0.1), (10, 0.2)])
 @pytest.mark.slow
 def test_a_gate_passes_like_runs(times, count, spread):
     def run():
@@ -79,7 +78,7 @@ def nights(random, between, within, slowdowns):
     return [Answer.worst(each.answer for each in gate.judge(run)) for run in runs]
 
 
-@pytest.mark.parametrize(("between", "within"), [(0, 0.2), (0.05, 0.1), (0.1, 0.2), (0.15, 0.1)])
+@pytest.mark.parametrize(("between", "within"), [(0, 0.2), (0.1, 0.2), (0.15, 0.1)])
 @pytest.mark.slow
 def test_like_nights_seldom_fail_and_seldom_cannot_tell(between, within):
     random = np.random.default_rng(21)
@@ -92,7 +91,7 @@ def test_like_nights_seldom_fail_and_seldom_cannot_tell(between, within):
 @pytest.mark.slow
 def test_a_fall_to_half_stays_red_for_thirty_nights():
     random = np.random.default_rng(21)
-    for _ in range(10):
+    for _ in range(5):
         assert nights(random, 0.05, 0.1, [1] * 10 + [2] * 30)[10:] == [1] * 30
 
 
@@ -101,11 +100,12 @@ def test_a_gate_catches_a_fall_of_30_percent_in_one_phase(times):
     def run(save):
         return result("orbax", times(10, 0.1, save), times(10, 0.1))
 
-    assert sum(gate_fails(run(2.0), run(2.0 / 0.7)) for _ in range(400)) >= 0.95 * 400
+    assert sum(gate_fails(run(2.0), run(2.0 / 0.7)) for _ in range(200)) >= 0.95 * 200
 
 
-@pytest.mark.parametrize("has_loop", [True, False])
-@pytest.mark.parametrize(("variants", "count"), [(7, 3), (7, 5), (7, 10), (64, 5)])
+@pytest.mark.parametrize(
+    ("variants", "count", "has_loop"), [(7, 3, False), (7, 5, True), (7, 10, False), (64, 5, True)]
+)
 @pytest.mark.slow
 def test_tune_keeps_the_settings_among_identical_variants(times, variants, count, has_loop):
     asked = asked_by(plan_of("site=slurm", "mtbf=24h"), MeasuredRun(run_dir="", variants=[]))

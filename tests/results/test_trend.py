@@ -49,7 +49,6 @@ def test_a_contracts_figure_is_a_check_that_keeps_the_diagnosis():
         hpcckpt("render --min-write", typed).expect(2, "is not a rate in bytes")
 
 
-@pytest.mark.reads_report_html
 def test_a_label_stays_text_in_every_form():
     label = '=1+1,"$(touch${IFS}x)"<b>`y`\''
     run = make_run("run", f"label={label}")
