@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from hpcckpt import __version__
+from hpcckpt import __version__, commands
 from hpcckpt.cli import job_commands, plan_commands, result_commands
 from hpcckpt.cli.options import canonical_flag
 from hpcckpt.errors import Failure
@@ -32,8 +32,6 @@ class _Commands(click.Group):
 
 def _set_verbose(context: click.Context, parameter: click.Parameter, verbose: bool) -> None:
     if verbose:
-        from hpcckpt import commands
-
         commands.set_verbose(True)
         context.call_on_close(lambda: commands.set_verbose(False))
 

@@ -1,7 +1,8 @@
 """The commands that render, queue, follow and cancel jobs."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
@@ -34,7 +35,7 @@ _render_only = click.option("--render-only", is_flag=True, help="Write the scrip
 @json_option
 @_skip_checks
 def run(as_json: bool, skip_checks: bool, **options: Any) -> None:
-    """Write and read checkpoints on this machine, and print the result."""
+    """Write and read checkpoints on this machine, and report."""
     from hpcckpt.workflows import rendering, submitting
 
     request = request_from(options, here=True)
@@ -85,15 +86,8 @@ def submit(wait: bool, as_json: bool, skip_checks: bool, **options: Any) -> None
 @_wait
 @json_option
 @_skip_checks
-def tune(
-    sweep: Sequence[str],
-    render_only: bool,
-    wait: bool,
-    as_json: bool,
-    skip_checks: bool,
-    **options: Any,
-) -> None:
-    """Try Orbax's settings, and rank them by the training time that they lose."""
+def tune(sweep: Sequence[str], **options: Any) -> None:
+    """Rank Orbax's settings by the training time that they lose."""
     from hpcckpt.workflows.rendering import render_run
 
     request = request_from(options)
@@ -105,8 +99,7 @@ def tune(
     request = request_from(options | unset)
     if request.maxtext and "train_step" in unset:
         request = request._replace(maxtext=replace(request.maxtext, has_real_step=False))
-    folder = render_run(request, sweep, not (skip_checks or render_only), wait)
-    _submit_unless(render_only, folder, as_json, wait)
+    _render_and_submit(partial(render_run, request, sweep), **options)
 
 
 @click.command(cls=SettingsCommand)
@@ -122,25 +115,25 @@ def tune(
 @_wait
 @json_option
 @_skip_checks
-def study(
-    vary: Sequence[str],
-    render_only: bool,
-    wait: bool,
-    as_json: bool,
-    skip_checks: bool,
-    **options: Any,
-) -> None:
-    """Queue one run for each value of a setting, and find where the rate saturates."""
+def study(vary: Sequence[str], **options: Any) -> None:
+    """Queue a run for each value of a setting, such as nodes."""
     from hpcckpt.workflows.rendering import render_study
 
-    check = not (skip_checks or render_only)
-    folder = render_study(lambda flags: request_from(options | flags), vary, check, wait)
-    _submit_unless(render_only, folder, as_json, wait)
+    render = partial(render_study, lambda flags: request_from(options | flags), vary)
+    _render_and_submit(render, **options)
 
 
-def _submit_unless(render_only: bool, folder: "Folder", as_json: bool, wait: bool) -> NoReturn:
+def _render_and_submit(
+    render: Callable[..., "Folder"],
+    render_only: bool,
+    skip_checks: bool,
+    wait: bool,
+    as_json: bool,
+    **_: Any,
+) -> NoReturn:
     from hpcckpt.workflows import rendering, status, submitting
 
+    folder = render(check=not (skip_checks or render_only), wait=wait)
     if not render_only:
         sys.exit(submitting.submit(folder, as_json, wait))
     if as_json:
@@ -155,7 +148,7 @@ def _submit_unless(render_only: bool, folder: "Folder", as_json: bool, wait: boo
 @run_argument
 @json_option
 def status(run_path: str, as_json: bool) -> None:
-    """Show what the jobs of a run or a study are doing, and what to do next."""
+    """Show what each job is doing, and what to do next."""
     from hpcckpt.workflows.status import status as show_status
 
     sys.exit(show_status(open_folder(run_path), as_json))

@@ -8,6 +8,7 @@ import click
 
 from hpcckpt.config.maxtext.files import is_yaml
 from hpcckpt.config.settings import KEYS, flag
+from hpcckpt.config.sites import shipped_sites
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
 from hpcckpt.parsing.keys import plain_key, spellings
@@ -76,21 +77,20 @@ def request_from(options: dict[str, Any], here: bool = False) -> Request:
     return with_kept_run(request)
 
 
-def open_run(path: str) -> "RunDir":
-    from hpcckpt.records.rundir import RunDir
-
-    run = RunDir.open(path)
-    _keep_as_private_as(run)
-    return run
-
-
 def open_folder(path: str) -> "Folder":
+    """Whatever the command writes from now on is no more open than the runs' plan.json."""
     from hpcckpt.workflows.folders import Folder
 
     folder = Folder.open(path)
     for run in folder.runs:
-        _keep_as_private_as(run)
+        click.get_current_context().with_resource(no_more_open_than(run.umask))
     return folder
+
+
+def open_run(path: str) -> "RunDir":
+    if (folder := open_folder(path)).study:
+        raise InputError(f"{folder.path} is a study. Name one of its runs.")
+    return folder.runs[0]
 
 
 def rendered_run_in(options: dict[str, Any]) -> str | None:
@@ -103,12 +103,5 @@ def rendered_run_in(options: dict[str, Any]) -> str | None:
     return words[0]
 
 
-def _keep_as_private_as(run: "RunDir") -> None:
-    """Makes whatever the command writes from now on no more open than the run's plan.json."""
-    click.get_current_context().with_resource(no_more_open_than(run.umask))
-
-
 def complete_site(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    from hpcckpt.config.sites import shipped_sites
-
     return [name for name in shipped_sites() if name.startswith(start)]

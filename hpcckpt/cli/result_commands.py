@@ -27,7 +27,7 @@ _csv = click.option("--csv", type=_FILE, help="Write a row there for each timed 
 @click.option("--prometheus", type=_FILE, help="Write the rates there, for a textfile collector.")
 @click.option("--nodes-csv", type=_FILE, help="Write a row there for each node in each phase.")
 def collect(run_path: str, as_json: bool, mtbf: str | None, **files: Path | None) -> None:
-    """Check a run or a study, print its result, and write its reports."""
+    """Check a run or a study, and write its reports."""
     from hpcckpt.workflows import collecting
 
     with located("--mtbf"):
@@ -55,7 +55,7 @@ def collect(run_path: str, as_json: bool, mtbf: str | None, **files: Path | None
 def compare(
     run_paths: Sequence[str], threshold: str | None, as_json: bool, **files: Path | None
 ) -> None:
-    """Compare runs, or MLPerf's results, with the first one given.
+    """Compare runs, or MLPerf's results, with the first one.
 
     Given two studies, it compares each run of the second with the matching run of the first.
     """
@@ -92,7 +92,7 @@ def history(
     as_json: bool,
     **files: Path | None,
 ) -> None:
-    """List every run below a folder, and draw the trend of each workload."""
+    """List every run below a folder, and draw the trends."""
     from hpcckpt.workflows import comparing
 
     _check_differ(*files.values())
@@ -113,7 +113,7 @@ def history(
 @click.option("--require-cold", is_flag=True, help="Make an unproven read an error.")
 @click.option("--hpc", is_flag=True, help="Apply the HPC exemption, which MLPerf has not adopted.")
 def validate(folder: str, as_json: bool, require_cold: bool, hpc: bool) -> None:
-    """Check the MLPerf Storage results below a folder against the rules."""
+    """Check a folder of MLPerf Storage results against the rules."""
     from hpcckpt.workflows import collecting
 
     sys.exit(collecting.validate(Path(folder), as_json, require_cold, assume_hpc=hpc))

@@ -106,7 +106,7 @@ def _too_old(versions: dict[str, str]) -> list[str]:
     for requirement in requirements:
         try:
             found = Version(versions.get(requirement.name, ""))
-        except InvalidVersion:
+        except InvalidVersion:  # The run does not need it, or a site has built it.
             continue
         for bound in requirement.specifier:
             if bound.operator == ">=" and found.release < Version(bound.version).release:

@@ -25,7 +25,7 @@ class Study(NamedTuple):
     def open(cls, path: str | Path) -> "Study":
         study = cls(Path(os.path.abspath(path)), [], [])
         plan = decode(study.path / STUDY_FILE, StudyPlan)
-        if not plan.runs or not all(map(_is_coherent, plan.runs)):
+        if not plan.runs or not all(map(_is_consistent, plan.runs)):
             raise DamagedRecord(f"{study.path / STUDY_FILE} is damaged, or from a newer hpcckpt.")
         for stored, varied in zip(plan.runs, masked([m.varied for m in plan.runs]), strict=True):
             member = replace(stored, varied=varied)
@@ -54,6 +54,6 @@ def is_study(path: str | Path) -> bool:
     return os.path.exists(os.path.join(path, STUDY_FILE))
 
 
-def _is_coherent(member: Member) -> bool:
+def _is_consistent(member: Member) -> bool:
     stays_inside = member.folder[:1].isdigit() and "/" not in member.folder
     return stays_inside and bool(member.varied) and member.varied.keys() <= KEYS.keys()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpcckpt.commands import Reply, call, show_command, show_reply
-from hpcckpt.errors import InputError
+from hpcckpt.errors import Failure, InputError
 from hpcckpt.schedulers.base import Dependencies, Scheduler
 from hpcckpt.schedulers.states import JobId, JobState, JobStatus, ListedJob, Listing, unanswered
 
@@ -74,7 +74,14 @@ class Local(Scheduler):
 
     def cancel(self, job: JobId) -> None:
         if process := _process(job, self.run_dir):
-            process.terminate()
+            try:
+                os.kill(process.pid, signal.SIGTERM)
+            except PermissionError:
+                raise Failure(
+                    f"job {job.number} is another user's. Ask them to cancel it."
+                ) from None
+            except ProcessLookupError:  # It has just ended.
+                pass
 
     def try_script(self, script: Path) -> str:
         if not (reply := call("bash", "-n", str(script))).ok:
@@ -91,15 +98,20 @@ def _status_of(job: JobId, run_dir: Path) -> JobStatus:
 def _process(job: JobId, run_dir: Path) -> "psutil.Process | None":
     """The job's process, if it still runs.
 
-    Process ids are reused, so it must work in the run directory or have a file of it open.
+    Process ids are reused, so it must work in the run directory or have a file of it open. Those
+    of another user cannot be seen, so then its command line must name one of the run's scripts.
     """
     import psutil  # Slow to import, and most commands need only the traits.
 
     try:
         process = psutil.Process(int(job.number.partition("@")[0]))
-        folders = [Path(process.cwd()), *(Path(file.path).parent for file in process.open_files())]
-        return process if run_dir.resolve() in folders else None
-    except psutil.AccessDenied:
+        try:
+            folders = [Path(process.cwd()), *(Path(f.path).parent for f in process.open_files())]
+            return process if run_dir.resolve() in folders else None
+        except psutil.AccessDenied:
+            scripts = {script.name for script in run_dir.glob("*.sh")}
+            return process if scripts & {Path(word).name for word in process.cmdline()} else None
+    except psutil.AccessDenied:  # Under hidepid nothing tells, so assume that it runs.
         return process
     except (psutil.Error, OSError, ValueError):
         return None

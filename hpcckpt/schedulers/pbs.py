@@ -10,7 +10,7 @@ from pathlib import Path
 from hpcckpt.commands import call
 from hpcckpt.errors import Failure, InputError, NotChecked
 from hpcckpt.schedulers.base import Dependencies, JobRequest, Scheduler, SubmitError
-from hpcckpt.schedulers.pbs_states import ORPHANED, field, read_awaited, read_qstat
+from hpcckpt.schedulers.pbs_states import ORPHANED, field, read_qstat
 from hpcckpt.schedulers.states import (
     JobId,
     JobState,
@@ -104,7 +104,7 @@ class Pbs(Scheduler):
     def list_jobs(self, known: Mapping[JobId, Path], names: Collection[str]) -> Listing:
         live, doubt = _select()
         numbers = list(dict.fromkeys([*(job.number for job in known), *live]))
-        listing, awaited = _qstat(numbers) if numbers else (Listing([], time.time()), {})
+        listing = _qstat(numbers)
         # Some sites answer qstat from a cache. Only qselect then knows the newest jobs.
         unlisted = set(live) - {job.id.number for job in listing.jobs}
         if unlisted:  # Or the job has just ended, on a server that keeps no history.
@@ -117,7 +117,7 @@ class Pbs(Scheduler):
                 newest += [JobId(number, name) for number in named if number in unlisted]
                 doubt = doubt or name_doubt
         just_queued = JobStatus(JobState.QUEUED, detail="qstat does not list it yet")
-        orphans = set[str]() if doubt else _orphans(awaited, live)
+        orphans = set[str]() if doubt else _orphans(listing.jobs, live)
         jobs = [j._replace(status=ORPHANED) if j.id.number in orphans else j for j in listing.jobs]
         jobs += [ListedJob(job, just_queued) for job in newest]
         return Listing(jobs, listing.as_of, listing.doubt or doubt)
@@ -158,24 +158,21 @@ def _without_ended(numbers: tuple[str, ...]) -> tuple[str, ...]:
     others = [number for number in numbers if number not in live]
     if doubt or not others:
         return numbers
-    listing, _ = _qstat(others)  # qselect lacks a colleague's jobs, and those that were moved.
+    listing = _qstat(others)  # qselect lacks a colleague's jobs, and those that were moved.
     live += [job.id.number for job in listing.jobs if job.status.may_live]
     return tuple(number for number in numbers if number in live or listing.doubt)
 
 
-def _orphans(awaited: Mapping[str, list[str]], live: Sequence[str]) -> set[str]:
+def _orphans(jobs: Sequence[ListedJob], live: Sequence[str]) -> set[str]:
     """The jobs that still wait for one that has already ended."""
     alive = set(map(_serial, live))
-    missing = {each for ids in awaited.values() for each in ids if _serial(each) not in alive}
-    if not missing:
-        return set()
-    parents, _ = _qstat(sorted(missing))
+    missing = {each for job in jobs for each in job.waits_for if _serial(each) not in alive}
+    parents = _qstat(sorted(missing))
     alive = {_serial(job.id.number) for job in parents.jobs if job.status.may_live}
     ended = {each for each in missing if _serial(each) not in alive and not parents.doubt}
-    suspects = [number for number, ids in awaited.items() if ended.intersection(ids)]
     # Ask again: if the parent had only just ended, PBS has released them by now.
-    again = _qstat(suspects)[1] if suspects else {}
-    return {number for number, ids in again.items() if ended.intersection(ids)}
+    again = _qstat([job.id.number for job in jobs if ended.intersection(job.waits_for)])
+    return {job.id.number for job in again.jobs if ended.intersection(job.waits_for)}
 
 
 def _serial(number: str) -> str:
@@ -183,29 +180,26 @@ def _serial(number: str) -> str:
     return number.partition(".")[0]
 
 
-def _qstat(numbers: Sequence[str]) -> tuple[Listing, dict[str, list[str]]]:
-    """Lists these jobs, and the jobs that each of them waits for.
-
-    Some builds of OpenPBS put only the first job into their JSON, so it asks again for the rest.
-    """
-    awaited: dict[str, list[str]] = {}
-    listing, left = _qstat_once(numbers, awaited)
+def _qstat(numbers: Sequence[str]) -> Listing:
+    """Some builds of OpenPBS put only the first job into their JSON, so it asks again."""
+    if not numbers:
+        return Listing([], time.time())
+    listing, left = _qstat_once(numbers)
     while 0 < len(left) < len(numbers):
         numbers = left
-        more, left = _qstat_once(numbers, awaited)
+        more, left = _qstat_once(numbers)
         jobs = {job.id: job for job in listing.jobs + more.jobs}
         listing = Listing(list(jobs.values()), min(listing.as_of, more.as_of), more.doubt)
-    return listing, awaited
+    return listing
 
 
-def _qstat_once(numbers: Sequence[str], awaited: dict[str, list[str]]) -> tuple[Listing, list[str]]:
-    """Also returns the jobs that the reply does not mention, and adds to `awaited`."""
+def _qstat_once(numbers: Sequence[str]) -> tuple[Listing, list[str]]:
+    """Also returns the jobs that the reply does not mention."""
     asked_at = time.time()
     reply = call("qstat", "-x", "-f", "-F", "json", *numbers)
     if "job history" in reply.err:  # Where it is off, -x hides even running jobs.
         reply = call("qstat", "-f", "-F", "json", *numbers)
     jobs = read_qstat(reply.out)
-    awaited.update(read_awaited(reply.out))
     # qstat names each job that it no longer has. A caching wrapper does so on stdout.
     gone = re.findall(
         r"Unknown Job Id (\d+)|qstat: (\d+)\S* Job has finished", reply.out + reply.err

@@ -46,27 +46,16 @@ ORPHANED = JobStatus(
 
 
 def read_qstat(reply: str) -> list[ListedJob]:
-    jobs = []
-    for number, fields in _split_by_job(reply):
+    """It uses no JSON parser, since qstat often prints invalid JSON in fields of no interest."""
+    parts, jobs = _JOB_START.split(reply), []
+    for number, fields in zip(parts[1::2], parts[2::2], strict=True):
         log = field("Output_Path", fields).replace("\\/", "/").partition(":")[2]
-        jobs.append(ListedJob(JobId(number, field("Job_Name", fields)), _status(fields), Path(log)))
+        depend = field("depend", fields) if field("job_state", fields) == "H" else ""
+        lists = "".join(re.findall(r"\bafter(?:any|ok)(:[^,]*)", depend))
+        waits_for = tuple(re.findall(r":(\d+\.[\w.-]+)", lists))
+        job = JobId(number, field("Job_Name", fields))
+        jobs.append(ListedJob(job, _status(fields), Path(log), waits_for))
     return jobs
-
-
-def read_awaited(reply: str) -> dict[str, list[str]]:
-    """For each held job, the jobs that it still waits for."""
-    awaited = {}
-    for number, fields in _split_by_job(reply):
-        lists = re.findall(r"\bafter(?:any|ok)(:[^,]*)", field("depend", fields))
-        is_held = field("job_state", fields) == "H"
-        awaited[number] = re.findall(r":(\d+\.[\w.-]+)", "".join(lists)) if is_held else []
-    return awaited
-
-
-def _split_by_job(reply: str) -> list[tuple[str, str]]:
-    """Each job's id and the text of its fields. qstat's JSON is too often invalid for a parser."""
-    parts = _JOB_START.split(reply)
-    return list(zip(parts[1::2], parts[2::2], strict=True))
 
 
 def field(name: str, reply: str) -> str:

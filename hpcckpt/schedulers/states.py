@@ -71,6 +71,7 @@ class ListedJob(NamedTuple):
     id: JobId
     status: JobStatus
     file: Path | None = None  # Its script or its log, which shows the run of a renamed job.
+    waits_for: tuple[str, ...] = ()  # The jobs that still hold it. Only PBS needs to say.
 
 
 class Listing(NamedTuple):

@@ -16,7 +16,7 @@ class _Verdict(NamedTuple):
     """The part of a verdict that `status` shows. The defaults are those of a run not yet begun."""
 
     validity: str = "NOT FINISHED"
-    outcome: str = "UNFINISHED"
+    headline: str = "UNFINISHED"
     exit_code: int = 3
     first_error: str = ""
 
@@ -52,6 +52,7 @@ def _verdicts(folder: Folder, snapshots: Sequence[Snapshot]) -> list[_Verdict]:
         return [_Verdict()] * (1 + len(snapshots))
     # These are slow to import, and status is typed often while jobs are queued.
     from hpcckpt.results.compared.study import verdict_on_study
+    from hpcckpt.results.judged.run import headline
     from hpcckpt.workflows.collecting import judge
 
     runs = judge(snapshots)
@@ -60,10 +61,8 @@ def _verdicts(folder: Folder, snapshots: Sequence[Snapshot]) -> list[_Verdict]:
     else:
         whole = runs[0].verdict
     return [
-        _Verdict(
-            v.validity, v.outcome.heading, v.exit_code, v.errors[0].message if v.errors else ""
-        )
-        for v in (whole, *(run.verdict for run in runs))
+        _Verdict(v.validity, headline(v, of), v.exit_code, v.errors[0].message if v.errors else "")
+        for v, of in ((whole, runs), *((run.verdict, [run]) for run in runs))
     ]
 
 
@@ -87,7 +86,9 @@ def _lines_of_run(snapshot: Snapshot, verdict: _Verdict) -> list[str]:
     lines = [text.table([["phase", "job", "state", ""], *rows])]
     lines += [f"Log of the {p.phase}: {p.log}" for p in phases if p.log and not p.done]
     if phases.read.done:
-        lines.append(verdict.outcome + (f": {verdict.first_error}" if verdict.first_error else "."))
+        lines.append(
+            verdict.headline + (f": {verdict.first_error}" if verdict.first_error else ".")
+        )
     if phases.finished and (left := _left_on_disk(run)):
         lines.append(left)
     if phases.stuck_phase:
@@ -103,7 +104,7 @@ def _lines_of_study(
     rows, steps, hopeless = [["run", "write", "read", "outcome", ""]], [], []
     for name, snapshot, verdict in zip(folder.names, snapshots, verdicts, strict=True):
         write, read = snapshot.status
-        rows.append([name, write.state, read.state, verdict.outcome, write.detail or read.detail])
+        rows.append([name, write.state, read.state, verdict.headline, write.detail or read.detail])
         steps.append(step := next_step(snapshot.records, snapshot.status))
         if step.action is Action.NEW_RUN:
             instead = step.command and f" In its place: {step.command}"

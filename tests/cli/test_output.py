@@ -33,3 +33,13 @@ def test_one_file_cannot_take_two_outputs(line):
     make_run("runs/a")
     hpcckpt(f"{line} --page out --csv ./out").expect(2, "the same file")
     hpcckpt(f"{line} --page /dev/null --csv /dev/null").expect(0)
+
+
+def test_status_says_that_a_read_is_unproven():
+    run = make_run("run", "require_cold=false", filesystem="unheard-of")
+    hpcckpt("status", run).expect(0, "PASS (the read is unproven")
+
+
+def test_doctor_says_that_it_was_given_a_study():
+    hpcckpt("study --vary size=1MiB --render-only --run-dir study").expect(0)
+    hpcckpt("doctor study").expect(2, "is a study")
