@@ -1,8 +1,9 @@
 """The interface between the driver and an engine. An engine moves bytes, and reads no clock."""
 
 import abc
+import contextlib
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -174,3 +175,12 @@ def engine_class(spec: EngineSpec) -> type[AnyEngine]:
     folder = type(spec).__module__.rpartition(".")[0]
     found: type[AnyEngine] = importlib.import_module(f"{folder}.run").ENGINE
     return found
+
+
+@contextlib.contextmanager
+def raising_the_first_error() -> Iterator[None]:
+    """h5py and PyTorch hide a full disk behind the RuntimeError of then closing their file."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise error.__context__ or error from None

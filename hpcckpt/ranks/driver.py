@@ -98,7 +98,7 @@ class Driver:
             start_time = self._start_clock(Stage.COPY)
             timing, moved = self._finish(self._begin(checkpoint, held))
         self.world.barrier()  # So that no rank's next task takes CPU or disk from a slower rank.
-        self._doing("counting the files of", checkpoint, leeway=self.observer.tool_timeout)
+        self._doing("listing the files of", checkpoint, leeway=self.observer.tool_timeout)
         stats = self.observer.after_save(engine, self.path(checkpoint), timing, moved)
         files, name_patterns = list_in_parallel(self.world, self.path(checkpoint))
         if self.world.rank == 0:
@@ -222,6 +222,7 @@ class Driver:
         own: StepStats,
         **more_fields: object,
     ) -> None:
+        self._doing("recording", checkpoint)
         nodes = self.world.gather_by_node(own, StepStats.combine)
         if self.recorder:
             nbytes = self.plan.bytes_per_checkpoint

@@ -1,6 +1,7 @@
 """Ends the whole job, with the cause on record, when this rank fails, hangs or is signalled."""
 
 import contextlib
+import errno
 import faulthandler
 import os
 import re
@@ -78,9 +79,11 @@ class Watchdog:
             cause = Cause.SETTINGS if isinstance(error, InputError) else Cause.ERROR
             self._end(Ending("failed", str(error), self._task.reading, cause))
         if error is not None:
-            traceback.print_exception(error)
             status = "failed" if isinstance(error, ImportError) else self._resumable
-            self._end(Ending(status, f"{self._where()}: {_describe(error)}", self._task.reading))
+            message = f"{self._where()}: {_describe(error)}"
+            is_full = any(os.strerror(code) in message for code in (errno.ENOSPC, errno.EDQUOT))
+            details = "" if is_full else "".join(traceback.format_exception(error))
+            self._end(Ending(status, message, self._task.reading), details)
 
     def _watch(self) -> None:
         while True:
@@ -103,16 +106,19 @@ class Watchdog:
         rank = "a rank" if self.rank is None else f"rank {self.rank}"
         return f"{rank} on {socket.gethostname()}, {self._task.what} in the {self._phase} phase"
 
-    def _end(self, ending: Ending) -> NoReturn:
+    def _end(self, ending: Ending, details: str = "") -> NoReturn:
+        """Only the first rank to end prints `details`, or a large job's log would be unreadable."""
         self._ending.acquire()
         signal.alarm(20)  # Kills this rank even if the results disk or MPI hangs below.
         if self.launch is None or self.launch.claim_ending(ending):
-            _print_before_abort(f"hpcckpt: {ending.error}")
+            _print_before_abort(f"{details}hpcckpt: {ending.error}")
             with contextlib.suppress(Failure, OSError):
                 if self.launch:
                     self.launch.close(ending)
             _print_before_abort(ABORT_NOTICE)
         else:
+            if details:  # The first rank's error may be only a consequence of this one.
+                _print_before_abort(f"hpcckpt: also {ending.error}")
             time.sleep(5)  # The first rank to end is putting its cause on record.
         # Not a normal exit: a runtime's exit hook may wait minutes for the other ranks.
         self.abort_job(EXIT_CODES[ending.status])
@@ -121,7 +127,7 @@ class Watchdog:
 
 def _print_before_abort(line: str) -> None:
     with contextlib.suppress(OSError):
-        print(line, file=sys.stderr, flush=True)
+        print(f"{line}\n", end="", file=sys.stderr, flush=True)  # One write, to stay whole.
     time.sleep(0.2)  # Launchers drop output that is still on its way at an abort.
 
 

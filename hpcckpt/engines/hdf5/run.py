@@ -4,7 +4,7 @@ from pathlib import Path
 
 import h5py
 
-from hpcckpt.engines.engine import Moved, Restored
+from hpcckpt.engines.engine import Moved, Restored, raising_the_first_error
 from hpcckpt.engines.file_per_rank import Entry, FilePerRank
 from hpcckpt.engines.hdf5.spec import Hdf5Spec
 from hpcckpt.storage import durable
@@ -19,7 +19,7 @@ class Hdf5(FilePerRank[Hdf5Spec]):
 
     def write_file(self, path: Path, contents: dict[Entry, Array]) -> Moved:
         # No other process opens the file before the commit, and many mounts have no locks.
-        with h5py.File(path, "x", locking=False) as file:
+        with raising_the_first_error(), h5py.File(path, "x", locking=False) as file:
             self.begin_stage(Stage.TRANSFER)
             for entry, data in contents.items():
                 dataset = file.create_dataset(self._dataset_name(entry), data=data)

@@ -32,6 +32,15 @@ logging.getLogger("absl").setLevel(logging.ERROR)
 logging.getLogger().addFilter(lambda record: "data files not found" not in record.getMessage())
 
 
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a failed save's traceback. The watchdog prints it once."""
+    record.exc_info = None
+    return True
+
+
+logging.getLogger("absl").addFilter(_without_traceback)
+
+
 class JaxTree(Engine[Spec, Tree]):
     def prepare_save(self, state: State) -> Tree:
         shards: list[dict[Box, Array]] = [{} for _ in self.written.leaves]

@@ -12,7 +12,14 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from hpcckpt.engines.engine import Engine, Moved, PendingSave, Restored, TrainingWork
+from hpcckpt.engines.engine import (
+    Engine,
+    Moved,
+    PendingSave,
+    Restored,
+    TrainingWork,
+    raising_the_first_error,
+)
 from hpcckpt.engines.torch_dcp import runtime
 from hpcckpt.engines.torch_dcp.spec import TorchDcpSpec
 from hpcckpt.storage import durable
@@ -88,11 +95,8 @@ class _Writer(dcp.FileSystemWriter):  # type: ignore[misc]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         self._begin_stage(Stage.TRANSFER)
-        try:
-            with _errors_of_threads() as errors:
-                written = super().write_data(plan, planner)
-        except RuntimeError as error:
-            raise _first_error(error) from None
+        with raising_the_first_error(), _errors_of_threads() as errors:
+            written = super().write_data(plan, planner)
         # DCP drops the errors of its other threads, and would commit what is left.
         if lost := len(plan.items) - len(written.wait()):
             causes = "; ".join(sorted(errors))
@@ -153,11 +157,6 @@ def _as_dtensors(state: State, layout: Layout) -> _Held:
     return _Held(state_dict, state)
 
 
-def _first_error(error: BaseException) -> BaseException:
-    """torch.save hides a full disk behind the error that closing its archive then gives."""
-    return error.__context__ or error
-
-
 @contextlib.contextmanager
 def _errors_of_threads() -> Iterator[set[str]]:
     """Gathers the errors that end other threads meanwhile. They still reach the log."""
@@ -165,7 +164,7 @@ def _errors_of_threads() -> Iterator[set[str]]:
     log = threading.excepthook
 
     def keep(ended: threading.ExceptHookArgs) -> None:
-        errors.add(str(ended.exc_value and _first_error(ended.exc_value)))
+        errors.add(str(ended.exc_value and (ended.exc_value.__context__ or ended.exc_value)))
         log(ended)
 
     threading.excepthook = keep
