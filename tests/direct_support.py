@@ -14,6 +14,7 @@ from hpcckpt.direct import DirectCheckpointer
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_disable_most_optimizations", True)  # Orbax compiles a slice for each shape.
 
 DTYPES = ["bool", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float16", "complex64", "complex128"]
 DTYPES += [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]

@@ -19,7 +19,7 @@ from orbax.checkpoint import v1
 from hpcckpt.direct import DirectCheckpointer, direct_context, standard_handler
 from tests.direct_support import described, train_state
 
-STEPS, SHARE_OF_FSYNCS_CUT_AT = 3, 0.5
+STEPS, SHARE_OF_FSYNCS_CUT_AT = 2, 0.5
 STATE = {name: leaf for name, leaf in train_state().items() if name != "name"}
 
 

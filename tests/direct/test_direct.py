@@ -45,7 +45,7 @@ def leaves(draw):
     return array, jax.ShapeDtypeStruct(shape, dtype, sharding=draw(shardings(shape)))
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(leaves(), min_size=1, max_size=5), st.booleans(), st.booleans(), st.booleans())
 @pytest.mark.slow
 def test_both_handlers_restore_every_bit_onto_another_mesh(

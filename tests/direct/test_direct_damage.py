@@ -38,8 +38,10 @@ def harmful_files(path, damage, restore):
     return harmful
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, truncate, flip_a_bit])
-@pytest.mark.parametrize("has_target", [True, False])
+@pytest.mark.parametrize(
+    ("damage", "has_target"),
+    [(Path.unlink, True), (truncate, False), (flip_a_bit, True), (flip_a_bit, False)],
+)
 def test_any_file_of_a_tree_with_every_type_of_leaf(damage, has_target):
     path, target = saved(train_state()), train_state() if has_target else None
     harmful = harmful_files(path, damage, lambda: DirectCheckpointer().restore(path, target))

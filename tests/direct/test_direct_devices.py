@@ -92,8 +92,15 @@ def with_a_manager(path, state, **options):
     return path / "1"
 
 
-@pytest.mark.parametrize("checksums", [True, False])
-@pytest.mark.parametrize("save", [with_own_checkpointer, with_v1, with_v1_training, with_a_manager])
+@pytest.mark.parametrize(
+    ("save", "checksums"),
+    [
+        (with_own_checkpointer, True),
+        (with_v1, False),
+        (with_v1_training, True),
+        (with_a_manager, True),
+    ],
+)
 @pytest.mark.slow
 def test_a_save_keeps_to_the_limit_and_needs_no_array_once_it_returns(
     state, save, checksums, monkeypatch

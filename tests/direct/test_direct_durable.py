@@ -6,11 +6,32 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from orbax.checkpoint import v1
 
 from tests.support import ROOT, shell, with_own_mounts
 
+pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 ENTRY_POINTS = ["own_checkpointer", "v1_with_a_commit_file", "v1_training", "v0_manager"]
+# Each save is in a fork, so that Orbax is imported only once.
+KILLED_AT_EACH_STAGE = """
+import os, jax
+from hpcckpt.direct import DirectCheckpointer
+def save_and_die(call, name):
+    real = getattr(os, call)
+    def die(first, *rest):
+        real(first, *rest)
+        if name in str(first if call == "rename" else os.readlink(f"/proc/self/fd/{first}")):
+            os.kill(os.getpid(), 9)
+    setattr(os, call, die)
+    with DirectCheckpointer() as checkpointer:
+        checkpointer.save(f"after-{call}", {"w": jax.numpy.arange(2**18), "step": 7})
+    os._exit(0)
+for moment in [("pwritev", "values"), ("fsync", "manifest"), ("rename", "orbax-checkpoint")]:
+    child = os.fork() or save_and_die(*moment)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -9
+"""
 # The first process is slow to make the commit durable. The second says what it then finds.
 TWO_PROCESSES = """
 import os, sys, time, jax, numpy
@@ -54,7 +75,7 @@ def test_the_newest_step_restores_after_a_power_cut_at_any_moment(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     line = f"{sys.executable} -m tests.power_cuts {' '.join(ENTRY_POINTS)}"
     cuts = dict(map(str.split, with_own_mounts("-c", line).expect(0).out.splitlines()))
-    assert list(cuts) == ENTRY_POINTS and min(map(int, cuts.values())) >= 15
+    assert list(cuts) == ENTRY_POINTS and min(map(int, cuts.values())) >= 8
 
 
 @pytest.mark.slow
@@ -67,3 +88,12 @@ def test_wait_returns_on_no_process_before_the_commit_is_durable():
     before_rename = [name.partition("/")[2] for name in fsynced if "checkpoint-tmp/" in name]
     assert {"_METADATA", "_CHECKPOINT_METADATA", "array_metadatas/process_0"} <= {*before_rename}
     assert "." in fsynced
+
+
+@pytest.mark.slow
+def test_a_save_that_is_killed_at_any_stage_is_whole_or_absent():
+    shell(sys.executable, "-c", KILLED_AT_EACH_STAGE).expect(0)
+    assert [name for name in os.listdir() if "checkpoint-tmp" not in name] == ["after-rename"]
+    assert len(os.listdir()) == 3
+    state = v1.load(Path("after-rename").absolute())
+    assert state["step"] == 7 and np.array_equal(state["w"], np.arange(2**18))

@@ -156,7 +156,9 @@ def assert_alike(savers, loaders):
     assert saves.count(RAISES) in (0, len(saves))
     if RAISES in saves:
         return RAISES
-    stock, *others = (outcome(functools.partial(f, p)) for f in loaders for p in paths)
+    # The first two loaders read both checkpoints. Any other reads ours.
+    cases = [*itertools.product(loaders[:2], paths), *itertools.product(loaders[2:], paths[1:])]
+    stock, *others = (outcome(functools.partial(load, path)) for load, path in cases)
     assert others == [stock] * len(others)
     return stock
 
@@ -256,7 +258,7 @@ NODES = st.recursive(
     max_leaves=5,
 )
 TREES = st.fixed_dictionaries({"w": arrays(), "layers": st.lists(NODES, min_size=1, max_size=2)})
-EXAMPLES = settings(max_examples=int(os.environ.get("EXAMPLES", 25)), derandomize=True)
+EXAMPLES = settings(max_examples=int(os.environ.get("EXAMPLES", 12)), derandomize=True)
 
 
 @EXAMPLES

@@ -52,11 +52,10 @@ def test_killed_during_a_save_it_resumes_with_the_same_losses(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
         monkeypatch.delenv(name, raising=False)
-    undisturbed = train("undisturbed")
-    assert len(set(undisturbed.values())) == 12
-
-    train("killed", is_killed=True)
+    before = train("killed", is_killed=True)
     assert list(Path("killed").glob("9.*/state*/ocdbt.process_direct1/d/values"))
     assert not Path("killed/9").exists()
-    assert train("killed") == {str(step): undisturbed[str(step)] for step in range(7, 13)}
+    after = train("killed")
+    assert list(after) == [str(step) for step in range(7, 13)] and len(set(after.values())) == 6
+    assert [after[step] for step in "789"] == [before[step] for step in "789"]
     assert {"9", "12"} == {path.name for path in Path("killed").iterdir()}

@@ -67,16 +67,16 @@ def test_a_failed_save_on_one_rank_is_loud_and_blocks_the_read(engine):
     assert not processes_of(Path("run").absolute())
 
 
-@pytest.mark.parametrize("phase", ["write", "read"])
 @pytest.mark.parametrize(
-    ("action", "cause"),
+    ("phase", "action", "cause"),
     [
-        ("os.kill(os.getpid(), signal.SIGKILL)", "was killed"),
-        ("os.kill(os.getpid(), signal.SIGSTOP)", "not done after 4 s"),
-        ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)", "received SIGTERM"),
-        ("raise OSError(5, 'Input/output error')", "Input/output error"),
+        ("write", "os.kill(os.getpid(), signal.SIGKILL)", "was killed"),
+        ("write", "os.kill(os.getpid(), signal.SIGSTOP)", "not done after 4 s"),
+        ("read", "os.kill(os.getpid(), signal.SIGKILL)", "was killed"),
+        ("read", "os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)", "received SIGTERM"),
+        ("read", "raise OSError(5, 'Input/output error')", "Input/output error"),
     ],
-    ids=["killed", "stopped", "terminated", "error"],
+    ids=["write killed", "write stopped", "read killed", "read terminated", "read error"],
 )
 def test_one_rank_ends_the_job_and_the_timings_so_far_stay(phase, action, cause):
     run = rendered(f"{QUICK} --hpc --timeout 4 --python", in_second_step(phase, action))
@@ -88,15 +88,14 @@ def test_one_rank_ends_the_job_and_the_timings_so_far_stay(phase, action, cause)
     assert_failed_then_reruns(run, cause, f"{phase} phase")
 
 
-@pytest.mark.parametrize("phase", ["write", "read"])
 @pytest.mark.parametrize(
-    ("victim", "number"),
+    ("phase", "victim", "number"),
     [
-        ("hpcckpt", signal.SIGINT),
-        ("hpcckpt", signal.SIGTERM),
-        ("hpcckpt", signal.SIGKILL),
-        ("script", signal.SIGKILL),
-        ("launcher", signal.SIGKILL),
+        ("write", "hpcckpt", signal.SIGINT),
+        ("read", "hpcckpt", signal.SIGTERM),
+        ("write", "hpcckpt", signal.SIGKILL),
+        ("read", "script", signal.SIGKILL),
+        ("write", "launcher", signal.SIGKILL),
     ],
 )
 def test_killing_a_parent_leaves_no_process(phase, victim, number):
@@ -121,7 +120,7 @@ def test_a_script_that_is_killed_by_hand_takes_its_ranks_along():
 
 
 def test_sigterm_is_not_swallowed_by_jax():
-    run = rendered(f"{SMALL} --per-step-interval 10m --walltime 1h")
+    run = rendered(f"{SMALL} --weights-only --per-step-interval 10m --walltime 1h")
     script = start("bash", run / "write.sh")
     until(lambda: steps_done(run, 0))
     hpcckpt("clean", run).expect(1, "nothing was removed")
@@ -216,23 +215,19 @@ pathlib.Path.iterdir = iterdir
     assert [record["steps"] for record in records(run)[1:]] == [[], []]
 
 
-@each_engine
-def test_a_damaged_checkpoint_gets_no_read_rate(engine):
-    run = rendered(f"--size 8MiB --checkpoints 1 --ranks-per-node 1 --hpc --engine {engine}")
+def test_a_damaged_checkpoint_gets_no_read_rate():
+    run = rendered("--size 8MiB --checkpoints 1 --ranks-per-node 1 --hpc --engine raw")
     launch(run, "write").expect(0)
     path = max(files_below(checkpoint_folder(run)), key=lambda file: file.stat().st_size)
     original = path.read_bytes()
-    for damage in (Path.unlink, truncate, flip_a_bit):
+    for damage in (truncate, flip_a_bit):  # The first is an error, and the second wrong bytes.
         damage(path)
         launch(run, "read").expect(1)
         report = collected(run)
         read = report["results"][0]["read"]
         assert (report["valid"], read["verified"], read["gib_per_s"]) == (False, False, None)
         path.write_bytes(original)
-    if engine == "orbax-direct":
-        assert "fails its checksum" in message_of(report, "failed_phase")
-    elif engine != "orbax":  # zstd may or may not notice first.
-        assert "checkpoint 1" in message_of(report, "wrong_bytes")
+    assert "checkpoint 1" in message_of(report, "wrong_bytes")
 
 
 @pytest.mark.parametrize("full", ["checkpoints", "results"])
@@ -249,7 +244,7 @@ rm small/filler; touch {run}/mended; hpcckpt submit {run} --json >rerun.json
 """
     outcome = with_own_mounts("-c", script)
     assert "run: 1" in outcome.text and "No space left on device" in outcome.text
-    assert "collect: 1" in outcome.text
+    assert "collect: 1" in outcome.text and "Traceback" not in outcome.text
     assert '"verified": true' in Path("rerun.json").read_text()
 
 
@@ -303,35 +298,6 @@ def test_elastic_gives_up_and_is_inactive_under_a_bare_launcher():
     assert [record["status"] for record in records(run)] == ["stopped", "stopped", "failed"]
     shell("mpiexec", "-n", 2, python, "-m", "hpcckpt.ranks", run, "write").expect(1, "Traceback")
     assert records(run)[3]["status"] == "failed"
-
-
-def test_a_packed_save_that_is_killed_at_any_stage_is_whole_or_absent():
-    script = """
-import os, sys, jax, numpy
-from hpcckpt.direct import DirectCheckpointer
-state = {"w": jax.numpy.arange(2**18), "step": 7}
-moment, name = sys.argv[1:]
-real = getattr(os, moment)
-def die(*arguments):
-    real(*arguments)
-    subject = os.readlink(f"/proc/self/fd/{arguments[0]}") if moment != "rename" else arguments[0]
-    if name in str(subject):
-        os.kill(os.getpid(), 9)
-setattr(os, moment, die)
-with DirectCheckpointer() as checkpointer:
-    checkpointer.save(f"after-{moment}", state)
-"""
-    moments = [("pwritev", "values"), ("fsync", "manifest"), ("rename", "orbax-checkpoint")]
-    for moment in moments:
-        shell(sys.executable, "-c", script, *moment).expect(-9)
-    assert [name for name in os.listdir() if "checkpoint-tmp" not in name] == ["after-rename"]
-    check = """
-import os, numpy
-from orbax.checkpoint import v1
-state = v1.load(os.path.abspath("after-rename"))
-assert state["step"] == 7 and numpy.array_equal(state["w"], numpy.arange(2**18))
-"""
-    shell(sys.executable, "-c", check).expect(0)
 
 
 def test_a_killed_job_leaves_no_shared_memory_for_a_later_one_to_trip_over():

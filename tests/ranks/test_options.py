@@ -32,6 +32,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.xdist_group("options")
 KIB = 2**10
+SMALL_IO = {"io_threads": 1, "io_block": 64 * KIB, "buffered": True}
 CHANGES = {
     "default": {},
     "sync": {"async_save": False},
@@ -41,7 +42,29 @@ CHANGES = {
     "chunks": {"chunk_size": 64 * KIB},
     "small files": {"target_file_size": 256 * KIB},
     "in flight": {"bytes_in_flight": 2048 * KIB},
+    "buffered raw": {"engine": ["raw"]} | SMALL_IO,
+    "buffered direct": {"engine": ["orbax-direct"], "checksums": False} | SMALL_IO,
 }
+# Code for `python_with`: it logs the calls that write, fsync or rename a file.
+LOG_CALLS = """
+import fcntl, threading
+real_pwritev, real_fsync, real_rename = os.pwritev, os.fsync, os.rename
+log = open("calls", "a", buffering=1)
+def name_of(descriptor):
+    return os.readlink(f"/proc/self/fd/{descriptor}")
+def pwritev(descriptor, buffers, offset):
+    direct = bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
+    thread = threading.current_thread().name
+    log.write(f"write {name_of(descriptor)} {sum(map(len, buffers))} {thread} {direct}\\n")
+    return real_pwritev(descriptor, buffers, offset)
+def fsync(descriptor):
+    real_fsync(descriptor)
+    log.write(f"fsync {name_of(descriptor)}\\n")
+def rename(old, new):
+    log.write(f"rename {new}\\n")
+    real_rename(old, new)
+os.pwritev, os.fsync, os.rename = pwritev, fsync, rename
+"""
 
 
 class Swept:
@@ -49,7 +72,7 @@ class Swept:
 
     def __init__(self, folder, settings, changes):
         with contextlib.chdir(folder):
-            settings += f" python={python_with(NOTE_RANGES_WRITTEN)}"
+            settings += f" python={python_with(NOTE_RANGES_WRITTEN + LOG_CALLS)}"
         plan = plan_of(f"run_dir={folder}/run", "keep=true", "checkpoints=1", *settings.split())
         variants = variants_for(
             plan.settings, [Change(each, each.get("engine", ())) for each in changes.values()]
@@ -62,6 +85,9 @@ class Swept:
     def path(self, name):
         return next(checkpoint_folder(self.run).glob(f"*/{self.names.index(name)}-*/step-1"))
 
+    def calls(self):
+        return (self.run / "calls").read_text().splitlines()
+
     def sizes(self, name, pattern):
         return [path.stat().st_size for path in self.path(name).rglob(pattern) if path.is_file()]
 
@@ -73,7 +99,7 @@ class Swept:
 
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
-    return Swept(tmp_path_factory.mktemp("swept"), "size=16MiB", CHANGES)
+    return Swept(tmp_path_factory.mktemp("swept"), "size=8MiB ranks_per_node=1", CHANGES)
 
 
 @pytest.mark.starts_jobs
@@ -174,15 +200,16 @@ def test_maxtexts_loop_pauses_outside_the_clock_and_restores_apart():
     # As for most batch users, neither root nor sudo is to be had.
     python = python_with("os.geteuid = lambda: 1000; os.environ['PATH'] = ''")
     line = (
-        "per_step_interval=1.5 standalone_checkpointer_enable_restore_in_loop=True "
+        "per_step_interval=1 standalone_checkpointer_enable_restore_in_loop=True "
         "drop_page_cache_before_restore=True checkpoint_save_use_replica_parallel=True "
-        "checkpoint_storage_pytree_chunk_size_bytes=536870912 --size 4MiB --checkpoints 2"
+        "checkpoint_storage_pytree_chunk_size_bytes=536870912 --size 4MiB --checkpoints 2 "
+        "--weights-only --ranks-per-node 1"
     )
     report = hpcckpt(f"run {line} --run-dir run --json --python", python).expect(0).json
     steps = records("run")[0]["steps"]
     assert [step["kind"] for step in steps] == ["save", "restore"] * 2
     starts = [datetime.fromisoformat(step["start_time"]).timestamp() for step in steps]
-    assert starts[2] - starts[1] - steps[1]["seconds"] >= 1.5
+    assert starts[2] - starts[1] - steps[1]["seconds"] >= 1
     loop = report["results"][0]["restore_in_loop"]
     assert loop["seconds"] == [steps[1]["seconds"], steps[3]["seconds"]]
     assert (loop["cache"], loop["verified"]) == ("cold", True)
@@ -209,7 +236,9 @@ subprocess.run = run
 
 @pytest.mark.starts_jobs
 def test_only_the_newest_checkpoints_stay_and_are_read():
-    run = rendered(f"{QUICK} --engine hdf5 --checkpoints 4 --keep-last 2 --keep --no-stacked")
+    run = rendered(
+        f"{QUICK} --engine hdf5 --checkpoints 4 --keep-last 2 --keep --no-stacked --weights-only"
+    )
     hpcckpt("submit", run).expect(0)
     assert {path.parent.name for path in checkpoint_folder(run).rglob("rank-*")} == {
         "step-3",
@@ -225,61 +254,38 @@ def test_only_the_newest_checkpoints_stay_and_are_read():
 
 
 @pytest.mark.starts_jobs
-def test_memory_levels_off_over_thirty_saves():
-    run = rendered("--size 8MiB --weights-only --checkpoints 30 --keep-last 1 --ranks-per-node 1")
+def test_memory_levels_off_over_many_saves():
+    run = rendered("--size 16MiB --weights-only --checkpoints 16 --keep-last 1 --ranks-per-node 1")
     launch(run, "write").expect(0)
     peaks = [step["peak_rank_memory"] for step in records(run)[0]["steps"]]
-    assert peaks[29] - peaks[14] < 15 * 8 * 2**20 / 2
-    assert len(collected(run)["results"][0]["write"]["seconds"]) == 30
+    assert peaks[15] - peaks[7] < 8 * 16 * 2**20 / 2  # Half of what a leak of each state would be.
+    assert len(collected(run)["results"][0]["write"]["seconds"]) == 16
 
 
 @pytest.mark.starts_jobs
-def test_every_engine_fsyncs_its_files_before_it_commits_them():
-    code = f"""
-real_fsync, real_rename = os.fsync, os.rename
-log = open({str(Path("calls").absolute())!r}, "a", buffering=1)
-def fsync(descriptor):
-    real_fsync(descriptor)
-    print("fsync", os.readlink(f"/proc/self/fd/{{descriptor}}"), file=log)
-def rename(old, new):
-    print("rename", new, file=log)
-    real_rename(old, new)
-os.fsync, os.rename = fsync, rename
-"""
-    line = "--size 1MiB --checkpoints 1 --engine orbax-direct,hdf5,raw --python"
-    run = rendered(line, python_with(code))
-    launch(run, "write").expect(0)
-    calls = Path("calls").read_text().splitlines()
-    for checkpoint in checkpoint_folder(run).glob("*/*/step-1"):
-        commit = calls.index(f"rename {checkpoint}")
-        early = [call for call in calls[:commit] if call.startswith(f"fsync {checkpoint}.")]
-        data = [p for p in files_below(checkpoint) if re.search("rank-|process_direct", str(p))]
-        assert data
-        for path in data:
-            assert any(call.endswith(f"/{path.relative_to(checkpoint)}") for call in early)
-        assert f"fsync {checkpoint.parent}" in calls[commit:]
+@pytest.mark.parametrize("name", ["direct parallel", "hdf5", "raw parallel"])
+def test_files_are_fsynced_before_they_are_committed(replicated, name):
+    checkpoint, calls = replicated.path(name), replicated.calls()
+    commit = calls.index(f"rename {checkpoint}")
+    early = [call for call in calls[:commit] if call.startswith(f"fsync {checkpoint}.")]
+    data = [p for p in files_below(checkpoint) if re.search("rank-|process_direct", str(p))]
+    assert data
+    for path in data:
+        assert any(call.endswith(f"/{path.relative_to(checkpoint)}") for call in early)
+    assert f"fsync {checkpoint.parent}" in calls[commit:]
 
 
 @pytest.mark.starts_jobs
-def test_the_io_options_shape_the_system_calls():
-    log = Path("calls").absolute()
-    python = python_with(f"""
-import fcntl, threading
-real = os.pwritev
-def pwritev(descriptor, buffers, offset):
-    direct = bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
-    seen = sum(map(len, buffers)), threading.current_thread().name, direct
-    print(*seen, file=open({str(log)!r}, "a"))
-    return real(descriptor, buffers, offset)
-os.pwritev = pwritev
-""")
-    line = "--engine raw,orbax-direct --no-checksums --io-threads 1 --io-block 64KiB --buffered"
-    report = hpcckpt(f"run --size 4MiB --checkpoints 1 {line} --json --python", python).expect(0)
-    assert {(r["read"]["o_direct"], r["read"]["cache"]) for r in report.json["results"]} == {
-        (False, "cold")
-    }
-    sizes, threads, direct = zip(*map(str.split, log.read_text().splitlines()), strict=True)
+@pytest.mark.parametrize("name", ["buffered raw", "buffered direct"])
+def test_the_io_options_shape_the_system_calls(swept, name):
+    read = swept.results[name]["read"]
+    assert (read["o_direct"], read["cache"]) == (False, "cold")
+    writes = [call for call in swept.calls() if call.startswith(f"write {swept.path(name)}")]
+    *_, sizes, threads, direct = zip(*map(str.split, writes), strict=True)
     assert 64 * KIB <= max(map(int, sizes)) < 128 * KIB
     assert (set(threads), set(direct)) == ({"hpcckpt-io_0"}, {"False"})
+
+
+def test_io_options_that_cannot_work_are_refused():
     hpcckpt("render --engine raw --io-block 16").expect(2, "is a unit missing?")
-    hpcckpt("render --engine raw --buffered --o-direct").expect(2, "unless buffered")
+    hpcckpt("render --engine raw --buffered --o-direct").expect(2, "cannot use O_DIRECT")

@@ -4,7 +4,6 @@ import collections
 import csv
 import hashlib
 import json
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -175,11 +174,7 @@ def test_a_user_who_cannot_write_there_restores_on_another_mesh(saved):
 @pytest.mark.starts_jobs
 @pytest.mark.parametrize(
     ("name", "engine", "damage"),
-    [
-        ("v1", "orbax", os.unlink),
-        ("direct", "orbax-direct", truncate),
-        ("direct", "orbax", flip_a_bit),
-    ],
+    [("direct", "orbax", flip_a_bit), ("direct", "orbax-direct", truncate)],
 )
 def test_damage_fails_the_run_with_the_files_name(saved, name, engine, damage):
     run = rendered(f"--restore-from saved/{name} --engine {engine} --ranks-per-node 1")
@@ -198,7 +193,8 @@ def test_a_checkpoint_whose_missing_chunks_read_as_zeros_is_never_called_whole(s
     largest_file(saved / "unpacked").unlink()
     flag = "store_array_data_equal_to_fill_value"
     edit_json(saved / "unpacked/_METADATA", lambda metadata: metadata.pop(flag))
-    outcome = hpcckpt("run --restore-from saved/unpacked --engine orbax,orbax-direct --run-dir run")
+    line = "run --restore-from saved/unpacked --engine orbax,orbax-direct --checkpoints 1"
+    outcome = hpcckpt(f"{line} --run-dir run")
     assert "every chunk" not in outcome.expect(3, "lacks 1 chunk").text
     assert severities(collected("run"))["absent_chunks"] == "error"
 

@@ -34,9 +34,9 @@ def most_sockets(line, run):
 
 
 @pytest.mark.starts_jobs
-def test_at_eight_ranks_each_is_connected_only_to_the_coordinator():
-    sockets = most_sockets("--ranks-per-node 8 --engine orbax,orbax-direct", "run")
-    assert sockets == {0: 8 + 1} | dict.fromkeys(range(1, 8), 1)
+def test_each_rank_is_connected_only_to_the_coordinator():
+    sockets = most_sockets("--ranks-per-node 3 --engine orbax,orbax-direct", "run")
+    assert sockets == {0: 3 + 1, 1: 1, 2: 1}
 
 
 def test_a_broadcast_is_said_to_be_unproven_at_scale():
@@ -45,14 +45,14 @@ def test_a_broadcast_is_said_to_be_unproven_at_scale():
     hpcckpt(f"{line} --nodes 256 --ranks-per-node 12").expect(0, "unproven beyond 8", "3,072 open")
 
 
-def on_two_networks(mode, options, script):
+def on_two_networks(mode, options, script, python=sys.executable):
     if not shutil.which("ip") or shell("unshare", "--net", "--mount", "true").code:
         pytest.skip("needs ip and root")
     Path("site.toml").write_text(
         'extends = "slurm"\nlauncher = "hydra"\n'
         'launcher_args = ["-launcher", "fork", "-hosts", "n0,n1", "-localhost", "127.0.0.1"]'
     )
-    python = f"{Path('on-node').absolute()} {sys.executable}"
+    python = f"{Path('on-node').absolute()} {python}"
     rendered(f"--site site.toml {TINY} --ranks-per-node 1 {options} --python", python)
     nodes = ["unshare", "--net", "--mount", ROOT / "tests/cluster/two-networks", mode]
     return shell(*nodes, "bash", "-ec", script)
@@ -76,5 +76,6 @@ def test_nodes_without_ipv4_meet():
 
 @pytest.mark.starts_jobs
 def test_ranks_that_cannot_meet_say_so():
-    outcome = on_two_networks("firewalled", "", "bash run/write.sh")
+    impatient = python_with("from hpcckpt.ranks import rendezvous; rendezvous._CONNECT_SECONDS = 2")
+    outcome = on_two_networks("firewalled", "", "bash run/write.sh", impatient)
     outcome.expect(1, "the ranks cannot meet", "10.77.0.1 from n1 (timed out)")

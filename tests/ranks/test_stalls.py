@@ -56,7 +56,7 @@ def test_a_frozen_file_system_fails_the_target():
     disk = Path("disk").absolute()
     disk.mkdir()
     python = python_with(freezing("saving", f"fsfreeze -f {disk}", f"fsfreeze -u {disk}"))
-    options = f"--engine {ENGINES} --size 8MiB --checkpoints 2 --max-stall 2s"
+    options = f"--engine {ENGINES} --size 8MiB --checkpoints 2 --ranks-per-node 1 --max-stall 2s"
     run = rendered(f"{options} --checkpoint-folder {disk} --python", python)
     script = f"""truncate -s 256M image; mkfs.ext4 -q image; mount -o loop image disk
 {run}/write.sh; {run}/read.sh"""

@@ -57,6 +57,7 @@ def test_the_loss_is_the_stall_plus_the_slowdown(stall, steps, slowdown, lost):
 def test_real_steps_run_through_real_saves_with_orbaxs_transfer_options():
     options = "--no-pinned-transfer --copy-on-device --transfer-limit 1MiB --devices-per-rank 2"
     line = f"run --engine orbax,orbax-direct,raw --size 4MiB --checkpoints 1 {options}"
+    line += " --weights-only --read-ranks-per-node 1"
     report = hpcckpt(f"{line} --train-step 20ms --run-dir run --json").expect(0).json
     *trained, raw = (result["write"] for result in report["results"])
     assert raw["training_lost_seconds"] == raw["seconds"] and not raw["step_trace"]

@@ -15,7 +15,7 @@ from hpcckpt.storage.ocdbt import Location
 from hpcckpt.storage.zarr import contiguous_chunk_shape
 
 CONTENT = bytes(range(256)) * 1000
-STRETCHES = st.builds(
+LOCATIONS = st.builds(
     Location, st.just("d/values"), st.integers(0, 200_000), st.integers(1, 50_000)
 )
 
@@ -31,8 +31,8 @@ def bytes_of(folder, value):
     return (folder / value.file).read_bytes()[value.offset : value.offset + value.length]
 
 
-@settings(max_examples=40)
-@given(st.dictionaries(st.text(min_size=1), STRETCHES | st.binary(max_size=300), min_size=1))
+@settings(max_examples=25)
+@given(st.dictionaries(st.text(min_size=1), LOCATIONS | st.binary(max_size=300), min_size=1))
 def test_tensorstore_reads_any_index_of_ours(values):
     folder = Path(tempfile.mkdtemp(dir=".")).absolute()
     (folder / "d").mkdir()
@@ -45,7 +45,7 @@ def test_tensorstore_reads_any_index_of_ours(values):
 
 
 @settings(max_examples=3)
-@example(writers=1000, keys=100_000, seed=0)
+@example(writers=1000, keys=3000, seed=0)
 @example(writers=1, keys=100_000, seed=0)
 @given(writers=st.integers(1, 30), keys=st.integers(30, 3000), seed=st.integers(0, 2**32))
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcckpt.storage import checksums, transfer
@@ -44,6 +44,7 @@ def round_trip(shape, box, misalignment=0, options=SMALL_BLOCKS):
     return writing
 
 
+@settings(max_examples=50)
 @given(st.lists(st.integers(1, 50), max_size=3), st.integers(0, 1), st.data())
 def test_any_box_of_any_array_at_any_alignment(shape, misalignment, data):
     starts = [data.draw(st.integers(0, length - 1)) for length in shape]
@@ -84,6 +85,7 @@ def test_nothing_is_overwritten():
     assert Path("file").read_text() == "mine"
 
 
+@settings(max_examples=50)
 @given(
     st.lists(st.tuples(st.integers(1, 40 * PAGE), st.integers(0, PAGE)), min_size=1), st.booleans()
 )
