@@ -102,10 +102,7 @@ class Layout(msgspec.Struct, frozen=True, dict=True):  # The dict holds the cach
         )
 
     def shard_shape(self, leaf: Leaf) -> Shape:
-        return leaf.chunk_shape or tuple(
-            length // math.prod(self.mesh[axis] for axis in axes)
-            for length, axes in zip(leaf.shape, leaf.spec, strict=True)
-        )
+        return leaf.chunk_shape or _shard_shape(leaf.shape, leaf.spec, self.mesh)
 
     def shard_bytes(self, leaf: Leaf) -> int:
         return math.prod(self.shard_shape(leaf)) * ITEM_SIZES[leaf.dtype]
@@ -194,10 +191,20 @@ def lay_out(
     return Layout(nodes, ranks_per_node, devices_per_rank, mesh, tuple(leaves))
 
 
+@functools.cache  # Most leaves have the shape of another.
+def _shard_shape(shape: Shape, spec: Spec, mesh: Shape) -> Shape:
+    return tuple(
+        length // math.prod(mesh[axis] for axis in axes)
+        for length, axes in zip(shape, spec, strict=True)
+    )
+
+
 def _leaf(tensor: Tensor, mesh: Shape) -> Leaf:
     if tensor.sharding == "whole" or not tensor.shape:
         return Leaf(tensor.name, tensor.dtype, tensor.shape, ((),) * len(tensor.shape))
-    shape, spec = _shard(tensor.shape, tensor.layer_axis if tensor.stacked else None, mesh)
+    shape, spec = _padded_and_sharded(
+        tensor.shape, tensor.layer_axis if tensor.stacked else None, mesh
+    )
     if tensor.sharding == "over replicas" and mesh[0] > 1:
         # Along the first dimension that divides evenly. If none does, each replica holds a copy.
         for index, (length, axes) in enumerate(zip(shape, spec, strict=True)):
@@ -208,7 +215,7 @@ def _leaf(tensor: Tensor, mesh: Shape) -> Leaf:
 
 
 @functools.cache
-def _shard(shape: Shape, layer_axis: int | None, mesh: Shape) -> tuple[Shape, Spec]:
+def _padded_and_sharded(shape: Shape, layer_axis: int | None, mesh: Shape) -> tuple[Shape, Spec]:
     """The padded shape, and the sharding that needs the least padding."""
     # FSDP prefers leading dimensions, and takes the layer axis last. The three longest suffice.
     dimensions = sorted(range(len(shape)), key=lambda dimension: dimension == layer_axis)

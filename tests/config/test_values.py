@@ -264,14 +264,15 @@ def test_a_long_list_in_yaml_is_read_whole():
         ("my.toml", "[" + "'a' . \"b\"." * 20_000 + "a]", "at most 32 dotted parts"),
         ("my.yml", "a: [" + "1," * 500_000 + "]", "over 200 keys and values"),
         ("my.yml", "a:\n" + "- 1\n" * 250_000, "over 200 keys and values"),
-        ("my.toml", f'exclude = "{"n1," * 300_000}"', "more than 100,000 nodes"),
-        ("my.toml", f'exclude = "n[{"1-99999," * 100_000}1]"', "more than 100,000 nodes"),
+        ("my.toml", f'exclude = "{"n1," * 3000}"', "more than 1,000 nodes"),
+        ("my.toml", f'exclude = "n[{"1-999," * 1000}1]"', "more than 1,000 nodes"),
         ("my.toml", f'size = "{"9" * 10**6}"', "is not a size"),
     ],
     ids=range(7),
 )
 def test_a_huge_file_is_refused_briefly(name, content, words, monkeypatch):
     monkeypatch.setattr("hpcckpt.parsing.files.MAX_YAML_VALUES", 200)
+    monkeypatch.setattr("hpcckpt.parsing.hosts.MAX_HOSTS", 1000)
     Path(name).write_text(content)
     outcome = hpcckpt("configview --config", name).expect(2, words)
     assert len(outcome.text) < 500

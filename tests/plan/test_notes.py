@@ -259,7 +259,7 @@ def test_a_division_has_no_hpc_exemption(division):
 def test_a_refusal_names_the_size_that_was_typed():
     line = "datasize --site slurm --size-per-node"
     hpcckpt(line, "64").expect(2, "--size-per-node 64 on 2 nodes is below 64 KiB")
-    write_safetensors("a.safetensors", {f"w{n}": ("F32", [1]) for n in range(10_000)})
+    write_safetensors("a.safetensors", {f"w{n}": ("F32", [1]) for n in range(5000)})
     outcome = hpcckpt(line, "32KiB", "--model", "a.safetensors")
     outcome.expect(2, "--size-per-node 32KiB on 2 nodes does not suit")
     outcome = hpcckpt("render --site alcf-polaris --account A --size-per-node 1TiB")
