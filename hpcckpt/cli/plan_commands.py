@@ -28,10 +28,10 @@ from hpcckpt.workflows.printing import echo, echo_json, say
 @json_option
 def configview(as_json: bool, **options: Any) -> None:
     """Show the value of every setting, and where it came from."""
-    from hpcckpt.plan.build import draft_plan, finish_plan
+    from hpcckpt.plan.build import build_plan
 
     request = request_from(options)
-    plan = finish_plan(request, draft_plan(request))
+    plan = build_plan(request, strict=False)
     values = msgspec.structs.asdict(plan.settings)
     origins = {
         name: request.origins.get(name)
@@ -87,7 +87,9 @@ def datasize(as_json: bool, **options: Any) -> None:
         return
     labels = ("checkpoint", "padding", "share of a rank", "memory of a rank", "of a node", "disk")
     rows = [[label, text.size(size)] for label, size in zip(labels, sizes.values(), strict=True)]
-    if files:
+    if not plan.source:  # It may hold more than are kept: a warm-up's, and one being written.
+        held = sizes["disk_bytes"] // layout.padded_bytes
+        rows[-1][1] += f" (room for {text.count(held, 'checkpoint')})"
         rows.append(["files", f"up to {files:,} a checkpoint, {estimates.files(plan):,} in all"])
     if needs:
         outrun = f"{text.size(needs.bytes)}, {'outrun' if needs.is_outrun else 'not outrun'}"

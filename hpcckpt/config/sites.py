@@ -1,12 +1,12 @@
 """Site profiles: a machine's scheduler, launcher, nodes and queues, and its default settings."""
 
-import dataclasses
 import functools
 import re
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from hpcckpt import data_folder
 from hpcckpt.config import settings
@@ -69,7 +69,7 @@ class Caution(msgspec.Struct, frozen=True, kw_only=True):
 
 def _without_nulls(keys: dict[str, Key]) -> dict[str, Key]:
     """Only a setting can be unset. For a site's own key, such as gpu_backend, "none" is a value."""
-    return {name: dataclasses.replace(key, nulls=()) for name, key in keys.items()}
+    return {name: replace(key, nulls=()) for name, key in keys.items()}
 
 
 def _named_tables(struct: type[msgspec.Struct]) -> Key:
@@ -166,7 +166,7 @@ _SITE_KEYS = keys_of(Site)
 _APPENDED = ("setup", "directives", "launcher_args")
 OVERLAYS = ("with_daos", "with_gpus")
 # A profile may clear its parent's folder.
-_DEFAULTS = {k: dataclasses.replace(key, needs_text=False) for k, key in settings.KEYS.items()}
+_DEFAULTS = {k: replace(key, needs_text=False) for k, key in settings.KEYS.items()}
 PROFILE_KEYS = _DEFAULTS | _without_nulls(
     _SITE_KEYS
     | {f"extra_{name}": _SITE_KEYS[name] for name in _APPENDED}

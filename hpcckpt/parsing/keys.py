@@ -4,7 +4,6 @@ import functools
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -17,8 +16,7 @@ NULLS = ("null", "none")  # As YAML and Python write "no value".
 _LONGEST_MESSAGE = 400
 
 
-@dataclass(frozen=True)
-class Key:
+class Key(msgspec.Struct, frozen=True):
     """Annotates a struct field with how to read it and what it means."""
 
     parse: parsers.Parser[object]

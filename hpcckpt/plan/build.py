@@ -1,6 +1,6 @@
 """Turns a request into a plan."""
 
-import secrets
+import os
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -34,17 +34,14 @@ from hpcckpt.workload.model_files import find_model
 from hpcckpt.workload.models import TensorModel
 
 
-def build_plan(request: Request, sweep: Sequence[str] | None = None, wait: bool = False) -> Plan:
-    """A plan that can be run.
+def build_plan(
+    request: Request, sweep: Sequence[str] | None = None, wait: bool = False, strict: bool = True
+) -> Plan:
+    """A plan that can be run. `draft_plan` explains `sweep` and `strict`.
 
-    `sweep` holds the KEY=A,B lists of `tune`. If it is empty, a repeated run's or the default sweep
-    is taken. Under `wait`, hpcckpt keeps running, and can queue the read job after the write.
+    Under `wait`, hpcckpt keeps running, and can queue the read job after the write.
     """
-    return finish_plan(request, draft_plan(request, sweep, strict=True), wait)
-
-
-def finish_plan(request: Request, draft: Plan, wait: bool = False) -> Plan:
-    """Makes a draft into a plan that can be run, or refuses it."""
+    draft = draft_plan(request, sweep, strict)
     # The division is checked first, since it forbids what the other refusals would advise.
     if found := violations(draft.division_entry()):
         reasons = "".join(f"\n  {check}: {message}" for check, message in found)
@@ -97,9 +94,10 @@ def _advice_for_closed(request: Request, draft: Plan) -> str:
 def draft_plan(request: Request, sweep: Sequence[str] | None = None, strict: bool = False) -> Plan:
     """The workload, with no regard yet to whether the site can run it.
 
+    `sweep` holds the KEY=A,B lists of `tune`. An empty one means a repeated run's, or the default.
     Unless `strict`, it needs no account, and a folder may hold a variable that is not set here.
     """
-    run_id = secrets.token_hex(4)
+    run_id = os.urandom(4).hex()
     request = without_a_write(request) if request.settings.restore_from else with_budget(request)
     if not sweep and request.sweep is not None:
         sweep = request.sweep

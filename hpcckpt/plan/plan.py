@@ -238,7 +238,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         """Under a time budget, only the records tell how many checkpoints were `written`."""
         if not (budget := self.settings.time_budget):
             return f"{self.settings.checkpoints} x {self.workload}"
-        count = f"{written:,} x" if written else "checkpoints of"
+        count = f"{written:,} x" if written else "Checkpoints of"
         return f"{count} {self.workload}, time budget {text.duration(budget)}"
 
     @property

@@ -1,6 +1,7 @@
 """Refuses a plan that cannot work, before it costs a wait in the queue."""
 
 import math
+import os
 from pathlib import Path
 
 from hpcckpt import text
@@ -133,8 +134,10 @@ def _scheduler_options(plan: Plan) -> None:
         raise InputError(f"--exclude: {traits.title} cannot exclude nodes. {cure}.")
     if settings.reservation and not traits.has_reservations:
         raise InputError(f"--reservation: {traits.title} has no reservations. Leave it out.")
-    if settings.avoid_writers and (settings.one_job or not traits.can_exclude_nodes):
-        raise InputError("--avoid-writers needs Slurm and two jobs. Leave it out.")
+    if settings.avoid_writers and not traits.can_exclude_nodes:
+        raise InputError("--avoid-writers needs Slurm. Leave it out.")
+    if settings.avoid_writers and settings.one_job:
+        raise InputError("--avoid-writers needs two jobs. Leave it out, or --one-job.")
     for option, names in (("--queue", settings.queue), ("--reservation", settings.reservation)):
         if "," in names and not (traits.takes_several_queues or traits.is_local):
             raise InputError(f"{option}: {traits.title} takes one name, not {names}. Choose one.")
@@ -176,9 +179,8 @@ def _placement(plan: Plan) -> None:
 
 def _memory(plan: Plan) -> None:
     if plan.site.is_local and not plan.site.node_memory:
-        import psutil  # Slow to import, and a cluster's plan does not need it.
-
-        check_memory(plan, psutil.virtual_memory().total, "this machine has")
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        check_memory(plan, total, "this machine has")
     check_memory(plan, plan.site.node_memory, f"a node of {plan.site.name} has")
 
 

@@ -1,8 +1,8 @@
 """Plans a study: a run for each combination of the values that are varied."""
 
 import itertools
+import os
 import re
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
@@ -58,7 +58,7 @@ def plan_study(
             raise InputError(f"--vary {key}: all runs of a study have one {flag(key)}.")
         if base.is_on_command_line(key):
             raise InputError(f"{key} is both varied and set. Leave out {flag(key)}.")
-    folder = new_folder(base, secrets.token_hex(2))
+    folder = new_folder(base, os.urandom(2).hex())
     combinations = [
         dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())
     ]

@@ -1,6 +1,5 @@
 """Models: the Llama family by its lengths, and any other as a list of tensors."""
 
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hpcckpt.workload.maxtext.models import MaxTextModel
@@ -8,8 +7,9 @@ from hpcckpt.workload.scaling import UnfitSize
 from hpcckpt.workload.tensors import Shape, Tensor, count_parameters
 
 
-@dataclass(frozen=True)
-class Llama:
+class Llama(NamedTuple):
+    """A dense model of the Llama family, by the lengths of its weights."""
+
     hidden: int
     ffn: int
     layers: int
@@ -66,8 +66,7 @@ class Llama:
             return max(2, round(length * width / step) * step)
 
         while True:
-            shape = replace(
-                self,
+            shape = self._replace(
                 layers=layers,
                 hidden=narrowed(self.hidden),
                 ffn=narrowed(self.ffn),
@@ -78,7 +77,7 @@ class Llama:
             )
             vocab = (parameters - shape.parameters) // (shape.hidden * (1 if self.tied else 2))
             if vocab >= max(2, self.vocab * factor**2 / 2):
-                return replace(shape, vocab=vocab - vocab % (16 if vocab >= 1024 else 1))
+                return shape._replace(vocab=vocab - vocab % (16 if vocab >= 1024 else 1))
             width *= 0.99
             if shape.hidden == 2:
                 if layers == 1:

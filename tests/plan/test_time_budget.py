@@ -64,6 +64,11 @@ def test_refusals(words, cure):
         budgeted(words)
 
 
+def test_outrunning_the_servers_cache_is_not_promised():
+    line = "datasize --engine raw --size 16MiB --keep-last 9 --server-cache 64MiB"
+    hpcckpt(f"{line} --time-budget 3s").expect(0, "only if --time-budget lasts for 5 checkpoints")
+
+
 def test_neither_tune_nor_a_repeat_brings_a_limit():
     hpcckpt("tune --time-budget 1m --sweep engine=raw,hdf5 --render-only --run-dir run").expect(0)
     repeat = build_plan(gather({}, config="run/settings.toml"))
