@@ -10,12 +10,12 @@ MOST_PART_BYTES = 128 * 2**20
 
 
 def has_own_memory(device: jax.Device) -> bool:
-    """Tests make this true of the CPU, whose backend has the same kinds of memory."""
+    """Whether it is no CPU. Tests make it true of the CPU, to run the GPUs' code there."""
     return bool(device.platform != "cpu")
 
 
 def is_on_device(sharding: jax.sharding.Sharding) -> bool:
-    """False also for state that a GPU run keeps in host memory."""
+    """Whether the array lies in a device's own memory, and is not offloaded to the host's."""
     device = next(iter(sharding.device_set))
     return has_own_memory(device) and not (sharding.memory_kind or "").endswith("_host")
 

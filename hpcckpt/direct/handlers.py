@@ -15,12 +15,12 @@ from hpcckpt.direct.tree_handler import DirectTreeHandler, all_processes
 
 
 def pytree_handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
-    """For PyTreeSave and PyTreeRestore. Options are those of DirectOptions."""
+    """A handler for PyTreeSave and PyTreeRestore. Its options are those of DirectOptions."""
     return pytree_handler_with(DirectOptions(**options), use_zarr3=True)
 
 
 def pytree_handler_with(own: DirectOptions, **of_orbax: Any) -> ocp.PyTreeCheckpointHandler:
-    """The same, for a caller that has arguments for Orbax's handler too."""
+    """Like `pytree_handler`, for a caller that has arguments for Orbax's handler too."""
     wrap = functools.cache(lambda stock: type_handlers.wrapped(stock, own))
     registry = copy.copy(GLOBAL_TYPE_HANDLER_REGISTRY)  # With the types that a script has added.
     registry._type_registry = [(takes, wrap(stock)) for takes, stock in registry._type_registry]
@@ -38,12 +38,12 @@ def pytree_handler_with(own: DirectOptions, **of_orbax: Any) -> ocp.PyTreeCheckp
 
 
 def standard_handler(**options: Any) -> ocp.StandardCheckpointHandler:
-    """The same for StandardSave and StandardRestore."""
+    """A handler for StandardSave and StandardRestore. Its options are those of DirectOptions."""
     handler = ocp.StandardCheckpointHandler()
     handler._impl = pytree_handler(**options)
     return handler
 
 
 def stock_is_replica_parallel() -> bool:
-    """What stock Orbax does in this environment, if a script does not choose."""
+    """Whether stock Orbax's replicas share the writing here, if a script does not choose."""
     return bool(jax_array_handlers._get_default_use_replica_parallel())

@@ -60,7 +60,7 @@ class Save:
                 chunks.clear()
 
     def copy_rest(self) -> None:
-        """After this, the caller may change, donate or delete its arrays."""
+        """Copies the rest to the host. The caller may then change, donate or delete its arrays."""
         self._on_host, self._rest = _to_host(self._rest), []
 
     def write_rest(self) -> None:

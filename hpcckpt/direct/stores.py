@@ -91,7 +91,7 @@ class SavedTree:
         self._is_packed = bool(self.catalogue.kinds) or (folder / ocdbt.MANIFEST).exists()
 
     def arrays(self, names: Sequence[str]) -> list[ZarrArray | None]:
-        """None for a name that has no header."""
+        """How each named array is stored. None for a name that is no array."""
         kinds, listed = self.catalogue.kinds, self.catalogue.kind_of_leaf
         others = [name for name in names if name not in listed]
         found = self._from_headers(others) if others else {}

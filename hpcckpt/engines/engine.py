@@ -125,7 +125,7 @@ class Engine(abc.ABC, Generic[Spec, Held]):
 
         If the count does not change, the timeline uses the kernel's counters instead.
         """
-        return 0
+        return Transfer.bytes_of_all
 
     def compresses(self, leaf: Leaf) -> bool:
         """Whether a restore may fetch fewer bytes of this leaf than its shards hold."""
@@ -135,16 +135,12 @@ class Engine(abc.ABC, Generic[Spec, Held]):
     def reads_directly(self) -> bool:
         return self.spec.uses_o_direct
 
-    def for_checkpoint(self, path: Path, trees: Sequence[str], is_bare: bool) -> "AnyEngine":
-        """An engine that restores these items of another program's Orbax checkpoint."""
-        raise NotImplementedError
-
     def stored_sizes(self) -> dict[Place, float]:
-        """For another program's checkpoint: the stored size of each of this rank's shards."""
+        """Of a foreign checkpoint: the stored size of each of this rank's shards."""
         return {}
 
     def absent_chunks(self) -> set[str]:
-        """For another program's checkpoint: the chunks of this rank's shards that it lacks."""
+        """Of a foreign checkpoint: the chunks of this rank's shards that it lacks."""
         return set()
 
     @property
@@ -152,9 +148,9 @@ class Engine(abc.ABC, Generic[Spec, Held]):
         """None for an engine that holds no device state. Its saves count as synchronous."""
         return None
 
-    def peak_device_memory(self) -> int | None:
-        """The peak memory of this rank's fullest device. None if that is unknown."""
-        return None
+    def peak_device_memory(self) -> int:
+        """The peak memory of this rank's fullest device. 0 if that is unknown."""
+        return 0
 
     @property
     def pads(self) -> bool:
@@ -171,9 +167,10 @@ class Engine(abc.ABC, Generic[Spec, Held]):
 AnyEngine = Engine[Any, Any]
 
 
-def engine_class(spec: EngineSpec) -> type[AnyEngine]:
-    folder = type(spec).__module__.rpartition(".")[0]
-    found: type[AnyEngine] = importlib.import_module(f"{folder}.run").ENGINE
+def engine_class(spec: EngineSpec, is_foreign: bool = False) -> type[AnyEngine]:
+    """An engine whose spec `reads_any_orbax` has a second class, for foreign checkpoints."""
+    module = importlib.import_module(f"{type(spec).__module__.rpartition('.')[0]}.run")
+    found: type[AnyEngine] = module.FOREIGN_ENGINE if is_foreign else module.ENGINE
     return found
 
 

@@ -19,7 +19,7 @@ class CoreTimes(NamedTuple):
     total: float
 
     def busy_share_since(self, before: "CoreTimes") -> float | None:
-        """None where the kernel's counters stand still, as in some sandboxes."""
+        """The share of the time that they were busy. None if a sandbox's counters stand still."""
         total = self.total - before.total
         return min(1.0, max(0.0, 1 - (self.idle - before.idle) / total)) if total > 0 else None
 

@@ -63,7 +63,11 @@ class Driver:
         ]
 
     def new_engine(self, variant: Variant, written: Layout, reading: Layout) -> AnyEngine:
-        engine = engine_class(variant.spec)(
+        source, foreign = self.plan.source, {}
+        if source and source.trees:
+            trees = [Path(source.path, tree) for tree in source.trees]
+            foreign = {"trees": trees, "is_bare": source.is_bare}
+        return engine_class(variant.spec, bool(foreign))(
             spec=variant.spec,
             ranks=self.world,
             written=written,
@@ -71,11 +75,8 @@ class Driver:
             begin_stage=self.clock.begin_stage,
             timeout_seconds=math.ceil(self.plan.settings.timeout) + _ENGINE_GRACE,
             insist_on_direct=self.plan.settings.o_direct,
+            **foreign,
         )
-        source = self.plan.source
-        if source and source.trees:
-            return engine.for_checkpoint(Path(source.path), source.trees, source.is_bare)
-        return engine
 
     def path(self, checkpoint: Checkpoint) -> Path:
         return self._folder.checkpoint(self.series, checkpoint)

@@ -9,7 +9,7 @@ from hpcckpt.engines.engine import AnyEngine, Moved
 from hpcckpt.ranks.cache import NodeCache, Probe
 from hpcckpt.ranks.clock import Timing
 from hpcckpt.ranks.placement import PriorAccess
-from hpcckpt.ranks.progress import Trace, gather
+from hpcckpt.ranks.progress import Trace, gather_progress
 from hpcckpt.ranks.read_size import read_size_of_node
 from hpcckpt.ranks.sampler import Sampler
 from hpcckpt.ranks.step_stats import StepStats
@@ -38,7 +38,7 @@ class BeforeRestore(NamedTuple):
 
 
 class Observer:
-    """All ranks must make each call, outside the clock."""
+    """Takes the readings before and after each step. All ranks must make each call."""
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class Observer:
     ) -> StepStats:
         trace = Trace(self._sampler.take(), self._first_counters, self._sampler.could_see_waits())
         is_direct = moved.direct_bytes > 0 or (engine.spec.uses_o_direct and not moved.bytes)
-        found = gather(self._world, trace, timing.start, timing.seconds, kind, is_direct)
+        found = gather_progress(self._world, trace, timing.start, timing.seconds, kind, is_direct)
         return StepStats.of_rank(timing, moved)._replace(progress=found)
 
     def _will_be_counted(self, engine: AnyEngine, idle: Traffic | None) -> bool:

@@ -30,7 +30,7 @@ class Contents(NamedTuple):
 
 
 def list_in_parallel(world: World, checkpoint: Path) -> Contents:
-    """Only rank 0 gets the result."""
+    """Counts and lists a checkpoint's files. Only rank 0 gets the result."""
     own, expanded = _scatter(world, [checkpoint] if world.rank == 0 else [])
     count, files = expanded + len(own), [str(part) for part in own if not part.is_dir()]
     for part in own:

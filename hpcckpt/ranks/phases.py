@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from mpi4py import MPI
+
 from hpcckpt.ranks.driver import Driver, release_memory
 from hpcckpt.ranks.parallel_files import remove_in_parallel
 from hpcckpt.ranks.placement import PriorAccess
@@ -39,7 +41,6 @@ def write(driver: Driver, series: Series) -> None:
         outdated = checkpoint.number - plan.most_kept
         if must_save and outdated > 0:
             _delete(driver, Checkpoint(checkpoint.variant, outdated))
-    _note_device_memory(driver)
 
 
 def _rounds(driver: Driver, series: Series) -> Iterator[int]:
@@ -62,14 +63,6 @@ def read(driver: Driver, series: Series, prior: PriorAccess) -> None:
         driver.restore(checkpoint, prior._replace(read_before=is_repeat))
         read_so_far.add(path)
         release_memory()
-    _note_device_memory(driver)
-
-
-def _note_device_memory(driver: Driver) -> None:
-    own = max(engine.peak_device_memory() or 0 for engine in driver.engines)
-    of_nodes = driver.world.gather_by_node(own, max)
-    if driver.recorder:
-        driver.recorder.note_device_memory(max(of_nodes) or None)
 
 
 def _interleaved(driver: Driver, numbers: Iterable[int]) -> Iterator[Checkpoint]:
@@ -144,6 +137,6 @@ def _rehearsal(driver: Driver, kind: Kind, variant: int) -> Iterator[None]:
     yield
     own = time.perf_counter() - start
     driver.world.barrier()
-    of_nodes = driver.world.gather_by_node(own, max)
+    slowest = driver.world.comm.allreduce(own, MPI.MAX)
     if driver.recorder:
-        driver.recorder.add_rehearsal(Rehearsal(kind=kind, variant=variant, seconds=max(of_nodes)))
+        driver.recorder.add_rehearsal(Rehearsal(kind=kind, variant=variant, seconds=slowest))

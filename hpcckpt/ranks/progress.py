@@ -40,10 +40,10 @@ class StepProgress(NamedTuple):
     of_job: Progress | None = None
 
 
-def gather(
+def gather_progress(
     world: World, own: Trace, start: float, seconds: float, kind: Kind, is_direct: bool
 ) -> StepProgress:
-    """All ranks must call it, each with its own start and length of the step."""
+    """Merges the ranks' samples. Each rank calls it, with its own start and length of the step."""
     seconds = world.comm.allreduce(seconds, MPI.MAX)
     points = min(_MOST_POINTS, int(seconds / TICK))
     # The bytes at each point; then the nodes that lack the engine's counts; then the blind nodes.

@@ -24,7 +24,7 @@ class ReadSize(NamedTuple):
 
 
 def read_size_of_node(world: World, engine: AnyEngine) -> ReadSize:
-    """All of the node's ranks must call it."""
+    """Counts a shard once, however many ranks read it. All of the node's ranks must call it."""
     own = state.places(engine.reading, world.rank) if engine.reads_files else []
     needed, least = 0, 0.0
     for place in set().union(*world.node_comm.allgather(set(own))):

@@ -78,10 +78,8 @@ class Recorder:
         self._record.rehearsals.append(rehearsal)
         self._save()
 
-    def note_device_memory(self, peak: int | None) -> None:
-        self._record.peak_device_memory = peak
-
-    def finish(self) -> None:
+    def finish(self, peak_device_memory: int | None) -> None:
+        self._record.peak_device_memory = peak_device_memory
         if self._record.phase == "write":
             self._record.args["num_checkpoints_write"] = self._last
         self._record.status, self._record.invocation_end_time = "ok", now()

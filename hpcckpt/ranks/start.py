@@ -98,9 +98,11 @@ def run_phase(run: RunDir, phase: Phase, watchdog: Watchdog) -> None:
         else:
             phases.read(driver, opened.series, prior)
         watchdog.begin_task("finishing", plan.settings.timeout)
+        own_peak = max(engine.peak_device_memory() for engine in driver.engines)
+        peak_device_memory = world.comm.reduce(own_peak, MPI.MAX)
         held.close()  # The read may start as soon as the record says ok.
         if recorder:
-            recorder.finish()
+            recorder.finish(peak_device_memory or None)
         world.barrier()
 
 

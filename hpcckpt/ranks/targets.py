@@ -34,7 +34,7 @@ class StepTargets(NamedTuple):
 def gather_targets(
     world: World, stored: Sequence[StoredFile | None], own: NodeSample, traffic: Traffic | None
 ) -> StepTargets:
-    """All ranks must call it, each with the files that it wrote or read, and its own sample."""
+    """Merges the ranks' use of targets. Each rank calls it, with the files it wrote or read."""
     layouts: Layouts = Counter()
     held: Counter[int] = Counter()
     for file in filter(None, stored):

@@ -52,7 +52,7 @@ class ThreadBuffer(threading.local):
         self._least_bytes, self._memory = least_bytes, np.empty(0, np.uint8)
 
     def take(self, nbytes: int) -> Array:
-        """It is valid until this thread's next call."""
+        """Returns so many bytes, which are valid until this thread's next call."""
         if self._memory.size < nbytes:
             self._memory = allocate(max(nbytes, self._least_bytes))
         return self._memory[:nbytes]

@@ -86,7 +86,7 @@ def process_fetched_bytes() -> int | None:
 
 
 def boot_id() -> str:
-    """It changes at each boot, which empties the caches."""
+    """The kernel's id of this boot. A new one means that the node's caches were emptied."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:

@@ -1,28 +1,26 @@
-"""Restores a checkpoint that another program wrote, with one of the Orbax engines."""
+"""Restores a foreign checkpoint: one that another program wrote with Orbax."""
 
+import abc
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from hpcckpt.direct.stores import SavedTree
 from hpcckpt.direct.type_handlers import naming_damage
-from hpcckpt.engines.engine import Engine, Moved, Restored
+from hpcckpt.engines.engine import Moved, Restored, Spec
 from hpcckpt.engines.jax_common.runtime import shardings
+from hpcckpt.engines.jax_common.tree import JaxTree, Tree
 from hpcckpt.storage import ocdbt
 from hpcckpt.storage.boxes import overlap, volume
 from hpcckpt.storage.byte_ranges import FileRanges, whole_files
 from hpcckpt.storage.memory import Array
-from hpcckpt.storage.stages import Stage
 from hpcckpt.workload import orbax_checkpoints
 from hpcckpt.workload.state import Place, places
-
-if TYPE_CHECKING:
-    from hpcckpt.engines.jax_common.tree import JaxTree
 
 _IN_A_SEQUENCE = 1  # Orbax's type of key.
 # The target of each type of leaf that is no array.
@@ -39,22 +37,14 @@ class _Chunk(NamedTuple):
 
 
 @dataclasses.dataclass
-class ForeignCheckpoint(Engine[Any, list[object]]):
-    """Wraps an engine. In its layouts, a leaf is named "NUMBER OF ITS TREE/ITS NAME THERE"."""
+class ForeignCheckpoint(JaxTree[Spec]):
+    """Mixed into an engine. Its layouts name a leaf by its tree's number, a slash and its name."""
 
-    inner: "JaxTree[Any]"
-    trees: Sequence[Path]
-    is_bare: bool
-
-    @classmethod
-    def around(cls, inner: "JaxTree[Any]", trees: Sequence[Path], is_bare: bool) -> Self:
-        common = {field.name: getattr(inner, field.name) for field in dataclasses.fields(inner)}
-        return cls(**common, inner=inner, trees=trees, is_bare=is_bare)
+    trees: Sequence[Path]  # The folders of the checkpoint's items.
+    is_bare: bool  # It is not compressed.
 
     def __post_init__(self) -> None:
-        # Only the end of the last tree is the end of this rank's own work.
-        self._is_on_last_tree = False
-        self.inner = dataclasses.replace(self.inner, begin_stage=self._begin_stage_of_last_tree)
+        super().__post_init__()
         self._metadata = self.ranks.run_on_root(
             lambda: [
                 (orbax_checkpoints.tree_metadata(tree), orbax_checkpoints.arrays_in(tree))
@@ -62,16 +52,16 @@ class ForeignCheckpoint(Engine[Any, list[object]]):
             ]
         )
 
-    def prepare_save(self, state: object) -> NoReturn:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def load_tree(
+        self, folder: Path, target: object, may_lack_chunks: bool
+    ) -> tuple[object, Moved]:
+        """Restores one item. It meets no other rank at the end, so none of its time is waiting."""
 
-    def begin_save(self, path: Path, held: object) -> NoReturn:
-        raise NotImplementedError
-
-    def prepare_restore(self) -> list[object]:
+    def prepare_restore(self) -> Tree:
         pairs = zip(self.reading.leaves, shardings(self.reading), strict=True)
         wanted = {leaf.name: (leaf.shape, sharding) for leaf, sharding in pairs}
-        targets = []
+        targets = {}
         for number, (metadata, arrays) in enumerate(self._metadata):
             dtypes = {array.name: np.dtype(array.dtype) for array in arrays}
             leaves = []
@@ -86,21 +76,21 @@ class ForeignCheckpoint(Engine[Any, list[object]]):
                     shape, sharding = wanted[f"{number}/{name}"]
                     target = jax.ShapeDtypeStruct(shape, dtypes[name], sharding=sharding)
                 leaves.append((entry["key_metadata"], target))
-            targets.append(_nested(leaves))
+            targets[str(number)] = _nested(leaves)
         return targets
 
-    def restore(self, path: Path, target: list[object]) -> Restored:
+    def restore(self, path: Path, target: Tree) -> Restored:
         held, parts = [], []
-        for tree, own_target, (metadata, _) in zip(self.trees, target, self._metadata, strict=True):
-            self._is_on_last_tree = tree is self.trees[-1]
-            # Such a save has left out the chunks that were all zeros.
+        for tree, own, (metadata, _) in zip(
+            self.trees, target.values(), self._metadata, strict=True
+        ):
+            # Without this flag, the save has left out the chunks that were all zeros.
             may_lack_chunks = not metadata.get("store_array_data_equal_to_fill_value")
             with naming_damage(tree):
-                restored, moved = self.inner.load_tree(tree, own_target, may_lack_chunks)
+                restored, moved = self.load_tree(tree, own, may_lack_chunks)
             held.append(restored)  # A restarted job holds them all at once.
             parts.append(moved)
-        moved = Moved.total(parts)._replace(stages_known=parts[-1].stages_known)
-        return Restored(moved, _no_shards_of(held))
+        return Restored(Moved.total(parts), _no_shards_of(held))
 
     def ranges_to_read(self, path: Path) -> FileRanges:
         return whole_files(chunk.file for chunk in self._chunks if chunk.file)
@@ -114,23 +104,9 @@ class ForeignCheckpoint(Engine[Any, list[object]]):
     def absent_chunks(self) -> set[str]:
         return {chunk.key for chunk in self._chunks if chunk.file is None}
 
-    def bytes_so_far(self) -> int:
-        return self.inner.bytes_so_far()
-
-    def peak_device_memory(self) -> int | None:
-        return self.inner.peak_device_memory()
-
     @property
     def reads_directly(self) -> bool:
-        return self.is_bare and self.inner.reads_directly
-
-    @property
-    def reads_files(self) -> bool:
-        return self.inner.reads_files
-
-    def _begin_stage_of_last_tree(self, stage: Stage) -> None:
-        if self._is_on_last_tree:
-            self.begin_stage(stage)
+        return self.is_bare and self.spec.uses_o_direct
 
     @functools.cached_property
     def _chunks(self) -> list[_Chunk]:

@@ -80,7 +80,7 @@ def _local_gpus(backend: str) -> list[jax.Device]:
 
 
 def _set_up_cpu_collectives(setup: RuntimeSetup) -> None:
-    """With Gloo, the first collective makes every rank connect to every other."""
+    """Turns Gloo on only if it is needed, since it connects every rank to every other."""
     if not setup.needs_collectives:
         jax.config.update("jax_cpu_collectives_implementation", None)
         return

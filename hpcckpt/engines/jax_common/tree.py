@@ -1,6 +1,5 @@
 """For engines that hold the state as a tree of sharded jax.Array."""
 
-import abc
 import errno
 import functools
 import logging
@@ -15,9 +14,8 @@ import numpy as np
 from hpcckpt.direct.reading import Reader, Shard
 from hpcckpt.direct.restoring import assemble
 from hpcckpt.direct.stores import SavedTree
-from hpcckpt.engines.engine import AnyEngine, Engine, Moved, Spec, TrainingWork
+from hpcckpt.engines.engine import Engine, Spec, TrainingWork
 from hpcckpt.engines.jax_common import training
-from hpcckpt.engines.jax_common.foreign import ForeignCheckpoint
 from hpcckpt.engines.jax_common.runtime import shardings
 from hpcckpt.storage.boxes import Box, from_slices
 from hpcckpt.storage.byte_ranges import FileRanges, whole_files
@@ -58,7 +56,7 @@ class JaxTree(Engine[Spec, Tree]):
         )
 
     def shards_of(self, tree: Tree) -> Iterator[tuple[Place, Array]]:
-        """A leaf of the wrong type is left out, and so fails to verify."""
+        """This rank's shards. A leaf of the wrong type is left out, and so fails to verify."""
         for index, leaf in enumerate(self.reading.leaves):
             array: Any = functools.reduce(operator.getitem, leaf.name.split("/"), tree)
             if array.dtype.name == leaf.dtype:
@@ -70,18 +68,9 @@ class JaxTree(Engine[Spec, Tree]):
     def training_work(self) -> TrainingWork:
         return training.work
 
-    def peak_device_memory(self) -> int | None:
+    def peak_device_memory(self) -> int:
         of_devices = (device.memory_stats() or {} for device in jax.local_devices())
-        return max(stats.get("peak_bytes_in_use", 0) for stats in of_devices) or None
-
-    @abc.abstractmethod
-    def load_tree(
-        self, folder: Path, target: object, may_lack_chunks: bool
-    ) -> tuple[object, Moved]:
-        """Restores one item of any Orbax checkpoint."""
-
-    def for_checkpoint(self, path: Path, trees: Sequence[str], is_bare: bool) -> AnyEngine:
-        return ForeignCheckpoint.around(self, [path / tree for tree in trees], is_bare)
+        return max(int(stats.get("peak_bytes_in_use", 0)) for stats in of_devices)
 
     def chunk_files(self, folder: Path, boxes: Sequence[list[Box]] | None = None) -> FileRanges:
         """The files that hold these boxes of each leaf, or else this rank's shards.

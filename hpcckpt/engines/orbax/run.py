@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from orbax.checkpoint import type_handlers, v1
 from hpcckpt.direct.chunking import own_pieces
 from hpcckpt.direct.tree_handler import all_processes
 from hpcckpt.engines.engine import Moved, PendingSave, Restored
+from hpcckpt.engines.jax_common.foreign import ForeignCheckpoint
 from hpcckpt.engines.jax_common.runtime import shardings
 from hpcckpt.engines.jax_common.tree import JaxTree, Tree
 from hpcckpt.engines.orbax import internals
@@ -72,25 +72,11 @@ class Orbax(JaxTree[OrbaxSpec]):
         return PendingSave(wait, True) if self.spec.async_save else PendingSave.finished(wait())
 
     def restore(self, path: Path, target: Tree) -> Restored:
-        tree, moved = self._loaded(lambda: v1.load(path, target))
-        return Restored(moved, self.shards_of(tree))
-
-    def load_tree(
-        self, folder: Path, target: object, may_lack_chunks: bool
-    ) -> tuple[object, Moved]:
-        """`v1.load` takes only a whole checkpoint, and not every one that v0 wrote."""
-
-        async def load() -> object:
-            path = v1.Context().file.path_class(folder)
-            return await (await v1.handlers.PyTreeHandler().load(path, target))
-
-        return self._loaded(lambda: asyncio.run(load()), may_lack_chunks)
-
-    def _loaded(self, load: Callable[[], Any], may_lack_chunks: bool = False) -> tuple[Any, Moved]:
         before = internals.file_bytes("read")
-        with self._watching_own_io() as own_io, self._context(may_lack_chunks):
-            tree = jax.block_until_ready(load())
-        return tree, Moved(internals.file_bytes("read") - before, stages_known=own_io.is_set())
+        with self._watching_own_io() as own_io, self._context():
+            tree = jax.block_until_ready(v1.load(path, target))
+        moved = Moved(internals.file_bytes("read") - before, stages_known=own_io.is_set())
+        return Restored(moved, self.shards_of(tree))
 
     def bytes_so_far(self) -> int:
         return internals.file_bytes("read") + internals.file_bytes("written")
@@ -166,7 +152,7 @@ class Orbax(JaxTree[OrbaxSpec]):
     def _watching_own_io(self) -> contextlib.AbstractContextManager[threading.Event]:
         return internals.watching_own_io(lambda: self.begin_stage(Stage.WAIT))
 
-    def _context(self, may_lack_chunks: bool) -> contextlib.AbstractContextManager[object]:
+    def _context(self, may_lack_chunks: bool = False) -> contextlib.AbstractContextManager[object]:
         context: contextlib.AbstractContextManager[object] = v1.Context()
         settings = self.spec.context_settings() | {
             "array.loading.enable_padding_and_truncation": self.pads,
@@ -181,6 +167,22 @@ class Orbax(JaxTree[OrbaxSpec]):
         return context
 
 
+class ForeignOrbax(ForeignCheckpoint[OrbaxSpec], Orbax):
+    def load_tree(
+        self, folder: Path, target: object, may_lack_chunks: bool
+    ) -> tuple[object, Moved]:
+        """`v1.load` takes only a whole checkpoint, and not every one that v0 wrote."""
+
+        async def load() -> object:
+            path = v1.Context().file.path_class(folder)
+            return await (await v1.handlers.PyTreeHandler().load(path, target))
+
+        before = internals.file_bytes("read")
+        with self._context(may_lack_chunks):
+            tree = jax.block_until_ready(asyncio.run(load()))
+        return tree, Moved(internals.file_bytes("read") - before)
+
+
 def _sync_metadata(checkpoint: Path) -> None:
     """Orbax fsyncs its arrays, but neither its small files nor the rename that commits them."""
     if jax.process_index() == 0:
@@ -191,4 +193,4 @@ def _sync_metadata(checkpoint: Path) -> None:
         durable.fsync(checkpoint.parent)
 
 
-ENGINE = Orbax
+ENGINE, FOREIGN_ENGINE = Orbax, ForeignOrbax

@@ -8,11 +8,11 @@ from orbax.checkpoint import v1
 from hpcckpt.direct import DirectCheckpointer
 from hpcckpt.direct.stores import own_folder_name
 from hpcckpt.engines.engine import Moved, PendingSave, Restored
+from hpcckpt.engines.jax_common.foreign import ForeignCheckpoint
 from hpcckpt.engines.jax_common.tree import JaxTree, Tree
 from hpcckpt.engines.orbax.internals import file_bytes
 from hpcckpt.engines.orbax_direct.spec import OrbaxDirectSpec
 from hpcckpt.storage.byte_ranges import FileRanges, whole_files
-from hpcckpt.storage.transfer import Transfer
 
 _MOST_INDEX = 0.02  # The index takes less than this share of the arrays' bytes.
 
@@ -41,6 +41,18 @@ class OrbaxDirect(JaxTree[OrbaxDirectSpec]):
         tree = jax.block_until_ready(self._checkpointer.restore(path, target, pad=self.pads))
         return Restored(self._take_moved(), self.shards_of(tree))
 
+    def ranges_to_read(self, path: Path) -> FileRanges:
+        return self.chunk_files(path)
+
+    def ranges_written(self, path: Path) -> FileRanges:
+        return whole_files((path / own_folder_name(self.ranks.rank) / "d").glob("values*"))
+
+    def _take_moved(self) -> Moved:
+        transfers, self._transfers = self._transfers, []
+        return Moved.total([Moved(0), *transfers])
+
+
+class ForeignOrbaxDirect(ForeignCheckpoint[OrbaxDirectSpec], OrbaxDirect):
     def load_tree(
         self, folder: Path, target: object, may_lack_chunks: bool
     ) -> tuple[object, Moved]:
@@ -54,18 +66,5 @@ class OrbaxDirect(JaxTree[OrbaxDirectSpec]):
         is_only_the_index = by_stock < _MOST_INDEX * moved.bytes
         return tree, moved if is_only_the_index else Moved.total([moved, Moved(by_stock)])
 
-    def bytes_so_far(self) -> int:
-        return Transfer.bytes_of_all
 
-    def ranges_to_read(self, path: Path) -> FileRanges:
-        return self.chunk_files(path)
-
-    def ranges_written(self, path: Path) -> FileRanges:
-        return whole_files((path / own_folder_name(self.ranks.rank) / "d").glob("values*"))
-
-    def _take_moved(self) -> Moved:
-        transfers, self._transfers = self._transfers, []
-        return Moved.total([Moved(0), *transfers])
-
-
-ENGINE = OrbaxDirect
+ENGINE, FOREIGN_ENGINE = OrbaxDirect, ForeignOrbaxDirect

@@ -14,7 +14,7 @@ from hpcckpt.storage.boxes import volume
 from hpcckpt.storage.byte_ranges import FileRanges, merged
 from hpcckpt.storage.memory import PAGE, Array, as_bytes, packed
 from hpcckpt.storage.segments import StoredBox
-from hpcckpt.storage.transfer import IoOptions, Transfer
+from hpcckpt.storage.transfer import IoOptions
 from hpcckpt.workload.state import Place, State
 from hpcckpt.workload.tensors import ITEM_SIZES
 
@@ -86,9 +86,6 @@ class Raw(FilePerRank[RawSpec]):
             for entry, place in self.entries_to_read[rank]:
                 offset = start + index.offsets[entry]
                 yield StoredBox(file, size, offset, entry.piece.box), entry, place
-
-    def bytes_so_far(self) -> int:
-        return Transfer.bytes_of_all
 
     def _new_transfer(self) -> ArrayTransfer:
         spec = self.spec

@@ -42,7 +42,7 @@ def stripe_sizes(path: Path) -> list[int]:
 
 
 def decode(attribute: bytes, file_size: int, wanted: Ranges = WHOLE_FILE) -> StoredFile | None:
-    """None for a layout of a kind that is not known."""
+    """The layout, and the wanted bytes on each OST. None for an unknown kind of layout."""
     try:
         parts = list(_components(attribute))
     except (struct.error, ValueError):
