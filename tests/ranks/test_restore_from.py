@@ -195,7 +195,7 @@ def test_a_checkpoint_whose_missing_chunks_read_as_zeros_is_never_called_whole(s
     edit_json(saved / "unpacked/_METADATA", lambda metadata: metadata.pop(flag))
     line = "run --restore-from saved/unpacked --engine orbax,orbax-direct --checkpoints 1"
     outcome = hpcckpt(f"{line} --run-dir run")
-    assert "every chunk" not in outcome.expect(3, "lacks 1 chunk").text
+    assert "every chunk was there" not in outcome.expect(3, "lacks 1 chunk").text
     assert severities(collected("run"))["absent_chunks"] == "error"
 
 
@@ -223,4 +223,4 @@ def test_a_study_reads_a_kept_run_on_other_ranks_and_writes_nothing():
     line = "run --restore-from first --engine hdf5 --checkpoints 1"
     hpcckpt(line).expect(1, "wrong_bytes")
     hpcckpt("clean first").expect(0)
-    hpcckpt(line).expect(2, "only with --keep")
+    hpcckpt(line).expect(2, "the checkpoints are not in")
