@@ -233,7 +233,7 @@ def test_runs_that_overlapped_get_a_finding_and_bend_no_curve():
 def test_a_lost_run_or_a_damaged_study_is_named():
     synthetic(lambda nodes: nodes, "--vary nodes=1,2,4")
     (run_dirs()[1] / "plan.json").write_text("{")
-    hpcckpt("collect study").expect(1, "nodes=2: ", "is damaged", "4 nodes were 4.00 times")
+    hpcckpt("collect study").expect(1, "nodes=2: ", "is damaged", "4.00 times as fast on 4")
     plan = json.loads(Path("study/study.json").read_text())
     plan["runs"][0]["folder"] = "../elsewhere"
     Path("study/study.json").write_text(json.dumps(plan))

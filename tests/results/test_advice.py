@@ -116,6 +116,16 @@ def test_a_sweep_of_restores_gives_no_code_for_saves():
     assert (tuning.orbax_code, tuning.maxtext_settings, tuning.maxtext_command) == ("", "", None)
 
 
+def test_a_sweep_of_raw_is_ranked_and_its_shares_are_of_the_users_own_settings():
+    tuning = tuned("run", [2, 4], ["io_threads=32,8"], "engine=raw")
+    assert remarks(tuning) == [
+        ("raw io_threads=32", "0.50 times as long"),
+        ("raw", "your settings"),
+    ]
+    assert (tuning["orbax_code"], tuning["maxtext_settings"]) == ("", "")
+    assert [each["write"]["share_of_raw"] for each in collected("run")["results"]] == [2, 1]
+
+
 def test_a_sweep_of_ties_keeps_the_users_settings():
     tuning = tuned("run", [5, 4.95, 5.05], ["chunk_size=0,64MiB,16MiB"])
     assert tuning["conclusion"] == "Keep your settings: no variant is really better."
@@ -324,7 +334,7 @@ def test_a_gate_on_single_checkpoints_passes_no_fall():
     make_run("base", "checkpoints=1")
     make_run("new", "checkpoints=1", seconds=lambda *_: 20.0)
     hpcckpt("compare base new --threshold 10%").expect(3, "one checkpoint cannot tell")
-    hpcckpt("compare new base --threshold 10%").expect(0, "measured within the threshold")
+    hpcckpt("compare new base --threshold 10%").expect(0, "no fall over the threshold")
 
 
 def stalling(usual):

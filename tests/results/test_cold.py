@@ -428,3 +428,13 @@ def test_advice_can_work_where_it_is_given(filesystem, settings, evidence, cures
     run = make_run("run", f"size=64MiB {settings}", filesystem=filesystem, **evidence)
     message = message_of(collected(run), "cold_read")
     assert message and ",".join(cure for cure in CURES if cure in message) == cures
+
+
+@pytest.mark.parametrize(
+    ("engines", "cure"),
+    [("raw", {}), ("hdf5,raw", {"engine": ["orbax-direct", "raw"]})],
+)
+def test_the_cure_for_buffering_keeps_engines_that_can_use_o_direct(engines, cure):
+    settings = f"size=64MiB engine={engines} buffered=true"
+    report = collected(make_run("run", settings, filesystem="fuse.ceph-fuse", **WROTE))
+    assert report["findings"][0]["changes"][-1] == cure | {"buffered": False}

@@ -49,6 +49,11 @@ def test_a_row_has_its_own_variants_options_and_no_secret():
     assert distinct(rows_of("secret/report.csv"), "python") == [("env TOKEN=*** python",)]
 
 
+def test_a_missed_target_is_told_from_an_invalid_run():
+    collected(make_run("run", "checkpoints=1 min_write=1TiB/s"))
+    assert distinct(rows_of("run/report.csv"), "valid", "outcome") == [("false", "below-target")]
+
+
 def test_compare_and_history_write_the_rows_of_their_runs():
     runs = [make_run(f"runs/{name}", "checkpoints=2") for name in "ab"]
     own = [row for run in runs if collected(run) for row in rows_of(run / "report.csv")]

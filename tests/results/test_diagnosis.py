@@ -28,7 +28,7 @@ def limits(report):
 def test_compression_on_one_core():
     core = min(os.sched_getaffinity(0))
     python = executable("one-core", f'exec taskset --cpu-list {core} {sys.executable} "$@"')
-    line = "run --size 128MiB --checkpoints 1 --ranks-per-node 1 --json --python"
+    line = "run --size 192MiB --checkpoints 1 --ranks-per-node 1 --json --python"
     [result] = hpcckpt(line, python).expect(0).json["results"]
     assert (result["read"]["limited_by"], result["read"]["cores"]) == ("client-cpu", 1)
     assert (

@@ -111,7 +111,7 @@ def test_nodes_that_cannot_see_their_waits_meet_no_target():
 
 
 def test_a_target_below_what_can_be_told_is_refused():
-    hpcckpt("render --max-stall 500ms").expect(2, "no stall under 2 s")
+    hpcckpt("render --max-stall 500ms").expect(2, "under 2 s")
 
 
 def on_osts(osts_of, seconds_of, are_counted=False, nodes=4):
@@ -175,6 +175,12 @@ def test_a_time_budget_is_never_advised_to_take_a_limit():
     report = collected(make_run("run", settings, written=30))
     [changes] = [each["changes"] for each in report["findings"] if each["check"] == "server_cache"]
     assert changes[0].keys() == {"keep_last"} and " -i 30 " in report["ior_command"]
+
+
+def test_a_time_budget_that_wrote_less_than_the_cache_holds_is_advised_to_be_longer():
+    settings = "engine=raw size=64MiB time_budget=1m keep_last=3 server_cache=256MiB"
+    [finding] = collected(make_run("run", settings, written=2))["findings"]
+    assert finding["changes"] == [{"time_budget": pytest.approx(126, abs=1), "keep_last": 5}]
 
 
 def test_the_neighbours_of_a_slow_ost_in_a_striped_file_are_not_named():

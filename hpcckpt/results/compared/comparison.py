@@ -220,7 +220,7 @@ def _tested(
     if min(row.ratio or 1, row.typical_ratio or 1) < 1 - threshold:
         return replace(row, is_in_doubt=True)
     is_certain = row.low is not None and row.low >= 1 - threshold
-    return row if is_certain else replace(row, remark="measured within the threshold")
+    return row if is_certain else replace(row, remark="no fall over the threshold")
 
 
 def _unless_shared(row: Row, ratio: float, gain: float, baselines_gain: float, least: float) -> Row:

@@ -84,8 +84,12 @@ class Judgement(NamedTuple):
         if earlier:
             change, usual = self.share_of_usual - 1, text.figure(statistics.median(earlier))
             side = f"{abs(change):.0%} {'below' if change < 0 else 'above'}"
-            spread = f"{text.figure(min(earlier))} to {text.figure(max(earlier))}"
-            reference = f"the usual {usual} ({text.count(len(earlier), 'earlier run')}: {spread})"
+            spread = (
+                f": {text.figure(min(earlier))} to {text.figure(max(earlier))}"
+                if earlier[1:]
+                else ""
+            )
+            reference = f"the usual {usual} ({text.count(len(earlier), 'earlier run')}{spread})"
             reference = f"the baseline's {usual}" if self.is_of_baseline else reference
             words += f", {side if abs(change) >= 0.005 else 'about'} {reference}"
         words += ". " + self.kind.value.format(earlier=len(earlier), stalls=self.stalls)

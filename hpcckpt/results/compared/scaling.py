@@ -127,7 +127,8 @@ def _saturation(by_nodes: dict[int, _OnCurve]) -> tuple[int | None, str]:
             return nodes, f"saturated by {text.count(nodes, 'node')}, at {rate} GiB/s."
     fewer, more = counts[-2:]
     gain = significance.difference(times[fewer], times[more], comparisons)
-    words = f"{more:,} nodes were {gain.ratio:.2f} times as fast as {fewer:,}."
+    words = f"a typical checkpoint was {gain.ratio:.2f} times as fast "
+    words += f"on {more:,} nodes as on {fewer:,}."
     if gain.low > worthwhile(fewer, more):
         return None, f"no saturation was reached: {words}"
     needed = gain.needed(worthwhile(fewer, more))

@@ -82,6 +82,7 @@ class Section:
     heading: str  # A terminal leaves it out.
     blocks: Sequence[Block]
     on_page_only: bool = False
+    in_terminal_only: bool = False
     is_folded: bool = False  # On a page.
     is_minor: bool = False  # Markdown, which cannot fold, leaves it out.
 

@@ -44,6 +44,7 @@ _MEASURED = [
     "mount_point",
     "striping",
     "versions",
+    "outcome",
 ]
 # Where a setting has the name of a measured column, its own column has another.
 _RENAMED = {"nodes": "write_nodes", "engine": "engines"}
@@ -110,6 +111,7 @@ def _of_run(run: JudgedRun, variant: JudgedVariant, launch: LaunchSummary | None
         "run_id": measured.run_id,
         "valid": run.verdict.valid,
         "verdict": run.verdict.validity,
+        "outcome": run.verdict.outcome,
         "overlapped": not run.was_alone,
         "engine": variant.engine,
         "variant": variant.name,

@@ -1,9 +1,10 @@
 """What would make a read cold. A cure is named only where it can work."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Set
 
 from msgspec.structs import asdict, replace
 
+from hpcckpt.config.settings import Settings
 from hpcckpt.engines import ENGINES
 from hpcckpt.results.judged.cold_rules import NodeRead
 from hpcckpt.results.judged.cures import Advice, Cure, with_cures
@@ -89,17 +90,17 @@ def _for_a_new_run(causes: Set[NodeRead], asked: Asked) -> Iterator[Cure]:
             two_jobs = {"one_job": False} if settings.one_job else {}
             yield Cure({"avoid_writers": True} | two_jobs, purpose)
     if filesystem.direct_bypasses_cache and not any(read.direct for read in causes):
-        able = tuple(name for name, spec in ENGINES.items() if spec().uses_o_direct)
-        yield Cure(
-            {"engine": able} | _for_o_direct(able, asked), "whose O_DIRECT bypasses the cache"
-        )
+        yield Cure(_for_o_direct(settings), "so that O_DIRECT bypasses the cache")
 
 
-def _for_o_direct(engines: Sequence[str], asked: Asked) -> dict[str, object]:
-    """The run's options that would keep these engines from it, set back to their defaults."""
-    return {
+def _for_o_direct(settings: Settings) -> dict[str, object]:
+    """Changes the engines if one cannot use O_DIRECT, and resets the options that prevent it."""
+    able = tuple(name for name, spec in ENGINES.items() if spec().uses_o_direct)
+    engines = settings.engine if set(settings.engine) <= set(able) else able
+    options = {
         name: usual
         for spec in (ENGINES[engine]() for engine in engines)
         for name, usual in asdict(spec).items()
-        if not replace(spec, **{name: getattr(asked.settings, name)}).uses_o_direct
+        if not replace(spec, **{name: getattr(settings, name)}).uses_o_direct
     }
+    return options if engines == settings.engine else {"engine": engines} | options

@@ -37,8 +37,7 @@ def _variant(
     variant: Variant, read: cold.ColdVerdict, run: MeasuredRun, asked: Asked, are_kept: bool
 ) -> JudgedVariant:
     """What it returns holds none of the nodes' samples."""
-    raw = run.ceiling or next((each for each in run.variants if each.is_ceiling), None)
-    tests = len(PHASES) * len(run.variants)
+    raw, tests = run.raw, len(PHASES) * len(run.variants)
 
     def judged(timings: Timings, of_raw: Timings | None = None) -> JudgedPhase:
         own, most = timings.gib_per_s, of_raw and of_raw.gib_per_s

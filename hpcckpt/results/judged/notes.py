@@ -127,7 +127,7 @@ def _too_few_targets(run: JudgedRun) -> Notes:
         osts = text.count(shared.targets or 1, "OST")
         note = f"{shared.name} was no ceiling here: its shared file lay on only {osts}."
         yield with_cures(note, better_striping(measured, run.asked, shared), run.asked)
-    narrow = next((each for each in measured.variants if each.is_ceiling), None)
+    narrow = measured.raw
     if narrow and not (measured.ceiling or measured.shares_a_narrow_file(narrow)):
         widest = max(measured.variants, key=lambda each: each.targets or 0)
         own, most = narrow.targets or 1, widest.targets or 1
@@ -140,7 +140,7 @@ def _too_few_targets(run: JudgedRun) -> Notes:
 
 
 def _faster_than_the_ceiling(run: JudgedRun) -> Notes:
-    ceiling = next((v for v in run.variants if run.measured.can_be_ceiling(v.measured)), None)
+    ceiling = next((v for v in run.variants if v.measured is run.measured.ceiling), None)
     if not ceiling:
         return
     comparisons, faster = len(PHASES) * (len(run.variants) - 1), []
@@ -154,10 +154,8 @@ def _faster_than_the_ceiling(run: JudgedRun) -> Notes:
             if significance.difference(*times, comparisons).is_shorter:
                 faster.append(f"{variant.name} {verb} at {own.share_of_raw:.0%} of its rate")
     if faster:
-        yield (
-            f"{ceiling.name} was not the ceiling here: {text.some(faster)}. hpcckpt tune tries "
-            "its other settings."
-        )
+        advice = "" if run.asked.is_sweep else " hpcckpt tune tries its other settings."
+        yield f"{ceiling.name} was not the ceiling here: {text.some(faster)}.{advice}"
 
 
 def _node_or_target(run: JudgedRun) -> Notes:

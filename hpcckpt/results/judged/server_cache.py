@@ -1,5 +1,6 @@
 """Whether a run has outrun the servers' cache. plan/server_cache.py says what that takes."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from hpcckpt.plan.server_cache import (
@@ -47,8 +48,8 @@ def server_cache_problems(run: JudgedRun) -> Iterator[Problem]:
     def found(what: str, amounts: list[int], cures: Sequence[dict[str, object]]) -> Problem:
         return warning(
             "{cached:,} of " + what + " may have come from the servers' cache of {cache:size}: "
-            "only {passed:size} went through it from a save to its restore. Pushing them out takes "
-            "checkpoints of {size:size}.",
+            "only {passed:size} went through it from a save to its restore. For this number of "
+            "checkpoints to outrun it, each must be {size:size}.",
             cures=list(map(Cure, cures)),
             cached=sum(amount <= cache for amount in amounts),
             restores=len(amounts),
@@ -61,6 +62,17 @@ def server_cache_problems(run: JudgedRun) -> Iterator[Problem]:
     if of_reads and (least := min(of_reads)) <= cache:
         kept = scaled_to_outrun(len({step.checkpoint for step in reads}), least, cache)
         cures = more_checkpoints(settings, kept) + larger_checkpoints(settings, least)
+        total, write = sum(stored.values()), run.measured.write
+        if (
+            settings.time_budget
+            and total <= cache
+            and write
+            and write.writes != settings.checkpoints
+        ):
+            # The budget ended the write, so larger checkpoints would only mean fewer of them.
+            used = max(settings.time_budget, math.ceil(run.measured.write_loop_seconds))
+            longer: dict[str, object] = {"time_budget": scaled_to_outrun(used, total, cache)}
+            cures = [longer | each for each in more_checkpoints(settings, kept) or [{}]]
         yield found("the read's {restores:count restore}", of_reads, cures)
     of_loop = [n for step, n in zip(written, passing, strict=False) if step.kind == "restore"]
     if of_loop and (least := min(of_loop)) <= cache:

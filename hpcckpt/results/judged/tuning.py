@@ -28,7 +28,7 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     winner: str  # The user's own settings, unless a variant is really better.
     conclusion: str
     advises_change: bool
-    # These set up saves, so a run that only restores leaves them empty.
+    # These set up Orbax's saves. They are empty for other engines, and if no save was measured.
     orbax_code: str = ""
     maxtext_settings: str = ""
     maxtext_command: str | None = None  # If the run was given as MaxText's command line.
@@ -118,13 +118,13 @@ class _Ranking:
         return ""
 
 
-def rank(
-    variants: Sequence[Variant], asked: Asked, unproven: Set[str] = frozenset()
-) -> Tuning | None:
-    """None if training could use no variant. `unproven` names those whose read is unproven."""
-    usable = [each for each in variants if each.spec.code_to_paste()]
-    if not (candidates := [_candidate(each, asked, each.name in unproven) for each in usable]):
-        return None
+def rank(variants: Sequence[Variant], asked: Asked, unproven: Set[str] = frozenset()) -> Tuning:
+    """Ranks the variants that training could use, or all if there are none.
+
+    `unproven` names those whose read is unproven.
+    """
+    usable = [each for each in variants if each.spec.code_to_paste()] or variants
+    candidates = [_candidate(each, asked, each.name in unproven) for each in usable]
     # There is a test of each of the others against the base, and one more for the winner.
     ranking = _Ranking(candidates, len(candidates), asked)
     rows = [
@@ -139,14 +139,14 @@ def rank(
         for each in ranking.ordered
     ]
     winner = ranking.winner.variant
-    has_saves = bool(winner.write.seconds)
-    settings, command = _for_maxtext(candidates, ranking, asked) if has_saves else ("", None)
+    code = winner.spec.code_to_paste() if winner.write.seconds else None
+    settings, command = _for_maxtext(candidates, ranking, asked) if code else ("", None)
     return Tuning(
         ranking=rows,
         winner=winner.name,
         conclusion=ranking.conclusion(),
         advises_change=ranking.winner is not ranking.base,
-        orbax_code=(winner.spec.code_to_paste() or "") if has_saves else "",
+        orbax_code=code or "",
         maxtext_settings=settings,
         maxtext_command=command,
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hpcckpt.config.settings_file import SETTINGS_FILE
 from hpcckpt.masking import mask_passwords
+from hpcckpt.plan.plan import Plan
 from hpcckpt.records.metadata import Kind, Metadata
 from hpcckpt.records.next_step import next_step
 from hpcckpt.records.run_records import FailedRestore, RecordedLaunch, RunRecords
@@ -72,8 +73,8 @@ def measure(
             f"{launch.name} belongs to run {record.run_id}, and plan.json to run {plan.run_id}."
             for launch, record in records.foreign
         ],
-        wrong_bytes=list(map(_describe, records.wrong_bytes)),
-        unreadable=list(map(_describe, records.unreadable)),
+        wrong_bytes=[_describe(each, plan) for each in records.wrong_bytes],
+        unreadable=[_describe(each, plan) for each in records.unreadable],
         log_tail=plan.mask(_tail(failed_log)).splitlines() if failed_log else [],
         next_command=shared_command(next_command),
         repeat_command=repeat_command if settings_file.exists() else "",
@@ -179,7 +180,9 @@ def _tail(log: Path) -> str:
     return ""
 
 
-def _describe(restore: FailedRestore) -> str:
+def _describe(restore: FailedRestore, plan: Plan) -> str:
+    if plan.source and plan.reads_foreign_checkpoint:  # Its numbers only count the restores.
+        return f"{plan.source.path} in {restore.launch.name}"
     return f"checkpoint {restore.checkpoint.number} in {restore.launch.name}"
 
 

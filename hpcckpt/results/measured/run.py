@@ -213,9 +213,17 @@ class MeasuredRun:
         return self.source.checksummed_bytes / (self.variants[0].read.bytes_per_checkpoint or 1)
 
     @property
+    def raw(self) -> Variant | None:
+        """The variant that `share_of_raw` refers to: a ceiling, and the user's own if it is one."""
+        variants = (each for each in self.variants if each.is_ceiling)
+        return min(
+            variants, key=lambda v: (not self.can_be_ceiling(v), v.name != v.engine), default=None
+        )
+
+    @property
     def ceiling(self) -> Variant | None:
         """The variant that shows what the storage can do."""
-        return next(filter(self.can_be_ceiling, self.variants), None)
+        return raw if (raw := self.raw) and self.can_be_ceiling(raw) else None
 
     def can_be_ceiling(self, variant: Variant) -> bool:
         """`raw` is no ceiling if others reached more targets, or if its one file lay on few."""

@@ -26,7 +26,7 @@ def document(history: History, folder: str) -> Document:
         Section("Runs", [Table(_rows(history, folder))], is_folded=is_long),
         Section("", paragraphs(names)),
         Section("Runs that cannot be read", paragraphs([e.problem for e in history.unreadable])),
-        Section("", paragraphs(history.reasons)),
+        Section("", paragraphs(history.reasons), in_terminal_only=True),
     ]
     lead = [f"{text.count(len(history.runs), 'run')} below {folder}"]
     lead += [f"The newest run by itself: {run.verdict.in_a_table}" for run in newest]

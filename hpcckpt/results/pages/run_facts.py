@@ -155,7 +155,7 @@ def intervals(run: JudgedRun) -> Labelled:
     chosen = {v.engine: v for v in reversed(run.variants) if not v.measured.is_ceiling}
     chosen |= {run.featured.engine: run.featured} if run.featured else {}
     shown = [v for v in run.variants if chosen.get(v.engine) is v and v.intervals]
-    return [("interval", _whose(v, run) + _interval(v.intervals)) for v in shown]
+    return [("interval", _whose(v, run) + _interval(v.intervals, run)) for v in shown]
 
 
 def _whose(variant: JudgedVariant, run: JudgedRun) -> str:
@@ -172,7 +172,7 @@ def _rereads(run: JudgedRun) -> Labelled:
     return [("reads", words)] if ratio > 1.05 or twice else []
 
 
-def _interval(intervals: Sequence[Interval]) -> str:
+def _interval(intervals: Sequence[Interval], run: JudgedRun) -> str:
     """Describes one interval, or the two ends of a range."""
 
     def span(words: list[str]) -> str:
@@ -181,5 +181,7 @@ def _interval(intervals: Sequence[Interval]) -> str:
     every = span([text.duration(each.seconds) for each in intervals])
     if steps := [f"{int(float(f'{each.steps:.2g}')):,}" for each in intervals if each.steps]:
         every += f" ({span(steps)} steps)"
+    if run.tuning:  # Its ranking gives the training time lost.
+        return f"save every {every}."
     lost = span([text.percent(each.lost_share) for each in intervals])
     return f"save every {every}. Saves and failures then take {lost} of the training time."

@@ -21,8 +21,9 @@ def rate_cell(phase: JudgedPhase, with_range: bool) -> str:
 
 def _rate_rows(run: JudgedRun, with_range: bool) -> Rows:
     def rate(phase: JudgedPhase) -> str:
-        share = "" if phase.share_of_raw in (None, 1) else f" {phase.share_of_raw:.0%} of raw"
-        return rate_cell(phase, with_range) + share
+        share, raw = phase.share_of_raw, run.measured.raw
+        of_raw = f" {share:.0%} of {raw.name}" if raw and share not in (None, 1) else ""
+        return rate_cell(phase, with_range) + of_raw
 
     def restores(phase: JudgedPhase) -> list[str]:
         cache = phase.cache if phase.timings.seconds or phase.timings.gib_per_s else "-"
