@@ -47,7 +47,7 @@ def figure(value: float | None) -> str:
     """Three significant digits, never in exponent form."""
     if value is None:
         return "-"
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+    return f"{value:,.0f}" if value >= 100 else f"{Decimal(f'{value:#.3g}'):f}"
 
 
 def rate(value: float | None, is_upper_bound: bool) -> str:

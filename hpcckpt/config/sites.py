@@ -260,10 +260,15 @@ def _load(path: Path, depth: int) -> Table:
 
 
 def _add_extras_to_overlays(parent: Table, child: Table) -> None:
-    """A list in a parent's [with_...] table replaces the plain list, so it needs the extras too."""
-    for overlay in (parent.get(name, {}) for name in OVERLAYS):
-        for name in overlay.keys() & _APPENDED:
-            overlay[name] += child.get(f"extra_{name}", ())
+    """Keeps the extra_... lists of both profiles from being lost when [with_...] tables merge."""
+    for overlay in OVERLAYS:
+        inherited, own = parent.get(overlay, {}), child.get(overlay, {})
+        for name in _APPENDED:
+            extra = f"extra_{name}"
+            if name in inherited:  # It replaces the plain list, and the child's extras with it.
+                inherited[name] += child.get(extra, ())
+            if extra in own:
+                own[extra] = inherited.get(extra, ()) + own[extra]
 
 
 def _merge(base: Table, own: Table) -> Table:

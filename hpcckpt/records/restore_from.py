@@ -28,7 +28,10 @@ def with_kept_run(request: Request) -> Request:
         raise InputError(
             f"--restore-from: {path} has no complete write. Wait for it, or repeat it."
         )
-    problem = folder.read_problem(series.name, run.plan.kept_of(series.last))
+    numbers = run.plan.kept_of(series.last)
+    if request.chosen("checkpoints"):  # Then only the newest are read.
+        numbers = numbers[-request.settings.checkpoints :]
+    problem = folder.read_problem(series.name, numbers)
     if problem and not run.plan.site.mount:
         hint = "" if run.plan.settings.keep else " A run keeps them only with --keep."
         raise InputError(f"--restore-from: {problem}.{hint}")

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcckpt import __version__
+from hpcckpt import __version__, text
 from hpcckpt.config.settings import KEYS, typed_form
 from hpcckpt.config.sites import shipped_sites
 from hpcckpt.errors import InputError
@@ -209,6 +209,13 @@ def test_every_site_tells_how_to_install(name):
     outcome = hpcckpt("sites", name).expect(0, "pip install")
     assert name in hpcckpt("sites").out
     assert "source " in outcome.out or name == "local"
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"), [(0.00005, "0.0000500"), (0.2, "0.200"), (99.96, "100"), (1234.5, "1,234")]
+)
+def test_a_figure_has_no_exponent(value, shown):
+    assert text.figure(value) == shown
 
 
 def test_version_and_completion():

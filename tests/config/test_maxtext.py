@@ -335,6 +335,7 @@ def test_lora_saves_only_the_adapters():
 @pytest.mark.parametrize(
     ("words", "named"),
     [
+        ("--model maxtext:llama3-8b,opt_type=sgd", "opt_type is no part of a model's name"),
         ("hardware=gpus", "unknown hardware"),
         ("lora.enable_lroa=true", "Did you mean 'enable_lora'"),
         ("lora.enable_lora=true", "lora.lora_rank"),

@@ -145,6 +145,12 @@ def test_extra_directives_outlast_a_list_that_the_parent_replaces(name, option):
         assert write_script(f"--site mine.toml --account X {line}").count(" --mine\n") == 1
 
 
+def test_extras_for_gpus_are_added_to_the_parents():
+    Path("mine.toml").write_text('extends = "lumi"\nwith_gpus.extra_directives = ["--mine"]')
+    site, _ = load_site("mine.toml", {"platform": "gpu"})
+    assert site.directives[-2:] == ("--gpus-per-node=8", "--mine")
+
+
 @pytest.mark.parametrize("name", CENTRES)
 def test_a_site_with_gpus_states_their_memory_and_its_default_run_fits(name):
     site, _ = load_site(name, {"platform": "gpu"})

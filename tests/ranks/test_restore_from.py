@@ -219,6 +219,7 @@ def test_a_study_reads_a_kept_run_on_other_ranks_and_writes_nothing():
 
     hpcckpt("render --restore-from first --engine orbax").expect(2, "no checkpoints of orbax")
     hpcckpt("render --restore-from first --checkpoints 3").expect(2, "has kept 2 checkpoints")
+    shutil.rmtree(checkpoint_folder(first) / "001-write/1-hdf5/step-2")  # It will not be read.
     flip_a_bit(largest_file(checkpoint_folder(first) / "001-write/1-hdf5/step-3"))
     line = "run --restore-from first --engine hdf5 --checkpoints 1"
     hpcckpt(line).expect(1, "wrong_bytes")

@@ -13,6 +13,7 @@ from hpcckpt.workload.tensors import ITEM_SIZES, Tensor, count_parameters
 from hpcckpt.workload.train_state import MAX_LEAVES, Precision, check_size
 
 _GIVE_ANOTHER_MODEL = "add --model with the model's config.json, hub id or a checkpoint of it"
+_SET_BY_OPTIONS = {"scan_layers", "weight_dtype", "mu_dtype", "opt_type"}
 _SCANNED = re.compile(r"(layers|scanned_blocks)/")
 _NEVER_SHARDED = re.compile(r"/rngs/|/ns_coeffs$")
 
@@ -32,6 +33,9 @@ def maxtext_state_of(
             f"hpcckpt cannot plan MaxText's checkpoint under {change}. Leave that out, or "
             f"{_GIVE_ANOTHER_MODEL}."
         )
+    for key in model.changes.keys() & _SET_BY_OPTIONS:
+        if (key, model.changes[key]) != ("opt_type", "adam_pax"):
+            raise InputError(f"--model: {key} is no part of a model's name. Give it as an option.")
     precision = precision._replace(weight_dtype=precision.weight_dtype or "bfloat16")
     arrays, notes = _arrays(model, stacked, precision, python)
     arrays = [_with_sharding(array, model, stacked) for array in arrays if 0 not in array.shape]
