@@ -184,6 +184,7 @@ def test_damage_fails_the_run_with_the_files_name(saved, name, engine, damage):
     assert file.name in records(run)[0]["error"]
     report = collected(run)
     assert (report["outcome"], report["results"][0]["read"]["gib_per_s"]) == ("invalid", None)
+    assert f"saved/{name}" in report["findings"][0]["figures"]["checkpoints"][0]
     hpcckpt("clean", run).expect(0, "leaves")
     assert digest(saved) == before
 

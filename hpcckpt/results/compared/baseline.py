@@ -30,20 +30,19 @@ def against_baselines(
     for baseline in baselines:
         for key, base in nightly.rates_of(baseline).items():
             if own := rates.get(key):
-                cold = [
-                    each[key] for each in nights if key in each and not each[key].is_upper_bound
-                ]
+                like = [each[key] for each in nights if key in each]
+                cold = [each for each in like if not each.phase.is_upper_bound]
                 kind = _kind(own, base, cold, threshold, comparisons)
                 found = Judgement(*key, kind, own.gib_per_s, [base.gib_per_s], is_of_baseline=True)
                 stalls = own.phase.waits.failing_a_gate(found.share_of_usual)
-                if stalls and not base.is_upper_bound:
+                if stalls and not base.phase.is_upper_bound:
                     found = found._replace(kind=Kind.HALVED, stalls=stalls)
                 judgements.append(found)
     return judgements
 
 
 def _kind(own: Rate, base: Rate, nights: list[Rate], threshold: float, comparisons: int) -> Kind:
-    if base.is_upper_bound:
+    if base.phase.is_upper_bound:
         return Kind.BASELINE_UNPROVEN
     # Slow checkpoints in the baseline lower its rate, and must not hide a fall of the others.
     typical, least = nightly.typical_share(own, [base]), 1 - threshold
@@ -52,7 +51,7 @@ def _kind(own: Rate, base: Rate, nights: list[Rate], threshold: float, compariso
         return Kind.SHARED
     if typical < least and _is_real_fall(own, base, nights, threshold, comparisons):
         return Kind.REGRESSION
-    if own.is_upper_bound:
+    if own.phase.is_upper_bound:
         return Kind.UNPROVEN
     if share >= least:
         is_clear = base.gain_if_alone == 1 or share / base.gain_if_alone >= least

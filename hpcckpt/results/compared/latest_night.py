@@ -61,24 +61,22 @@ def latest_night(runs: Sequence[JudgedRun]) -> Night:
     own = _keys(newest)
     before = [each for each in started if each.measured.run_id != newest.measured.run_id]
     keys = [_keys(each) for each in before]
+    # The run that the newest repeats: the latest of those that match it most closely.
     repeated = (n for key in own for n in reversed(range(len(keys))) if key in keys[n])
     previous, judged = None, {}
     if (at := next(repeated, None)) is not None:
         previous = before[at]
         waiting = [each for each in unstarted if _rendered_at(each) > _rendered_at(previous)]
-        # A single experiment with other settings is not a part of the night.
         recurring = {key for each in keys[:at] for key in each} - {own.with_any_settings}
-        judged = {
-            _keys(each).in_folder: each
-            for each in sorted([*before[at + 1 :], *waiting], key=_rendered_at)
-            if not (each.measured.machine and recurring.isdisjoint(_keys(each)))
-        }
+        for each in sorted([*before[at + 1 :], *waiting], key=_rendered_at):
+            # A single experiment with other settings is not a part of the night.
+            if not (each.measured.machine and recurring.isdisjoint(_keys(each))):
+                judged[_keys(each).in_folder] = each  # A repeat replaces the earlier try.
     judged[own.in_folder] = newest
     chosen = {each.run_dir for each in judged.values()}
     studies = {each.measured.study_dir for each in judged.values()} - {""}
-    return Night(
-        [r for r in runs if r.run_dir in chosen or r.measured.study_dir in studies], previous
-    )
+    night = [run for run in runs if run.run_dir in chosen or run.measured.study_dir in studies]
+    return Night(night, previous)
 
 
 def _keys(run: JudgedRun) -> _Keys:

@@ -1,6 +1,7 @@
 """The gate of `history`: it compares each run of a workload with the earlier ones that passed."""
 
 import enum
+import itertools
 import statistics
 from collections import defaultdict
 from typing import NamedTuple
@@ -46,7 +47,6 @@ class Rate(NamedTuple):
 
     gib_per_s: float
     typical_time: float  # For a GiB, without stalled checkpoints.
-    is_upper_bound: bool
     run_dir: str
     gain_if_alone: float
     phase: JudgedPhase
@@ -129,9 +129,8 @@ class Gate:
         own, earlier = run[key], self._earlier(key)
         is_outdone = earlier and not is_moderate(own, earlier)
         fastest = max(earlier, key=lambda each: each.gib_per_s).run_dir if is_outdone else ""
-        found = Judgement(
-            *key, self._kind(key, run), own.gib_per_s, [e.gib_per_s for e in earlier], fastest
-        )
+        rates = [each.gib_per_s for each in earlier]
+        found = Judgement(*key, self._kind(key, run), own.gib_per_s, rates, fastest)
         if stalls := own.phase.waits.failing_a_gate(found.share_of_usual):
             return found._replace(kind=Kind.HALVED, stalls=stalls)
         has_fallen = found.kind in (Kind.REGRESSION, Kind.MAY_BE_CHANCE, Kind.STALLED)
@@ -148,15 +147,18 @@ class Gate:
         """Files the run as good, as doubted or as bad."""
         fallen = [j for j in judgements if j.share_of_usual < 1 - self._threshold]
         keys = [(each.name, each.phase) for each in fallen if each.kind is not Kind.ORDINARY]
-        if has_failed or not all(_could_be_usual(run[k], self._earlier(k), len(run)) for k in keys):
+        unexplained = [(run[key], self._earlier(key)) for key in keys]
+        if has_failed or not all(_could_be_usual(*each, len(run)) for each in unexplained):
             self._bad_in_a_row = [*self._bad_in_a_row[-MOST_EARLIER:], run]
-            if not has_failed and all(is_moderate(run[k], self._earlier(k)) for k in keys):
+            if not has_failed and all(is_moderate(*each) for each in unexplained):
                 self._doubted.append(run)
             return
-        for good in [run] if fallen else [*self._doubted, run]:
-            for key, measured in good.items():
-                self._good[key] += [] if measured.is_upper_bound else [measured]
-        self._bad_in_a_row, self._doubted = [], self._doubted if fallen else []
+        self._bad_in_a_row, good = [], [run]
+        if not fallen:  # So the falls of the doubted runs did not last.
+            good, self._doubted = [*self._doubted, run], []
+        for key, rate in (each for one in good for each in one.items()):
+            if not rate.phase.is_upper_bound:
+                self._good[key].append(rate)
 
     def _kind(self, key: _Key, run: _Run) -> Kind:
         own, earlier = run[key], self._earlier(key)
@@ -165,23 +167,23 @@ class Gate:
         is_lower = has_enough and own.gib_per_s < statistics.median(rates) * (1 - self._threshold)
         if is_lower and self._is_real_fall(key, run):
             return Kind.REGRESSION  # Also if unproven: a cache can only have helped.
-        if own.is_upper_bound:
+        if own.phase.is_upper_bound:
             return Kind.UNPROVEN
         if not has_enough:
             return Kind.TOO_FEW
         if not is_lower:
             return Kind.WITHIN_THRESHOLD
-        is_known = own.gib_per_s >= min(rates) or self._runs_seen >= ENOUGH_FOR_A_SPREAD
-        if is_known and _could_be_usual(own, earlier, len(run)):
+        spread_is_known = own.gib_per_s >= min(rates) or self._runs_seen >= ENOUGH_FOR_A_SPREAD
+        if spread_is_known and _could_be_usual(own, earlier, len(run)):
             return Kind.ORDINARY
-        is_typical = typical_share(own, earlier) < 1 - self._threshold
-        return Kind.MAY_BE_CHANCE if is_typical else Kind.STALLED
+        is_only_by_stalls = typical_share(own, earlier) >= 1 - self._threshold
+        return Kind.STALLED if is_only_by_stalls else Kind.MAY_BE_CHANCE
 
     def _is_real_fall(self, key: _Key, run: _Run) -> bool:
-        """There are two ways to show it, which share the chance of a false alarm.
+        """Two tests can show a fall, and they share the chance of a false alarm.
 
-        A run by itself is judged without its stalled checkpoints. Bad runs in a row are judged
-        together, with them.
+        One takes this run by itself, without its stalled checkpoints. The other takes it together
+        with the bad runs just before it, stalled checkpoints included.
         """
         own, earlier, comparisons = run[key], self._earlier(key), 2 * len(run)
         times = [each.typical_time for each in earlier]
@@ -217,14 +219,10 @@ def _could_be_usual(own: Rate, earlier: list[Rate], comparisons: int) -> bool:
 
 
 def rates_of(run: JudgedRun) -> _Run:
-    def rate(phase: JudgedPhase) -> Rate:
-        typical, gain = (
-            significance.typical(phase.timings.seconds_per_gib),
-            run.gain_if_alone(phase),
-        )
-        own = phase.timings.gib_per_s or 0
-        return Rate(own, typical, phase.is_upper_bound, run.run_dir, gain, phase)
-
-    return {
-        (v.name, name): rate(v.phase(name)) for v in run.variants for name in run.measured.phases
-    }
+    rates: _Run = {}
+    for variant, name in itertools.product(run.variants, run.measured.phases):
+        phase = variant.phase(name)
+        own, gain = phase.timings.gib_per_s or 0, run.gain_if_alone(phase)
+        typical = significance.typical(phase.timings.seconds_per_gib)
+        rates[variant.name, name] = Rate(own, typical, run.run_dir, gain, phase)
+    return rates

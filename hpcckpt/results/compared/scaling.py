@@ -38,10 +38,6 @@ class Curve(msgspec.Struct, frozen=True):
     saturation_nodes: int | None  # More nodes than this were shown to add little.
     conclusion: str
 
-    @property
-    def has_upper_bounds(self) -> bool:
-        return any(point.is_upper_bound for point in self.points)
-
 
 class _Key(NamedTuple):
     engine: str

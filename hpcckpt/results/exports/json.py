@@ -18,7 +18,6 @@ from hpcckpt.results.judged import notes
 from hpcckpt.results.judged.cold_rules import MetadataVerdict
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant, headline
 from hpcckpt.results.judged.targets import targets_of
-from hpcckpt.results.judged.timeline import timeline_of
 from hpcckpt.results.judged.verdict import Verdict
 from hpcckpt.storage.filesystems.striping import describe, target_name
 
@@ -218,8 +217,9 @@ def _result(variant: JudgedVariant, run: JudgedRun, with_timelines: bool) -> Fie
 
 
 def _rates(phase: JudgedPhase, run: JudgedRun, with_timeline: bool) -> Fields:
-    timings, nodes, cause, stalls = phase.timings, phase.nodes, phase.cause, phase.waits.stalls
+    timings, nodes, cause = phase.timings, phase.nodes, phase.cause
     doubt = "" if nodes.slow else f"too noisy; needs {nodes.checkpoints_needed:,} checkpoints"
+    slowness = [nodes.slowest, nodes.ratio, nodes.cost_seconds, doubt]
     fields: Fields = {
         "gib_per_s": timings.gib_per_s,
         "seconds": timings.seconds,
@@ -244,13 +244,11 @@ def _rates(phase: JudgedPhase, run: JudgedRun, with_timeline: bool) -> Fields:
         "o_direct": timings.o_direct,
         "node_seconds": nodes.means,
         "slow_nodes": nodes.slow,
-        "slowness": [nodes.slowest, nodes.ratio, nodes.cost_seconds, doubt]
-        if nodes.slowest
-        else None,
+        "slowness": slowness if nodes.slowest else None,
         "slow_targets": list(map(target_name, phase.targets.slow)),
-        "stalls": stalls if phase.waits.are_known else None,
+        "stalls": phase.waits.stalls if phase.waits.are_known else None,
     }
     if with_timeline:
         has_progress = all(step.progress for step in timings.steps)
-        fields["timeline"] = timeline_of(timings.steps, stalls) if has_progress else None
+        fields["timeline"] = phase.timeline if has_progress else None
     return fields

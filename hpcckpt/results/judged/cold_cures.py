@@ -47,10 +47,8 @@ def _other_nodes_help(causes: Set[NodeRead], asked: Asked) -> bool:
 
 
 def _with_these_checkpoints(causes: Set[NodeRead], asked: Asked) -> Iterator[str]:
-    if (
-        all(not (r.opened_first or r.had_the_bytes) for r in causes)
-        and asked.settings.evict != "none"
-    ):
+    are_newcomers = not any(read.opened_first or read.had_the_bytes for read in causes)
+    if are_newcomers and asked.settings.evict != "none":
         yield "The checkpoints are kept, so you can submit read.sh again."
     elif _other_nodes_help(causes, asked) and not asked.settings.one_job:
         yield (

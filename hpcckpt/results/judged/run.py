@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from hpcckpt import text
@@ -14,6 +15,7 @@ from hpcckpt.results.judged.interval import Interval
 from hpcckpt.results.judged.slow_nodes import NodeTimes
 from hpcckpt.results.judged.slow_targets import TargetTimes
 from hpcckpt.results.judged.stalls import Waits
+from hpcckpt.results.judged.timeline import Timeline, timeline_of
 from hpcckpt.results.judged.tuning import Tuning
 from hpcckpt.results.judged.verdict import Verdict
 from hpcckpt.results.measured.asked import Asked
@@ -52,6 +54,10 @@ class JudgedPhase:
     def is_upper_bound(self) -> bool:
         """Whether a cache may have helped, so that the storage may be slower than these rates."""
         return self.cache in ("warm", "unproven")
+
+    @cached_property
+    def timeline(self) -> Timeline | None:
+        return timeline_of(self.timings.steps, self.waits.stalls)
 
     def shown(self, rate: float | None) -> str:
         """One of its rates as text, with "at most" if it is an upper bound."""

@@ -62,13 +62,8 @@ def server_cache_problems(run: JudgedRun) -> Iterator[Problem]:
     if of_reads and (least := min(of_reads)) <= cache:
         kept = scaled_to_outrun(len({step.checkpoint for step in reads}), least, cache)
         cures = more_checkpoints(settings, kept) + larger_checkpoints(settings, least)
-        total, write = sum(stored.values()), run.measured.write
-        if (
-            settings.time_budget
-            and total <= cache
-            and write
-            and write.writes != settings.checkpoints
-        ):
+        total, written_count = sum(stored.values()), len(variants[0].write.steps)
+        if settings.time_budget and written_count != settings.checkpoints and total <= cache:
             # The budget ended the write, so larger checkpoints would only mean fewer of them.
             used = max(settings.time_budget, math.ceil(run.measured.write_loop_seconds))
             longer: dict[str, object] = {"time_budget": scaled_to_outrun(used, total, cache)}

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
@@ -212,7 +213,7 @@ class MeasuredRun:
             return None
         return self.source.checksummed_bytes / (self.variants[0].read.bytes_per_checkpoint or 1)
 
-    @property
+    @cached_property
     def raw(self) -> Variant | None:
         """The variant that `share_of_raw` refers to: a ceiling, and the user's own if it is one."""
         variants = (each for each in self.variants if each.is_ceiling)

@@ -37,10 +37,8 @@ def document(history: History, folder: str) -> Document:
 def _rows(history: History, folder: str) -> Rows:
     rows = [["date", "run", "label", "workload", "engine", "write GiB/s", "read GiB/s", ""]]
     for run in history.runs:
-        number, changes = (
-            history.workload_numbers.get(run.run_dir),
-            history.changes.get(run.run_dir),
-        )
+        number = history.workload_numbers.get(run.run_dir)
+        changes = history.changes.get(run.run_dir)
         start, reread = run.measured.start_time, run.measured.reread_time
         about = [
             text.date(start) if start else "not started",

@@ -11,7 +11,6 @@ from hpcckpt.results.document.blocks import Bar, Bars, Block, HeatMaps, TimeChar
 from hpcckpt.results.document.charts import Band, HeatMap, Line, TimeChart
 from hpcckpt.results.document.colours import DARK, GREY, PALE, colour_of
 from hpcckpt.results.judged.run import JudgedPhase, JudgedRun, JudgedVariant
-from hpcckpt.results.judged.timeline import timeline_of
 from hpcckpt.results.measured.run import LaunchSummary
 from hpcckpt.storage.filesystems.striping import target_name
 from hpcckpt.storage.stages import Stage
@@ -42,7 +41,7 @@ def timeline(run: JudgedRun) -> list[Block]:
 def _time_chart(run: JudgedRun, name: Phase) -> TimeChart | None:
     """The variants of an engine share its colour."""
     phases = [(variant.engine, variant.phase(name)) for variant in run.variants]
-    drawn = [(e, t) for e, p in phases if (t := timeline_of(p.timings.steps, p.waits.stalls))]
+    drawn = [(engine, phase.timeline) for engine, phase in phases if phase.timeline]
     if not drawn:
         return None
     origin = min(each.start_time for _, each in drawn)
