@@ -48,8 +48,8 @@ def variants_for(settings: Settings, changes: Sequence[Change]) -> tuple[Variant
         raise InputError(f"the sweep has {len(variants):,} variants; the limit is {MAX_VARIANTS}.")
     # `tune` compares the variants with the user's own settings, so those must run too.
     for engine in settings.engine:
-        swept = [variant for variant in variants if variant.engine == engine]
-        if swept and swept[0].spec.code_to_paste() and all(v.name != engine for v in swept):
+        swept = [variant.name for variant in variants if variant.engine == engine]
+        if swept and engine not in swept:
             variants.append(Variant(engine, engine, _options_of(engine, settings)))
     return tuple(variants)
 

@@ -226,7 +226,7 @@ def test_each_setting_beside_those_that_could_override_it(others, models):
     [
         ("--sweep io_threads=1,2", "--sweep io_threads has no effect: no engine of this run"),
         ("--sweep pinned_transfer=on,off", "--sweep pinned_transfer has no effect"),
-        ("--engine raw --io-threads 4 --sweep io_threads=1,2", "--io-threads has no effect"),
+        ("--io-threads 4 --sweep engine=raw --sweep io_threads=1,2", "--io-threads has no effect"),
         ("--engine raw --sweep engine=hdf5,orbax", "--engine has no effect"),
         ("--evict fadvise --drop-page-cache-before-restore", "--evict has no effect"),
         ("--no-ocdbt --chunk-size 1MiB --target-file-size 4MiB", "--target-file-size has no"),
@@ -235,6 +235,11 @@ def test_each_setting_beside_those_that_could_override_it(others, models):
 )
 def test_an_option_that_another_overrides(line, note):
     hpcckpt(f"tune --render-only {line}").expect(0, note)
+
+
+def test_a_sweep_also_runs_the_users_own_settings():
+    plan = plan_of("engine=raw", sweep=["io_threads=1,2"])
+    assert [variant.options["io_threads"] for variant in plan.variants] == [1, 2, 8]
 
 
 @pytest.mark.parametrize("option", ["--weights-only", "--weight-dtype bf16", "opt_type=sgd"])

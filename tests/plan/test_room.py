@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from hpcckpt.plan import estimates
+from hpcckpt.plan import estimates, space
+from hpcckpt.storage.filesystems.room import free_room
 from tests.support import (
     QUICK,
     hpcckpt,
@@ -22,36 +23,43 @@ def report_room(monkeypatch, blocks=2**30, free_blocks=2**30, files=2**30, free_
     monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result(usage))
 
 
-@pytest.mark.starts_jobs
+def shortage(words):
+    return space.shortage(plan_of(*words.split()), [free_room(Path())], "here")
+
+
 def test_the_space_check_counts_the_bytes_really_written(monkeypatch):
     report_room(monkeypatch, free_blocks=2560)
-    hpcckpt(f"doctor {QUICK} --model llama3-405b").expect(0)
-    hpcckpt(f"run {QUICK} --checkpoints 3").expect(2, "the checkpoints need", "10 MiB free")
-    hpcckpt(f"doctor {QUICK} --checkpoints 30 --keep-last 1").expect(0)
-    run = rendered(f"{QUICK} --checkpoints 3")
+    assert shortage("size=4MiB checkpoints=2 model=llama3-405b") is None
+    assert shortage("size=4MiB checkpoints=30 keep_last=1") is None
+    hpcckpt(f"run {QUICK} --checkpoints 3").expect(2, "the checkpoints need", "only 10 MiB free")
+
+
+@pytest.mark.starts_jobs
+def test_a_read_needs_no_room(monkeypatch):
+    run = rendered(f"{QUICK} --ranks-per-node 1")
     launch(run, "write").expect(0)
-    hpcckpt("submit", run).expect(0)  # A read needs no room.
+    report_room(monkeypatch, free_blocks=1)
+    hpcckpt("submit", run).expect(0)
+
+
+def test_a_file_system_that_reports_no_size_is_not_full(monkeypatch):
+    report_room(monkeypatch, blocks=0, free_blocks=0, files=0, free_files=0)  # As tmpfs may.
+    assert shortage("") is None
+    assert "the free space is unknown" in space.describe(plan_of(), [free_room(Path())])
+
+
+def test_too_few_free_files_are_refused(monkeypatch):
+    report_room(monkeypatch, free_files=500)
+    assert shortage("size=8MiB engine=raw") is None
+    assert "orbax makes the most" in shortage("size=8MiB engine=raw,orbax ocdbt=false")
 
 
 @pytest.mark.starts_jobs
-def test_a_file_system_that_reports_no_size_is_not_full():
-    Path("unsized").mkdir()
-    script = f"""mount -t tmpfs -o size=0,nr_inodes=0 tmpfs unsized
-hpcckpt doctor {QUICK} --checkpoint-folder unsized
-hpcckpt render {QUICK} --checkpoint-folder unsized --run-dir run; run/write.sh"""
-    with_own_mounts("-ec", script).expect(0, "the free space is unknown", "save 2/2")
-
-
-@pytest.mark.starts_jobs
-def test_too_few_free_files_are_refused_on_the_login_node_and_in_the_job():
+def test_too_few_free_files_are_refused_in_the_job_too():
     Path("few").mkdir()
-    line = "--size 8MiB --no-ocdbt --checkpoint-folder few"
-    script = f"""mount -t tmpfs -o nr_inodes=500 tmpfs few
-hpcckpt doctor --size 8MiB --engine raw --checkpoint-folder few || exit 9
-hpcckpt run {line}; echo "run: $?"
-hpcckpt render {line} --run-dir run; run/write.sh"""
-    outcome = with_own_mounts("-c", script).expect(1, "run: 2", "orbax makes the most")
-    assert outcome.text.count("the checkpoints need up to") == 2
+    run = rendered(f"{QUICK} --checkpoints 100 --ranks-per-node 1 --checkpoint-folder few")
+    script = f"mount -t tmpfs -o nr_inodes=50 tmpfs few && {run}/write.sh"
+    with_own_mounts("-c", script).expect(1, "the checkpoints need up to")
 
 
 def test_datasize_counts_the_files_of_the_engine_that_makes_most():

@@ -123,7 +123,8 @@ def notes_on(config: MaxTextConfig, taken: Table) -> list[str]:
             "MaxText's post-training saves through Tunix. This run saves the model as pre-training "
             "would."
         )
-    if unused := [key for key in reversed(config.entries) if key not in config.used]:
+    chosen = [key for key, entry in config.entries.items() if not entry.is_default]
+    if unused := [key for key in chosen if key not in config.used]:
         unused.sort(key=lambda key: key not in config.overrides)
         notes.append(f"Ignored, as not affecting the checkpoint: MaxText's {text.some(unused, 3)}.")
     return notes + config.notes
