@@ -17,4 +17,5 @@ def echo(message: str) -> None:
 
 
 def echo_json(record: object) -> None:
+    """msgspec's own encoder would refuse a path that is not UTF-8."""
     click.echo(json.dumps(msgspec.to_builtins(record), indent=2))

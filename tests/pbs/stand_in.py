@@ -132,8 +132,7 @@ def qstat():
         (home / "old-cache").exists(),
     )
     known = {each: shown(each) for each in asked if is_known(each) and not is_cached}
-    first = dict(list(known.items())[:1])  # As some builds of OpenPBS do.
-    print(json.dumps({"timestamp": int(time.time()) - 60 * is_cached, "Jobs": first}, indent=4))
+    print(json.dumps({"timestamp": int(time.time()) - 60 * is_cached, "Jobs": known}, indent=4))
     for each in set(asked) - set(known):
         print(f"qstat: Unknown Job Id {each}", file=sys.stdout if is_cached else sys.stderr)
     sys.exit(153 if len(known) < len(asked) else 0)
