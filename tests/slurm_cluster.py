@@ -45,7 +45,7 @@ class Cluster:
         self.drain()
 
     def drain(self):
-        until(lambda: not self.sh("squeue -h").expect(0).out)
+        self.sh("while jobs=$(squeue -h) || exit; [[ $jobs ]]; do sleep 0.1; done").expect(0)
 
     def fetched_by(self, node):
         """What the node's FUSE daemon has read: the truth, seen from outside the product."""
@@ -86,6 +86,6 @@ def _started(tmp_path_factory):
 @pytest.fixture
 def cluster(_started):
     until(lambda: (_started.folder / "bindfs-n4.pid").exists())
-    until(lambda: _started.sh("sinfo -h -p main -o %t:%D").out == "idle:4\n")
+    _started.sh("until [[ $(sinfo -h -p main -o %t:%D) == idle:4 ]]; do sleep 0.1; done").expect(0)
     yield _started
     _started.sh("scancel --user root")

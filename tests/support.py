@@ -23,6 +23,7 @@ from hpcckpt.records import journal
 ROOT = Path(__file__).parents[1]
 SMALL = "--size 4MiB --checkpoints 2"
 QUICK = f"{SMALL} --engine raw"  # No JAX to import.
+ONE_RANK = f"{QUICK} --ranks-per-node 1"
 INSTALLED = [
     name
     for name, spec in ENGINES.items()

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import (
+    ONE_RANK,
     QUICK,
     checkpoint_folder,
     collected,
@@ -115,7 +116,7 @@ def test_the_table_says_what_matters(kept):
 def test_a_good_read_removes_the_checkpoints_and_nothing_else():
     Path("scratch").mkdir()
     Path("scratch/mine").write_text("precious")
-    hpcckpt(f"run {QUICK} --run-dir run --checkpoint-folder scratch").expect(0)
+    hpcckpt(f"run {ONE_RANK} --run-dir run --checkpoint-folder scratch").expect(0)
     assert os.listdir("scratch") == ["mine"]
     launch(Path("run"), "read").expect(1, "A good read removes them", "Run write.sh again")
 
@@ -125,7 +126,7 @@ def test_scripts_run_by_hand_from_anywhere_and_inspection_is_no_invocation():
     hpcckpt(f"datasize {QUICK} --run-dir run").expect(0)
     hpcckpt(f"configview {QUICK} --run-dir run").expect(0)
     assert os.listdir() == []
-    run = rendered(QUICK, at="a b/50%j x#y'$(touch pwned)")
+    run = rendered(ONE_RANK, at="a b/50%j x#y'$(touch pwned)")
     hpcckpt("collect", run).expect(3, "UNFINISHED")
     launch(run, "write", cwd="/").expect(0)
     hpcckpt("collect", run).expect(3, "Run the read job")
@@ -139,7 +140,7 @@ def test_scripts_run_by_hand_from_anywhere_and_inspection_is_no_invocation():
 
 @pytest.mark.starts_jobs
 def test_the_read_says_in_one_sentence_that_the_write_did_not_finish():
-    run = rendered(QUICK)
+    run = rendered(ONE_RANK)
     outcome = launch(run, "read").expect(1, "the write job did not finish")
     assert "Traceback" not in outcome.text
 
@@ -148,8 +149,8 @@ def test_the_read_says_in_one_sentence_that_the_write_did_not_finish():
 def test_set_up_and_imports_are_not_part_of_the_gap():
     marked = "open(f'{PHASE}-imported', 'w').write(str(__import__('time').time()))"
     Path("slow.toml").write_text('extends = "local"\nsetup = ["date +%s.%N >set-up; sleep 0.2"]')
-    run = rendered(f"{QUICK} --site slow.toml --python", python_with(marked))
-    hpcckpt("submit", run).expect(0)
+    run = rendered(f"{ONE_RANK} --site slow.toml --python", python_with(marked))
+    hpcckpt("submit --skip-checks", run).expect(0)
     started = datetime.fromisoformat(records(run)[1]["invocation_start_time"]).timestamp()
     assert started < float((run / "set-up").read_text())
     assert started < float((run / "read-imported").read_text())
@@ -158,13 +159,13 @@ def test_set_up_and_imports_are_not_part_of_the_gap():
 @pytest.mark.starts_jobs
 def test_raw_and_hdf5_do_not_load_jax():
     python = python_with("sys.modules['jax'] = None")
-    hpcckpt(f"run {QUICK} --engine hdf5 --python", python).expect(0, "% of raw")
+    hpcckpt(f"run {ONE_RANK} --engine hdf5 --python", python).expect(0, "% of raw")
 
 
 @pytest.mark.parametrize(("flag", "severity"), [("--hpc", "warning"), ("--no-hpc", "error")])
 @pytest.mark.starts_jobs
 def test_a_repeated_read_is_a_third_invocation(flag, severity):
-    run = rendered(f"{QUICK} --keep {flag}")
+    run = rendered(f"{ONE_RANK} --keep {flag}")
     for phase in ("write", "read", "read"):
         launch(run, phase).expect(0)
     report = collected(run)

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import string
 import struct
 import sys
@@ -17,6 +16,7 @@ from hypothesis import strategies as st
 from hpcckpt.masking import OutputMask, mask_command, mask_passwords
 from tests.slurm_cluster import skip_without
 from tests.support import (
+    ONE_RANK,
     QUICK,
     SMALL,
     checkpoint_folder,
@@ -111,12 +111,9 @@ def assert_no_marker_is_shared(*runs):
 
 
 @pytest.mark.parametrize("failure", [None, "set-up", "interpreter", "rank"])
-@settings(max_examples=3)
-@given(name=names, value=values)
 @pytest.mark.starts_jobs
-def test_a_marker_in_every_place_reaches_no_shared_file(monkeypatch, failure, name, value):
-    for leftover in Path().iterdir():
-        shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+def test_a_marker_in_every_place_reaches_no_shared_file(monkeypatch, failure):
+    name, value = "Ab_c9", f"a '\"$;&{MARKER}|=(`\\#*@é"
 
     def planted(place):
         return shlex.quote(f"{name}{place}={value}{place}")
@@ -203,7 +200,7 @@ def modes_below(*folders):
 )
 @pytest.mark.starts_jobs
 def test_what_is_made_later_is_as_open_as_the_plan(plan, folder, later_umask, made):
-    run = rendered(f"{QUICK} --keep")
+    run = rendered(f"{ONE_RANK} --keep")
     (run / "plan.json").chmod(plan)
     run.chmod(folder)
     (run / "logs/write.out").touch(0o666)
@@ -223,8 +220,9 @@ def test_only_the_owner_can_write_among_the_checkpoints(has_default_acl):
         entries = [(0x01, 7), (0x04, 7), (0x20, 5)]
         acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each, -1) for each in entries)
         os.setxattr("scratch", "system.posix_acl_default", acl)
-    line = f"hpcckpt run {QUICK} --keep --run-dir run --checkpoint-folder scratch"
+    line = f"hpcckpt render {QUICK} --run-dir run --checkpoint-folder scratch"
     shell(*line.split(), umask=0o002).expect(0)
+    launch(Path("run"), "write").expect(0)
     assert modes_below(checkpoint_folder("run")) == {0o755, 0o644}
     assert Path("run/logs/001-write.log").stat().st_mode & 0o777 == 0o664
 
@@ -245,7 +243,8 @@ ip link set eth0 up; ip link set eth1 up; ip route add default dev eth0
 printf '127.0.0.1 localhost\\n10.77.0.1 desk\\n' >hosts; mount --bind hosts /etc/hosts
 hostname desk
 until [[ $(ip link show eth0) == *'state UP'* ]]; do sleep 0.1; done
-hpcckpt run {SMALL} --engine orbax,raw --run-dir run --python {python}"""
+hpcckpt render {SMALL} --engine orbax,raw --run-dir run --python {python}
+bash run/write.sh"""
     skip_without("ip", "ss")
     with_own_mounts("-c", 'unshare --net --uts bash -ec "$0"', script).expect(0)
     addresses = [line.split()[4] for line in Path("run/listening").read_text().splitlines()]

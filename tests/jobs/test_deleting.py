@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import (
     ALL_ENGINES,
+    ONE_RANK,
     QUICK,
     checkpoint_folder,
     edit_json,
@@ -22,7 +23,7 @@ from tests.synthetic import make_run
 
 
 def written(line="", at="run"):
-    run = rendered(f"{QUICK} {line}", at=at)
+    run = rendered(f"{ONE_RANK} {line}", at=at)
     launch(run, "write").expect(0)
     return run
 
@@ -66,13 +67,14 @@ def test_a_script_refuses_another_run_in_the_place_of_its_own():
 def test_what_others_put_among_the_checkpoints_stays(remover):
     run = written("--hpc")
     folder = checkpoint_folder(run)
-    other = written(f"--checkpoint-folder {folder}", at="other")
+    other = shutil.copytree(folder, "copy")  # As another run's, given this folder for its own.
+    other = Path(other).rename(folder / "hpcckpt-0123abcd")
     places = ["notes", "001-write/notes", "001-write/0-raw/step-1.bak/rank-0.bin"]
     places += ["001-write/0-raw/step-2/MD5SUMS", "001-write/0-raw/step-99/rank-0.bin"]
     for place in places:
         (folder / place).parent.mkdir(exist_ok=True)
         (folder / place).write_text("mine")
-    theirs = [*(folder / place for place in places), *files_below(checkpoint_folder(other))]
+    theirs = [*(folder / place for place in places), *files_below(other)]
     if remover == "clean":
         for _ in range(2):
             hpcckpt("clean run").expect(0, "did not write 001-write/0-raw/step-1.bak", "and 2 more")

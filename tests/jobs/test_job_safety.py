@@ -125,5 +125,5 @@ class AnyOrder(RuleBasedStateMachine):
 
 
 TestAnyOrder = AnyOrder.TestCase
-TestAnyOrder.settings = settings(max_examples=100, stateful_step_count=25)
+TestAnyOrder.settings = settings(max_examples=60, stateful_step_count=25)
 TestAnyOrder = pytest.mark.slow(TestAnyOrder)

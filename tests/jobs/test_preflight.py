@@ -20,7 +20,9 @@ from tests.support import (
 @pytest.mark.slow
 def test_doctor_passes_here_and_names_what_a_site_lacks():
     hpcckpt("doctor").expect(0, "MPICH", "takes locks", "free")
-    hpcckpt("doctor --site alcf-polaris").expect(1, "needs an account", "not on lustre")
+    hpcckpt("doctor --site alcf-polaris --engine raw").expect(
+        1, "needs an account", "not on lustre"
+    )
     assert not os.listdir()
 
 
@@ -35,12 +37,12 @@ def test_a_missing_package_is_named():
     assert not Path("run").exists()
 
 
-@pytest.mark.parametrize("package", ["jax", "orbax_checkpoint"])
-def test_a_package_that_is_too_old_is_named_if_an_engine_needs_it(package):
-    Path(f"site/{package}-0.7.1.dist-info").mkdir(parents=True)
-    Path(f"site/{package}-0.7.1.dist-info/METADATA").write_text("Version: 0.7.1")
+def test_packages_that_are_too_old_are_named_if_an_engine_needs_them():
+    for package in ("jax", "orbax_checkpoint"):
+        Path(f"site/{package}-0.7.1.dist-info").mkdir(parents=True)
+        Path(f"site/{package}-0.7.1.dist-info/METADATA").write_text("Version: 0.7.1")
     python = python_seeing("site")
-    hpcckpt("run --python", python).expect(2, "too old", f"{package.replace('_', '-')} 0.7.1")
+    hpcckpt("run --python", python).expect(2, "too old", "jax 0.7.1", "orbax-checkpoint 0.7.1")
     hpcckpt("doctor --engine raw --python", python).expect(0)
 
 

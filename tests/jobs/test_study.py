@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from hpcckpt.records.study import Study
-from tests.schedulers.test_pbs import POLARIS, home  # noqa: F401
+from tests.schedulers.test_pbs import POLARIS, await_jobs, home  # noqa: F401
 from tests.support import (
     QUICK,
     collected,
@@ -26,8 +26,8 @@ from tests.support import (
 )
 from tests.synthetic import START, add_records, make_run
 
-FAILS_IN_THE_SECOND_RUN = """
-if any("/02-" in word for word in sys.orig_argv) and not os.path.exists("../../mended"):
+FAILS_IN_THE_FIRST_RUN = """
+if any("/01-" in word for word in sys.orig_argv) and not os.path.exists("../../mended"):
     os._exit(9)
 """
 
@@ -57,23 +57,24 @@ def synthetic(rate_of, line="--vary nodes=1,2,4,8", spread=0.01, **records):
 
 @pytest.mark.starts_jobs
 def test_a_failed_run_does_not_stop_the_rest_and_submit_goes_on():
-    line = "study --engine raw --checkpoints 1 --vary size=1MiB,2MiB,3MiB --run-dir study --hpc"
-    python = python_with(FAILS_IN_THE_SECOND_RUN)
-    outcome = hpcckpt(f"{line} --json --python", python).expect(1, "node-hours", "up to 3 MiB")
-    assert [run["valid"] for run in outcome.json["runs"]] == [True, False, True]
-    assert [run["varied"] for run in outcome.json["runs"]] == [{"size": n << 20} for n in (1, 2, 3)]
-    hpcckpt("status study").expect(1, "size=2MiB failed", "Next: hpcckpt submit")
-    assert collected(run_dirs()[1])["next_command"].endswith("/study")
+    line = "study --engine raw --checkpoints 1 --ranks-per-node 1 --vary size=1MiB,2MiB --hpc"
+    python = python_with(FAILS_IN_THE_FIRST_RUN)
+    outcome = hpcckpt(f"{line} --run-dir study --json --python", python)
+    outcome.expect(1, "node-hours", "up to 2 MiB")
+    assert [run["valid"] for run in outcome.json["runs"]] == [False, True]
+    assert [run["varied"] for run in outcome.json["runs"]] == [{"size": n << 20} for n in (1, 2)]
+    hpcckpt("status study").expect(1, "size=1MiB failed", "Next: hpcckpt submit")
+    assert collected(run_dirs()[0])["next_command"].endswith("/study")
     Path("mended").touch()
-    hpcckpt("submit study").expect(0, "PASS: a study of 3 runs")
-    assert [len(records(run)) for run in run_dirs()] == [2, 3, 2]
+    hpcckpt("submit study").expect(0, "PASS: a study of 2 runs")
+    assert [len(records(run)) for run in run_dirs()] == [3, 2]
     assert_one_after_another()
     hpcckpt("clean study").expect(0, "size=1MiB: There is no")
 
 
 @pytest.mark.starts_jobs
 def test_a_study_that_is_killed_goes_on_from_where_it_stands():
-    line = f"study {QUICK} --vary ranks_per_node=1,2 --run-dir study"
+    line = f"study {QUICK} --vary ranks_per_node=1,2 --keep --skip-checks --run-dir study"
     command = start("hpcckpt", *line.split())
     until(lambda: list(Path("study").glob("02-*/invocations/*/metadata.json")))
     command.kill()
@@ -121,33 +122,35 @@ rm small/filler; touch study/01-ranks-per-node-2/mended; hpcckpt submit study --
 @pytest.mark.xdist_group("slurm")
 @pytest.mark.starts_jobs
 def test_on_slurm_no_two_runs_overlap_though_nodes_are_free(cluster):
-    python = python_with(FAILS_IN_THE_SECOND_RUN)
+    python = python_with(FAILS_IN_THE_FIRST_RUN)
     line = f"hpcckpt study {cluster.options} --engine raw --checkpoints 2 --size-per-node 1MiB"
-    cluster.sh(f"{line} --vary nodes=1,2,3 --run-dir study --python {python}").expect(0)
-    cluster.sh("hpcckpt submit study").expect(0)  # It queues nothing twice.
+    cluster.sh(f"{line} --vary nodes=1,2 --keep --run-dir study --python {python}").expect(0)
     cluster.drain()
-    cluster.sh("hpcckpt status study").expect(1, "nodes=3 ok ok PASS")
-    assert [len(records(run)) for run in run_dirs()] == [2, 1, 2]
+    cluster.sh("hpcckpt status study").expect(1, "nodes=2 ok ok PASS")
+    assert [len(records(run)) for run in run_dirs()] == [1, 2]
     Path("mended").touch()
     report = cluster.sh("hpcckpt submit study --wait --json").expect(0).json
-    assert [point["nodes"] for point in report["scaling"][0]["points"]] == [1, 2, 3]
+    assert [point["nodes"] for point in report["scaling"][0]["points"]] == [1, 2]
     assert_one_after_another()
 
 
 @pytest.mark.xdist_group("slurm")
 @pytest.mark.starts_jobs
 def test_on_slurm_by_hand_and_cancelled(cluster):
-    line = f"hpcckpt study {cluster.options} {QUICK} --vary nodes=1,2 --render-only --run-dir"
+    line = f"hpcckpt study {cluster.options} --engine raw --checkpoints 1 --nodes 1 --keep"
+    line += " --vary size=1MiB,2MiB --render-only --run-dir"
     cluster.sh(f"{line} 'a study' && cd / && bash '{os.getcwd()}/a study/queue.sh'").expect(0)
     cluster.drain()
     assert collected("a study")["valid"]
     assert_one_after_another("a study")
-    cluster.sh(f"{line} other && hpcckpt submit other/01-* && hpcckpt submit other/02-*").expect(
-        2, "would overlap nodes=1 of its study"
-    )
-    cluster.sh("hpcckpt submit other && hpcckpt cancel other").expect(0)
-    cluster.drain()
-    assert not records(run_dirs("other")[1])
+    cluster.sh("sbatch --nodes 4 --exclusive --output /dev/null --wrap 'sleep 600'").expect(0)
+    submit = "hpcckpt submit --skip-checks"
+    outcome = cluster.sh(f"{line} other && {submit} other/01-* && {submit} other/02-*")
+    outcome.expect(2, "would overlap size=1MiB of its study")
+    cluster.sh(f"{submit} other && {submit} other").expect(0)  # It queues nothing twice.
+    assert len(cluster.sh("squeue -h").out.splitlines()) == 1 + 4
+    cluster.sh("hpcckpt cancel other").expect(0)
+    assert cluster.sh("squeue -h -o %j").out == "wrap\n"
 
 
 @pytest.mark.parametrize("how", ["submit study", "by hand", "a one-job queue"])
@@ -155,15 +158,15 @@ def test_on_slurm_by_hand_and_cancelled(cluster):
 def test_on_pbs_a_failed_write_takes_no_later_run_along(home, how):  # noqa: F811
     queue = "debug" if how == "a one-job queue" else "capacity"
     line = f"study {POLARIS} --engine raw --checkpoints 1 --nodes 1 --queue {queue} --render-only"
-    python = python_with(FAILS_IN_THE_SECOND_RUN.replace("/02-", "/01-"))
-    hpcckpt(f"{line} --vary size=1MiB,2MiB --run-dir study --python", python).expect(0)
+    python = python_with(FAILS_IN_THE_FIRST_RUN)
+    hpcckpt(f"{line} --keep --vary size=1MiB,2MiB --run-dir study --python", python).expect(0)
     if how == "by hand":
         shell("bash", "study/queue.sh").expect(0)
     elif how == "a one-job queue":
         hpcckpt("submit study --skip-checks --wait").expect(1)
     else:
         hpcckpt("submit study --skip-checks").expect(0)
-    until(lambda: hpcckpt("status study").code != 3)
+    await_jobs(home)
     assert [run["valid"] for run in collected("study")["runs"]] == [False, True]
     assert_one_after_another()
 

@@ -1,7 +1,8 @@
 """Strict stand-ins for Polaris's qsub, qstat, qselect, qdel and PALS mpiexec. They run real ranks.
 
 Usage: stand_in.py HOME COMMAND ARGUMENTS. Jobs are folders in HOME/jobs, and none starts while
-HOME/busy exists. With HOME/no-history, a job is forgotten as it ends.
+HOME/busy exists. With HOME/no-history, a job is forgotten as it ends. HOME/shut-down deletes the
+jobs that have not started.
 replies/ holds what OpenPBS 23.06 really printed.
 """
 
@@ -95,7 +96,7 @@ def qsub():
     update(job_id, job_state="Q", Job_Name=job.N, depend=after)
     if not all(is_known(each) for _, each in awaited(after)):  # Yet qsub succeeds.
         update(job_id, job_state="F", substate=92)
-    worker = [sys.executable, __file__, home, "execute", job_id, script, job.o, after]
+    worker = [sys.executable, "-S", __file__, home, "execute", job_id, script, job.o, after]
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     subprocess.Popen(worker, start_new_session=True, **quiet)
     print(job_id)
@@ -105,7 +106,7 @@ def execute():
     job_id, script, log, after = arguments
     while (state := shown(job_id)["job_state"]) != "F":
         parents = [load(job) for kind, job in awaited(after) if kind == "afterok"]
-        if any(each.get("Exit_status") for each in parents):
+        if (home / "shut-down").exists() or any(each.get("Exit_status") for each in parents):
             return update(job_id, job_state="F")
         if state == "Q" and not (home / "busy").exists():
             break

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import (
+    ONE_RANK,
     QUICK,
     checkpoint_folder,
     collected,
@@ -33,8 +34,8 @@ def exit_codes(run):
 
 @pytest.mark.starts_jobs
 def test_a_launch_that_is_refused_before_it_begins_leaves_a_good_run_good():
-    run = rendered(f"{QUICK} --keep")
-    hpcckpt("submit", run).expect(0)
+    run = rendered(f"{ONE_RANK} --keep")
+    hpcckpt("submit --skip-checks", run).expect(0)
     (checkpoint_folder(run) / "hpcckpt-run-id").write_text("another run")
     for phase in ("write", "read"):
         launch(run, phase).expect(1)
@@ -47,7 +48,7 @@ def test_a_launch_that_is_refused_before_it_begins_leaves_a_good_run_good():
 def test_a_write_that_begins_and_fails_supersedes_a_good_run():
     run = rendered(f"{QUICK} --hpc --python", in_second_step("write", "raise OSError(5, 'EIO')"))
     (run / "mended").touch()
-    hpcckpt("submit", run).expect(0)
+    hpcckpt("submit --skip-checks", run).expect(0)
     (run / "mended").unlink()
     launch(run, "write").expect(1)
     hpcckpt("status", run).expect(1, "EIO")
@@ -108,14 +109,14 @@ def test_whatever_a_broken_interpreter_prints_is_recorded(printed, recorded):
 
 @pytest.mark.starts_jobs
 def test_the_read_waits_for_a_last_record_that_shows_late():
-    run = rendered(QUICK)
+    run = rendered(ONE_RANK)
     launch(run, "write").expect(0)
     path = run / "invocations/001-write/metadata.json"
     shutil.copy(path, "final")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"status": "running"}))
     hpcckpt("status", run).expect(3)  # It must not close a record that it sees late.
     assert records(run)[0]["status"] == "running"
-    late = threading.Timer(3, Path("final").absolute().replace, [path])
+    late = threading.Timer(2, Path("final").absolute().replace, [path])
     late.start()
     launch(run, "read").expect(0, "verified")
     late.join()
@@ -131,8 +132,9 @@ def read_bytes(path):
         time.sleep(3600)
     return real(path)
 pathlib.Path.read_bytes = read_bytes
+import hpcckpt.ranks.start; hpcckpt.ranks.start._MARK_WAIT = 1
 """
-    run = rendered(f"{QUICK} --timeout 1 --python", python_with(hang))
+    run = rendered(f"{ONE_RANK} --timeout 1 --python", python_with(hang))
     launch(run, "write").expect(1, "rank 0 on", "checking the checkpoint folder", "not done after")
 
 
@@ -161,8 +163,9 @@ def test_status_leaves_a_job_alone_that_has_changed_its_folder():
 @pytest.mark.starts_jobs
 def test_a_hang_in_a_library_that_holds_the_gil_ends_the_job():
     hang = "import ctypes; ctypes.PyDLL(None).sleep(3600)"
-    python = python_with(on_call(2, "write", hang, rank=0))
-    run = rendered(f"{QUICK} --ranks-per-node 1 --timeout 2 --python", python)
+    sooner = "import hpcckpt.ranks.watchdog; hpcckpt.ranks.watchdog._LAST_RESORT = 3"
+    python = python_with(sooner + on_call(2, "write", hang, rank=0))
+    run = rendered(f"{ONE_RANK} --timeout 2 --python", python)
     launch(run, "write").expect(1, "a rank hung inside a library", "in faulty")
 
 
@@ -170,7 +173,9 @@ def test_a_hang_in_a_library_that_holds_the_gil_ends_the_job():
 @pytest.mark.starts_jobs
 def test_without_hpc_the_advice_after_a_failure_ends_in_a_valid_run(phase):
     python = in_second_step(phase, "os.kill(os.getpid(), signal.SIGKILL)")
-    report = hpcckpt(f"run {QUICK} --run-dir run --json --python", python).expect(1).json
+    report = (
+        hpcckpt(f"run {QUICK} --run-dir run --skip-checks --json --python", python).expect(1).json
+    )
     Path("run/mended").touch()
     hpcckpt(report["next_command"].removeprefix("hpcckpt ")).expect(0, "PASS")
     assert severities(collected("run")) == {"failed_phase": "warning"}

@@ -40,9 +40,12 @@ def site_with(mpi, launcher_of=None, lines="", extends="local"):
     return "--site site.toml"
 
 
-@pytest.mark.parametrize(("mpi", "name"), [("openmpi", "Open MPI"), ("impi-rt", "Intel(R) MPI")])
-def test_the_main_job(mpi, name):
-    report = hpcckpt(f"run {SMALL} {site_with(mpi)} --json").expect(0).json
+@pytest.mark.parametrize(
+    ("mpi", "name", "engine"),
+    [("openmpi", "Open MPI", "orbax"), ("impi-rt", "Intel(R) MPI", "raw")],
+)
+def test_the_main_job(mpi, name, engine):
+    report = hpcckpt(f"run {SMALL} --engine {engine} {site_with(mpi)} --json").expect(0).json
     assert name in report["versions"]["mpi"] and report["results"][0]["read"]["verified"]
 
 

@@ -15,7 +15,6 @@ from hpcckpt.schedulers.states import JobId, JobState, Reason
 from tests.support import (
     QUICK,
     ROOT,
-    SMALL,
     collected,
     hpcckpt,
     records,
@@ -178,7 +177,7 @@ def home(monkeypatch):
     """The user's home on a Polaris that is made of stand-ins."""
     home = Path("home").absolute()
     (home / "jobs").mkdir(parents=True)
-    call = f"exec {sys.executable} {ROOT}/tests/pbs/stand_in.py {home}"
+    call = f"exec {sys.executable} -S {ROOT}/tests/pbs/stand_in.py {home}"
     names = ("qsub", "qstat", "qselect", "qdel", "mpiexec")
     stand_ins(monkeypatch, **{name: f'{call} {name} "$@"' for name in names})
     (home / ".bash_profile").write_text(
@@ -188,37 +187,49 @@ def home(monkeypatch):
     )
     monkeypatch.setenv("HOME", str(home))
     yield home
-    (home / "busy").unlink(missing_ok=True)
+    (home / "shut-down").touch()
+    await_jobs(home)
+
+
+def await_jobs(home):
     until(lambda: all('"F"' in job.read_text() for job in (home / "jobs").iterdir()))
 
 
 @pytest.mark.starts_jobs
 def test_polaris_from_submit_to_report(home):
-    report = hpcckpt(f"submit {POLARIS} {SMALL} --run-dir run --wait --json").expect(0).json
+    report = hpcckpt(f"submit {POLARIS} {QUICK} --run-dir run --wait --json").expect(0).json
     assert report["hpc"] and report["results"][0]["read"]["verified"]
     assert [record["job_id"][:9] for record in records("run")] == ["1.polaris", "2.polaris"]
 
 
 @pytest.mark.starts_jobs
 def test_the_lines_that_render_prints(home):
-    out = hpcckpt(f"render {POLARIS} {QUICK} --queue capacity --no-hpc --run-dir 'a b%#'").out
+    line = f"render {POLARIS} {QUICK} --nodes 1 --queue capacity --no-hpc --run-dir 'a b%#'"
+    out = hpcckpt(line).out
     shell("bash", "-ec", "\n".join(line for line in out.splitlines() if line[:2] == "  ")).expect(0)
-    until(lambda: hpcckpt("status 'a b%#'").code != 3)
+    await_jobs(home)
     report = collected("a b%#")
     assert report["valid"] and not report["hpc"]
 
 
-@pytest.mark.parametrize("queue", ["debug", "capacity"])
 @pytest.mark.starts_jobs
-def test_a_refused_read_job_is_queued_later_and_only_once(home, queue):
+def test_no_read_job_is_sent_to_a_queue_that_takes_one_job(home):
+    (home / "busy").touch()
+    outcome = hpcckpt(f"submit {POLARIS} {QUICK} --queue debug --run-dir run --skip-checks")
+    outcome.expect(3, "write job 1.polaris", "queue debug takes one")
+    assert len(os.listdir(home / "jobs")) == 1
+
+
+@pytest.mark.starts_jobs
+def test_a_refused_read_job_is_queued_later_and_only_once(home):
     for limit in ("busy", "one-job-limit"):
         (home / limit).touch()
-    outcome = hpcckpt(f"submit {POLARIS} {QUICK} --queue {queue} --run-dir run")
-    outcome.expect(3, "write job 1.polaris", f"hpcckpt submit {Path('run').absolute()}")
-    hpcckpt("submit run").expect(3)
+    line = f"submit {POLARIS} {QUICK} --nodes 1 --queue capacity --run-dir run --skip-checks"
+    hpcckpt(line).expect(3, "write job 1.polaris", f"hpcckpt submit {Path('run').absolute()}")
+    hpcckpt("submit run --skip-checks").expect(3, "the scheduler refused it")
     hpcckpt("status run").expect(3, "queued", "not submitted")
     (home / "busy").unlink()
-    hpcckpt("submit run --wait").expect(0)
+    hpcckpt("submit run --skip-checks --wait").expect(0)
     hpcckpt("submit run").expect(0, "Nothing is missing")
     assert len(os.listdir(home / "jobs")) == 2
 
@@ -228,7 +239,7 @@ def test_a_job_that_was_queued_by_hand_is_not_queued_again(home):
     (home / "busy").touch()
     run = rendered(f"{POLARIS} {QUICK} --queue capacity")
     shell("qsub", run / "write.sh").expect(0)
-    hpcckpt("submit run").expect(0, "the read job: 2.polaris", "after 1.polaris")
+    hpcckpt("submit run --skip-checks").expect(0, "the read job: 2.polaris", "after 1.polaris")
 
 
 @pytest.mark.starts_jobs
@@ -313,7 +324,7 @@ def queued_study(home, sizes="1MiB,2MiB", *words):
     """Returns the ids of its jobs, none of which has started."""
     (home / "busy").touch()
     line = f"study {POLARIS} --engine raw --checkpoints 1 --nodes 1 --queue capacity --render-only"
-    hpcckpt(f"{line} --vary size={sizes} --run-dir study", *words).expect(0)
+    hpcckpt(f"{line} --keep --vary size={sizes} --run-dir study", *words).expect(0)
     hpcckpt("submit study --skip-checks").expect(0)
     return sorted(os.listdir(home / "jobs"))
 
@@ -326,8 +337,9 @@ def test_a_study_replaces_the_jobs_that_wait_for_a_deleted_one(home, history):
     hpcckpt("cancel", next(Path("study").glob("01-*"))).expect(0, first, "size=2MiB", "submit")
     hpcckpt("status", next(Path("study").glob("02-*"))).expect(3, "will never start it")
     hpcckpt("submit study --skip-checks").expect(0, "Cancelled job 2.")
-    (home / "busy").unlink()
-    hpcckpt("submit study --skip-checks --wait").expect(0)
+    jobs = [json.loads(path.read_text()) for path in sorted((home / "jobs").iterdir())]
+    assert [job["job_state"] for job in jobs] == ["F", "F", "Q", "Q"]
+    assert [job["depend"][:11] for job in jobs[2:]] == ["", "afterany:3."]
 
 
 @pytest.mark.starts_jobs
@@ -358,10 +370,3 @@ def test_a_job_that_is_released_while_pbs_is_asked_is_no_orphan(monkeypatch):
     qstat = f"if [[ $5 == 7.* ]]; then touch over; {ended}; fi; [[ -e over ]] && {{ {released}; }}"
     [state], _ = listed(monkeypatch, f"{qstat}; {held}", "9.pbs1")
     assert not state.is_stuck
-
-
-@pytest.mark.starts_jobs
-def test_a_study_that_waits_shows_the_jobs_that_it_has_just_queued(home):
-    line = f"study {POLARIS} --engine raw --checkpoints 1 --nodes 1 --queue capacity --skip-checks"
-    outcome = hpcckpt(f"{line} --vary size=1MiB,2MiB --one-job --wait").expect(0)
-    assert "not submitted" not in outcome.text

@@ -373,6 +373,16 @@ def test_waiting_for_a_study_looks_past_a_run_that_is_complete(slurm, words):
     hpcckpt("submit study --wait --skip-checks").expect(3, words)
 
 
+def test_a_study_that_waits_shows_the_jobs_that_it_has_just_queued(slurm, monkeypatch):
+    monkeypatch.setattr(
+        "hpcckpt.jobs.waiting.sleep_until_records_change", lambda *_: slurm.run_all()
+    )
+    outcome = hpcckpt(f"study {SMALLEST} --vary nodes=1,2 --wait").expect(
+        0, "nodes=1: write queued"
+    )
+    assert "not submitted" not in outcome.text
+
+
 def test_one_call_serves_all_the_jobs_of_a_study(slurm):
     hpcckpt(f"study {SMALLEST} --vary nodes=1,2,3,4 --run-dir study").expect(0)
     assert slurm.calls == ["squeue", *["sbatch"] * 8]

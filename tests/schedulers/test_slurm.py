@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 from tests.support import (
-    ALL_ENGINES,
     QUICK,
     SMALL,
     checkpoint_folder,
     collected,
     files_below,
     in_second_step,
+    on_call,
+    python_with,
     records,
     samples,
     severities,
@@ -34,8 +35,11 @@ def read_of(run):
     return collected(run)["results"][0]["read"]
 
 
-def test_every_engine_on_two_nodes_is_read_by_three(cluster):
-    outcome = cluster.submit(f"{SMALL} {ALL_ENGINES} --read-nodes 3 --wait --json").expect(0)
+def test_two_nodes_write_and_three_read_whatever_the_submitters_variables_say(cluster):
+    variables = {"SLURM_MEM_PER_CPU": "1000", "SBATCH_PARTITION": "other", "SLURM_NTASKS": "7"}
+    line = f"{SMALL} --engine orbax,raw --read-nodes 3 --queue main --wait --json"
+    outcome = cluster.submit(line, **variables).expect(0)
+    assert cluster.sh(f"squeue -h -t all -j {records('run')[0]['job_id']} -o %P").out == "main\n"
     assert outcome.json["hpc"] is True
     for result in outcome.json["results"]:
         assert (result["read"]["cache"], result["read"]["verified"]) == ("cold", True)
@@ -47,34 +51,30 @@ def test_every_engine_on_two_nodes_is_read_by_three(cluster):
 
 def test_the_lines_that_render_prints_work_from_anywhere_with_an_odd_path(cluster):
     run = Path("a b/50%j x#y's").absolute()
-    line = f"hpcckpt render --site slurm {QUICK} --run-dir {shlex.quote(str(run))}"
+    line = f"hpcckpt render --site slurm {QUICK} --nodes 1 --run-dir {shlex.quote(str(run))}"
     to_type = [each for each in cluster.sh(line).expect(0).out.splitlines() if each[:2] == "  "]
     cluster.sh("\n".join(["cd /", *to_type])).expect(0)
     cluster.drain()
     assert collected(run)["valid"]
-    assert [node[2] for node in records(run)[0]["hosts"]] == [4, 4]
+    assert [node[2] for node in records(run)[0]["hosts"]] == [4]
     assert "restore 2/2" in (run / "logs/read.out").read_text()
 
 
-def test_the_submitters_slurm_variables_do_not_leak(cluster):
-    variables = {"SLURM_MEM_PER_CPU": "1000", "SBATCH_PARTITION": "other", "SLURM_NTASKS": "7"}
-    cluster.submit(f"{QUICK} --queue main --wait", **variables).expect(0)
-    job = records("run")[0]["job_id"]
-    assert cluster.sh(f"squeue -h -t all -j {job} -o %P").out == "main\n"
-
-
-def test_a_failed_write_cancels_the_read_and_submit_repeats_both(cluster):
-    python = in_second_step("write", "raise OSError(5, 'Input/output error')")
-    cluster.submit(f"{QUICK} --wait --python", python).expect(1, "Input/output error")
+def test_a_killed_task_is_named_its_read_is_cancelled_and_submit_repeats_both(cluster):
+    python = in_second_step("write", "os.kill(os.getpid(), signal.SIGKILL)")
+    outcome = cluster.submit(f"{QUICK} --skip-checks --wait --python", python)
+    outcome.expect(1, "a rank was killed", "task 1: Killed", "memory is the usual cause")
     cluster.drain()
-    assert [record["phase"] for record in records("run")] == ["write"]
-    cluster.sh("hpcckpt status run").expect(1, "Input/output error", "logs/001-write.log")
+    [write] = records("run")
+    assert "SIGTERM" not in write["error"]  # Which the ranks got that srun then ended.
+    cluster.sh("hpcckpt status run").expect(1, "task 1: Killed", "logs/001-write.log")
     Path("run/mended").touch()
     cluster.sh("hpcckpt submit run --wait").expect(0, "PASS")
 
 
 def test_status_cancel_and_clean_on_live_jobs(cluster):
-    cluster.submit(f"{QUICK} --python", in_second_step("write", "time.sleep(600)")).expect(0)
+    python = in_second_step("write", "time.sleep(600)")
+    cluster.submit(f"{QUICK} --skip-checks --python", python).expect(0)
     until(lambda: steps_done("run", 0))
     status = cluster.sh("hpcckpt status run --json").expect(3).json
     assert [job["state"] for job in status["jobs"]] == ["running", "held"]
@@ -90,7 +90,8 @@ def test_status_cancel_and_clean_on_live_jobs(cluster):
 
 
 def test_a_killed_job_does_not_stay_running(cluster):
-    cluster.submit(f"{QUICK} --python", in_second_step("read", "time.sleep(600)")).expect(0)
+    python = python_with(on_call(2, "read", "time.sleep(600)", "read", rank=0))
+    cluster.submit(f"{QUICK} --nodes 1 --skip-checks --python", python).expect(0)
     until(lambda: steps_done("run", 1))
     cluster.sh(f"scancel --full --signal KILL {records('run')[1]['job_id']}").expect(0)
     cluster.drain()
@@ -100,16 +101,9 @@ def test_a_killed_job_does_not_stay_running(cluster):
     assert [record["phase"] for record in records("run")] == ["write", "read", "read"]
 
 
-def test_a_killed_task_is_named_and_not_the_ranks_that_srun_then_ends(cluster):
-    python = in_second_step("write", "os.kill(os.getpid(), signal.SIGKILL)")
-    outcome = cluster.submit(f"{QUICK} --wait --python", python)
-    outcome.expect(1, "a rank was killed", "task 1: Killed", "memory is the usual cause")
-    assert "SIGTERM" not in records("run")[0]["error"]
-
-
 def test_a_queued_run_says_so_and_so_does_one_that_is_cancelled_by_hand(cluster):
     cluster.sh("sbatch --nodes 4 --exclusive --output /dev/null --wrap 'sleep 600'").expect(0)
-    cluster.submit(QUICK).expect(0)
+    cluster.submit(f"{QUICK} --skip-checks").expect(0)
     outcome = cluster.sh("hpcckpt collect run").expect(3, "the write job is queued")
     assert "Run the write job" not in outcome.text
     write = cluster.sh("hpcckpt status run --json").json["jobs"][0]["job_id"]
@@ -119,27 +113,24 @@ def test_a_queued_run_says_so_and_so_does_one_that_is_cancelled_by_hand(cluster)
 
 
 def test_one_job_and_no_node_reads_what_it_wrote(cluster):
-    line = f"{SMALL} --engine hdf5 --one-job --evict none --wait --json"
-    report = cluster.submit(line).expect(0).json
+    """A step counter, which every node needs, does not count as bytes that its writer wrote."""
+    write_safetensors("m.safetensors", {"w": ("F32", [1024, 1024]), "step": ("F32", [])})
+    line = "--model m.safetensors --checkpoints 1 --engine hdf5,raw --one-job --evict none --keep"
+    report = cluster.submit(f"{line} --skip-checks --wait --json").expect(0).json
     write, read = records("run")
     assert write["job_id"] == read["job_id"]
     assert hosts(write) == hosts(read)[::-1]
-    assert report["results"][0]["read"]["cache"] == "cold"
-    assert samples("run", "002-read", "restore-0-1")["wrote"] == [0, 0]
+    for variant, result in enumerate(report["results"]):
+        assert result["read"]["cache"] == "cold"
+        assert samples("run", "002-read", f"restore-{variant}-1")["wrote"] == [0, 0]
 
 
-def test_a_step_counter_does_not_make_its_writer_familiar_with_a_checkpoint(cluster):
-    write_safetensors("m.safetensors", {"w": ("F32", [1024, 1024]), "step": ("F32", [])})
-    cluster.submit("--model m.safetensors --checkpoints 1 --engine raw --one-job --wait").expect(0)
-    assert samples("run", "002-read", "restore-0-1")["wrote"] == [0, 0]
-
-
-@pytest.mark.parametrize(("nodes", "shared"), [(2, 0), (3, 2)])
-def test_avoid_writers_never_leaves_the_read_pending(cluster, nodes, shared):
-    cluster.submit(f"{QUICK} --nodes {nodes} --avoid-writers --wait").expect(0)
+def test_avoid_writers_does_not_leave_the_read_pending_where_too_few_nodes_remain(cluster):
+    line = f"{QUICK} --nodes 1 --read-nodes 2 --queue other --walltime 10m --avoid-writers"
+    cluster.submit(f"{line} --keep --wait").expect(0)
     write, read = map(hosts, records("run"))
-    assert len(set(write) & set(read)) >= shared
-    assert shared or not set(write) & set(read)
+    assert set(write) < set(read)
+    assert "too few other nodes" in Path("run/logs/write.out").read_text()
 
 
 def test_verdicts_agree_with_what_each_nodes_client_fetched(cluster):
@@ -186,7 +177,8 @@ def test_a_folder_that_nodes_do_not_share_is_refused_before_timing(cluster):
 
 def test_plain_srun_is_caught(cluster):
     Path("plain.toml").write_text('extends = "slurm"\nlauncher_args = ["--mpi=none"]')
-    cluster.submit(f"{QUICK} --site plain.toml --wait").expect(1, "MPI's world has 1 rank")
+    outcome = cluster.submit(f"{QUICK} --site plain.toml --skip-checks --wait")
+    outcome.expect(1, "MPI's world has 1 rank")
 
 
 @pytest.mark.parametrize(
@@ -194,7 +186,6 @@ def test_plain_srun_is_caught(cluster):
     [
         ("--nodes 5", "partition main takes up to 4 node(s)"),
         ("--queue other --walltime 1h", "for 30:00"),
-        ("--queue mian", "Did you mean 'main'?"),
         ("--ranks-per-node 5", "the scheduler refused the job"),
     ],
 )
@@ -205,21 +196,27 @@ def test_what_would_never_run_is_refused(cluster, options, words):
 
 
 def test_doctor(cluster):
-    outcome = cluster.sh(f"hpcckpt doctor {cluster.options} {SMALL}")
-    outcome.expect(0, "sbatch", "MPICH", "takes locks")
+    outcome = cluster.sh(f"hpcckpt doctor {cluster.options} {QUICK}").expect(0, "sbatch", "MPICH")
     assert "unknown sharing" in outcome.text and "ok scripts write.sh: Slurm would" in outcome.text
 
 
-@pytest.mark.parametrize(
-    ("line", "words"),
-    [
-        ('setup = ["true", "module load mpich/9.9"]', "FAIL set-up these set-up lines fail here"),
-        ('extra_directives = ["--no-such-option"]', "FAIL scripts write.sh: Slurm refuses it"),
-        ('queue = "mian"', "Did you mean 'main'?"),
-        ('queue = "closed"\naccount = "a"', "FAIL scripts"),
-        ('checkpoint_folder = "/dev/shm/me"', "FAIL sharing /dev/shm/me is on this machine's own"),
-    ],
-)
-def test_doctor_names_what_cannot_run(cluster, line, words):
-    Path("mine.toml").write_text(f'extends = "{cluster.folder}/site.toml"\n{line}')
-    cluster.sh(f"hpcckpt doctor --site mine.toml {QUICK}").expect(1, words)
+def test_doctor_names_all_that_cannot_run(cluster):
+    Path("mine.toml").write_text(
+        f'extends = "{cluster.folder}/site.toml"\n'
+        'setup = ["true", "module load mpich/9.9"]\n'
+        'extra_directives = ["--no-such-option"]\n'
+        'queue = "mian"\n'
+        'checkpoint_folder = "/dev/shm/me"\n'
+    )
+    cluster.sh(f"hpcckpt doctor --site mine.toml {QUICK}").expect(
+        1,
+        "FAIL set-up these set-up lines fail here, and one that fails stops a job: `module load",
+        "FAIL sharing /dev/shm/me is on this machine's own",
+        "FAIL limits unknown partition 'mian'. Did you mean 'main'?",
+        "FAIL scripts write.sh: Slurm refuses it",
+    )
+
+
+def test_doctor_names_a_partition_that_is_closed_to_the_account(cluster):
+    line = f"hpcckpt doctor {cluster.options} {QUICK} --queue closed --account a"
+    cluster.sh(line).expect(1, "FAIL scripts")

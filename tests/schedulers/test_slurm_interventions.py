@@ -12,7 +12,8 @@ from tests.support import (
     checkpoint_folder,
     collected,
     executable,
-    in_second_step,
+    on_call,
+    python_with,
     records,
     steps_done,
     until,
@@ -65,7 +66,8 @@ def test_a_reservation_that_has_ended_is_refused_or_named(cluster):
 
 
 def test_a_preempted_write_is_requeued_and_stays_within_its_room(cluster):
-    cluster.render(f"{QUICK} --keep --python {in_second_step('write', 'time.sleep(600)')}")
+    python = python_with(on_call(3, "write", "time.sleep(600)", rank=0))  # In the second save.
+    cluster.render(f"{QUICK} --nodes 1 --keep --python {python}")
     edit("run/write.sh", "--no-requeue", "--requeue")
     cluster.sh("hpcckpt submit run --skip-checks").expect(0)
     until(lambda: steps_done("run", 0))
@@ -82,8 +84,8 @@ def test_a_preempted_write_is_requeued_and_stays_within_its_room(cluster):
 
 
 def test_a_launcher_line_that_was_edited_is_named_and_its_job_is_shown(cluster):
-    cluster.submit(f"{QUICK} --keep --wait").expect(0)
-    edit("run/read.sh", "--ntasks=2 --ntasks-per-node=1", "--ntasks=4 --ntasks-per-node=2")
+    cluster.submit(f"{QUICK} --nodes 1 --keep --skip-checks --wait").expect(0)
+    edit("run/read.sh", "--ntasks=1 --ntasks-per-node=1", "--ntasks=2 --ntasks-per-node=2")
     job = cluster.sh("sbatch --parsable --ntasks-per-node=2 run/read.sh").expect(0).out.strip()
     cluster.drain()
     outcome = cluster.sh("hpcckpt status run").expect(0, f"job {job}", "was the script edited?")
@@ -101,7 +103,7 @@ def test_checkpoints_on_a_nodes_own_disk_are_found_there(cluster):
 
 
 def test_a_run_inside_another_launchers_step(cluster):
-    line = f"srun --mpi=pmi2 -n1 {sys.executable} -m hpcckpt run {QUICK} --run-dir run"
+    line = f"srun --mpi=pmi2 -n1 {sys.executable} -m hpcckpt run {QUICK} --keep --run-dir run"
     of_pmix = {"PMIX_RANK": "0", "PMIX_NAMESPACE": "slurm.pmix.1.0", "PMIX_SERVER_URI4": "gone"}
     cluster.sh(line, **of_pmix).expect(0)
     assert collected("run")["valid"]
