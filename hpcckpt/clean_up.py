@@ -14,7 +14,6 @@ from hpcckpt.ranks.watchdog import Watchdog
 from hpcckpt.ranks.world import World
 from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.results.collect import read_is_final
 from hpcckpt.storage.locks import exclusively
 
 
@@ -27,6 +26,8 @@ def main(run: RunDir) -> None:
         world = World(MPI.COMM_WORLD)
 
         def may_remove() -> bool:
+            from hpcckpt.results.collect import read_is_final  # Only rank 0 pays for the import.
+
             is_free = held.enter_context(exclusively(run.launch_lock))
             is_ours = run.owns_checkpoints and folder.is_ours()
             return is_free and is_ours and read_is_final(RunRecords.of(run))

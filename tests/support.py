@@ -215,9 +215,9 @@ if {host!r} in (None, os.uname().nodename):
 """
 
 
-def in_second_step(phase, action):
+def in_second_step(phase, action, rank=1):
     # The write's first call is its warm-up.
-    return python_with(on_call(3 if phase == "write" else 2, phase, action, phase))
+    return python_with(on_call(3 if phase == "write" else 2, phase, action, phase, rank))
 
 
 def processes_of(run):

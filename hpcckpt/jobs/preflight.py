@@ -262,9 +262,11 @@ def _folder(plan: Plan) -> str:
         raise NotChecked(f"{folder} is mounted only in jobs, and checked there")
     existing, mount = nearest_existing(folder), mount_of(folder)
     if expected and not mount.is_a(expected):
+        where = f"{existing} is on {mount.type}, not on {expected}"
+        if existing == folder:
+            raise InputError(f"{where}. Check that it is mounted, or change --expect-filesystem.")
         raise InputError(
-            f"{folder} would be on {mount.type}, not on {expected} ({existing} is as much of it as "
-            "exists). Check --account, or give --checkpoint-folder."
+            f"{folder} does not exist, and {where}. Check --account, or give --checkpoint-folder."
         )
     check_cold_is_provable(plan, kind_of(mount))
     if plan.source:

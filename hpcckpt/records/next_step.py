@@ -29,6 +29,7 @@ class Action(enum.StrEnum):
 class NextStep(NamedTuple):
     action: Action
     command: str = ""
+    advice: str = ""  # Where no one command is right.
 
 
 def next_step(records: RunRecords, status: RunStatus) -> NextStep:
@@ -44,6 +45,12 @@ def next_step(records: RunRecords, status: RunStatus) -> NextStep:
     failed = status.failed_phase
     if failed and failed.cause is Cause.SETTINGS:
         return NextStep(Action.CHANGE_SETTINGS)
+    if failed and plan.reads_foreign_checkpoint and records.unreadable:
+        advice = (
+            "If the checkpoint is damaged, give --restore-from an earlier one. If the storage had "
+            f"a passing fault, try again: {command_for('submit', run.path)}"
+        )
+        return NextStep(Action.CHANGE_SETTINGS, advice=advice)
     can_resume = write.state is PhaseState.STOPPED and plan.settings.hpc
     if failed and failed.cause is Cause.OUT_OF_TIME and not can_resume:
         return NextStep(Action.NEW_RUN, _with_more_time(plan, failed))

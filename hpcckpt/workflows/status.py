@@ -91,10 +91,11 @@ def _lines_of_run(snapshot: Snapshot, verdict: _Verdict) -> list[str]:
         )
     if phases.finished and (left := _left_on_disk(run)):
         lines.append(left)
+    step = next_step(snapshot.records, phases)
     if phases.stuck_phase:
         lines.append(f"The {stuck_message(phases.stuck_phase, run.path)}")
-    elif command := next_step(snapshot.records, phases).command:
-        lines.append(f"Next: {command}")
+    elif step.command or step.advice:
+        lines.append(step.advice or f"Next: {step.command}")
     return lines
 
 

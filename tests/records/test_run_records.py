@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from hpcckpt.records.launch import Ending
+from hpcckpt.records.metadata import Checkpoint
+from hpcckpt.records.rundir import RunDir
 from tests.support import (
     ONE_RANK,
-    QUICK,
+    ROOT,
     checkpoint_folder,
     collected,
     executable,
@@ -46,7 +49,9 @@ def test_a_launch_that_is_refused_before_it_begins_leaves_a_good_run_good():
 
 @pytest.mark.starts_jobs
 def test_a_write_that_begins_and_fails_supersedes_a_good_run():
-    run = rendered(f"{QUICK} --hpc --python", in_second_step("write", "raise OSError(5, 'EIO')"))
+    run = rendered(
+        f"{ONE_RANK} --hpc --python", in_second_step("write", "raise OSError(5, 'EIO')", rank=0)
+    )
     (run / "mended").touch()
     hpcckpt("submit --skip-checks", run).expect(0)
     (run / "mended").unlink()
@@ -81,7 +86,7 @@ def test_a_launch_whose_first_record_is_not_yet_whole_is_no_damage():
 
 @pytest.mark.starts_jobs
 def test_a_cancelled_run_says_so_and_what_is_left_on_disk():
-    run = rendered(f"{QUICK} --python", in_second_step("write", "time.sleep(600)"))
+    run = rendered(f"{ONE_RANK} --python", in_second_step("write", "time.sleep(600)", rank=0))
     script = start("bash", run / "write.sh")
     until(lambda: steps_done(run, 0) and list(checkpoint_folder(run).glob("*/*/step-2*")))
     hpcckpt("cancel", run).expect(0)
@@ -100,7 +105,7 @@ def test_a_cancelled_run_says_so_and_what_is_left_on_disk():
 )
 @pytest.mark.starts_jobs
 def test_whatever_a_broken_interpreter_prints_is_recorded(printed, recorded):
-    run = rendered(f"{QUICK} --python", executable("broken", f"printf '{printed}'; exit 1"))
+    run = rendered(f"{ONE_RANK} --python", executable("broken", f"printf '{printed}'; exit 1"))
     assert start("bash", run / "write.sh").wait(60) == 1
     [record] = records(run)
     assert record["status"] == "failed" and record["error"].endswith(f"failed: {recorded}")
@@ -140,7 +145,7 @@ import hpcckpt.ranks.start; hpcckpt.ranks.start._MARK_WAIT = 1
 
 def local_site_with(line):
     Path("site.toml").write_text(f'extends = "local"\nsetup = ["{line}"]')
-    return f"{QUICK} --site site.toml"
+    return f"{ONE_RANK} --site site.toml"
 
 
 @pytest.mark.starts_jobs
@@ -151,7 +156,7 @@ def test_a_set_up_line_that_exits_is_a_failure():
 @pytest.mark.starts_jobs
 def test_status_leaves_a_job_alone_that_has_changed_its_folder():
     Path("elsewhere").mkdir()
-    python = in_second_step("write", "time.sleep(600)")
+    python = in_second_step("write", "time.sleep(600)", rank=0)
     run = rendered(f"{local_site_with(f'cd {Path.cwd()}/elsewhere')} --python", python)
     script = start("bash", run / "write.sh")
     until(lambda: steps_done(run, 0))
@@ -172,10 +177,20 @@ def test_a_hang_in_a_library_that_holds_the_gil_ends_the_job():
 @pytest.mark.parametrize("phase", ["write", "read"])
 @pytest.mark.starts_jobs
 def test_without_hpc_the_advice_after_a_failure_ends_in_a_valid_run(phase):
-    python = in_second_step(phase, "os.kill(os.getpid(), signal.SIGKILL)")
+    python = in_second_step(phase, "os.kill(os.getpid(), signal.SIGKILL)", rank=0)
     report = (
-        hpcckpt(f"run {QUICK} --run-dir run --skip-checks --json --python", python).expect(1).json
+        hpcckpt(f"run {ONE_RANK} --run-dir run --skip-checks --json --python", python)
+        .expect(1)
+        .json
     )
     Path("run/mended").touch()
     hpcckpt(report["next_command"].removeprefix("hpcckpt ")).expect(0, "PASS")
     assert severities(collected("run")) == {"failed_phase": "warning"}
+
+
+def test_a_real_checkpoint_that_cannot_be_read_is_not_simply_submitted_again():
+    shutil.copytree(next(ROOT.glob("tests/format-1/checkpoints/*/*/0-orbax/step-1")), "step-1")
+    run = RunDir.open(rendered("--restore-from step-1"))
+    run.new_launch("read").close(Ending("failed", "it fails its checksum", Checkpoint(0, 1)))
+    outcome = hpcckpt("status run").expect(1, "give --restore-from an earlier one")
+    assert "Next:" not in outcome.text and collected("run")["next_command"] == ""

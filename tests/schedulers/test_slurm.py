@@ -13,8 +13,6 @@ from tests.support import (
     collected,
     files_below,
     in_second_step,
-    on_call,
-    python_with,
     records,
     samples,
     severities,
@@ -90,7 +88,7 @@ def test_status_cancel_and_clean_on_live_jobs(cluster):
 
 
 def test_a_killed_job_does_not_stay_running(cluster):
-    python = python_with(on_call(2, "read", "time.sleep(600)", "read", rank=0))
+    python = in_second_step("read", "time.sleep(600)", rank=0)
     cluster.submit(f"{QUICK} --nodes 1 --skip-checks --python", python).expect(0)
     until(lambda: steps_done("run", 1))
     cluster.sh(f"scancel --full --signal KILL {records('run')[1]['job_id']}").expect(0)
@@ -113,16 +111,20 @@ def test_a_queued_run_says_so_and_so_does_one_that_is_cancelled_by_hand(cluster)
 
 
 def test_one_job_and_no_node_reads_what_it_wrote(cluster):
-    """A step counter, which every node needs, does not count as bytes that its writer wrote."""
-    write_safetensors("m.safetensors", {"w": ("F32", [1024, 1024]), "step": ("F32", [])})
-    line = "--model m.safetensors --checkpoints 1 --engine hdf5,raw --one-job --evict none --keep"
-    report = cluster.submit(f"{line} --skip-checks --wait --json").expect(0).json
+    line = f"{SMALL} --engine hdf5 --one-job --evict none --keep --skip-checks --wait --json"
+    report = cluster.submit(line).expect(0).json
     write, read = records("run")
     assert write["job_id"] == read["job_id"]
     assert hosts(write) == hosts(read)[::-1]
-    for variant, result in enumerate(report["results"]):
-        assert result["read"]["cache"] == "cold"
-        assert samples("run", "002-read", f"restore-{variant}-1")["wrote"] == [0, 0]
+    assert report["results"][0]["read"]["cache"] == "cold"
+    assert samples("run", "002-read", "restore-0-1")["wrote"] == [0, 0]
+
+
+def test_a_step_counter_does_not_make_its_writer_familiar_with_a_checkpoint(cluster):
+    write_safetensors("m.safetensors", {"w": ("F32", [1024, 1024]), "step": ("F32", [])})
+    line = "--model m.safetensors --checkpoints 1 --engine raw --one-job --keep --skip-checks"
+    cluster.submit(f"{line} --wait").expect(0)
+    assert samples("run", "002-read", "restore-0-1")["wrote"] == [0, 0]
 
 
 def test_avoid_writers_does_not_leave_the_read_pending_where_too_few_nodes_remain(cluster):

@@ -12,8 +12,7 @@ from tests.support import (
     checkpoint_folder,
     collected,
     executable,
-    on_call,
-    python_with,
+    in_second_step,
     records,
     steps_done,
     until,
@@ -66,7 +65,7 @@ def test_a_reservation_that_has_ended_is_refused_or_named(cluster):
 
 
 def test_a_preempted_write_is_requeued_and_stays_within_its_room(cluster):
-    python = python_with(on_call(3, "write", "time.sleep(600)", rank=0))  # In the second save.
+    python = in_second_step("write", "time.sleep(600)", rank=0)
     cluster.render(f"{QUICK} --nodes 1 --keep --python {python}")
     edit("run/write.sh", "--no-requeue", "--requeue")
     cluster.sh("hpcckpt submit run --skip-checks").expect(0)
