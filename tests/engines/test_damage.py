@@ -9,6 +9,7 @@ import pytest
 from hpcckpt.engines import ENGINES
 from hpcckpt.engines.engine import engine_class
 from hpcckpt.engines.runtime import Rendezvous, RuntimeSetup
+from hpcckpt.parsing.keys import keys_of
 from hpcckpt.workload import state
 from hpcckpt.workload.layout import lay_out
 from hpcckpt.workload.tensors import Tensor
@@ -19,7 +20,8 @@ ONE_RANK = SimpleNamespace(rank=0, size=1, barrier=lambda: None, run_on_root=lam
 
 @pytest.fixture
 def started(engine, monkeypatch):
-    spec = ENGINES[engine]()
+    # The jobs of other tests save in the background.
+    spec = ENGINES[engine](**dict.fromkeys({"async_save"} & keys_of(ENGINES[engine]).keys(), False))
     devices = jax.device_count() if spec.can_use_gpus else 1
     layout = lay_out([Tensor("w", (512, 1024))], 1, 1, devices)
     if engine == "torch-dcp":

@@ -1,36 +1,46 @@
 """What is particular to torch-dcp. The tests of every engine cover it too."""
 
-import sys
-
 import pytest
 
-from tests.support import checkpoint_folder, hpcckpt, needs_torch, python_seeing, python_with, shell
+from hpcckpt.records.rundir import RunDir
+from hpcckpt.storage.boxes import whole, within
+from hpcckpt.workload import state, values
+from tests.support import (
+    checkpoint_folder,
+    hpcckpt,
+    launch,
+    needs_torch,
+    python_seeing,
+    python_with,
+    records,
+    rendered,
+)
 
 
 @needs_torch
 @pytest.mark.starts_jobs
 def test_a_stock_reader_loads_what_replicas_and_threads_wrote_under_training():
-    mesh = "--ranks-per-node 4 --replicas 2 --tensor-parallel 2 --read-ranks-per-node 4"
-    line = f"tune --engine torch-dcp --sweep async_save=true,false --writer-threads 2 {mesh}"
-    outcome = hpcckpt(
-        f"{line} --size 2MiB --checkpoints 1 --train-step 10ms --keep --run-dir run --json"
-    )
-    background, synchronous = (result["write"] for result in outcome.expect(0).json["results"])
-    assert background["blocking_seconds"] < background["seconds"] and background["step_trace"]
-    assert synchronous["blocking_seconds"] == synchronous["seconds"]
-    [checkpoint] = checkpoint_folder("run").glob("*/0-*/step-1")
+    import torch
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    mesh = "--ranks-per-node 4 --replicas 2 --tensor-parallel 2"
+    line = f"--engine torch-dcp --writer-threads 2 {mesh} --size 2MiB --weights-only"
+    run = rendered(f"{line} --checkpoints 1 --train-step 10ms")
+    launch(run, "write").expect(0)
+    [step] = records(run)[0]["steps"]
+    assert step["blocking_seconds"] < step["seconds"] and step["training"]["trace"]
+    [checkpoint] = checkpoint_folder(run).glob("*/*/step-1")
     assert len(list(checkpoint.glob("*.distcp"))) == 4 * 2
-    script = """
-import sys, torch
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-dcp_to_torch_save(sys.argv[1], "whole.pt")
-state = torch.load("whole.pt")
-assert state["params/embedding"].dtype == torch.bfloat16
-print(sum(tensor.nbytes for tensor in state.values()))
-"""
-    result = outcome.json["results"][0]
-    stored = result["bytes_per_checkpoint"] + result["padding_bytes"]
-    assert int(shell(sys.executable, "-c", script, checkpoint).expect(0).out) == stored
+
+    dcp_to_torch_save(checkpoint, "whole.pt")
+    tensors, plan = torch.load("whole.pt"), RunDir.open(run).plan
+    seed = values.seed_of(plan.run_id, "001-write", 0, 1)
+    assert {tensor.dtype for tensor in tensors.values()} == {torch.bfloat16}
+    arrays = [tensors[leaf.name].view(torch.uint16).numpy() for leaf in plan.write.leaves]
+    for rank in range(4):
+        for (leaf, box), expected in state.make(plan.write, rank, seed).items():
+            found = arrays[leaf][within(box, whole(arrays[leaf].shape))]
+            assert found.tobytes() == expected.tobytes()
 
 
 def test_it_is_refused_without_pytorch_or_with_several_devices(tmp_path):

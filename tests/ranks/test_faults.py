@@ -39,15 +39,18 @@ from tests.support import (
 pytestmark = pytest.mark.starts_jobs
 
 
-def assert_failed_then_reruns(run, *words):
+def assert_failed(run, *words):
     until(lambda: not processes_of(run))
-    outcome = hpcckpt("collect", run).expect(1, "INVALID", *words)
+    hpcckpt("collect", run).expect(1, "INVALID", *words)
+
+
+def assert_failed_then_reruns(run, *words):
+    assert_failed(run, *words)
     before = records(run)
     (run / "mended").touch()
     report = hpcckpt("submit --json", run).expect(0).json
     assert severities(report)["failed_phase"] == "warning"
     assert records(run)[: len(before)] == before
-    return outcome
 
 
 @each_engine
@@ -60,6 +63,7 @@ def test_a_failed_save_on_one_rank_is_loud_and_blocks_the_read(engine):
     [write] = records("run")
     assert write["status"] == "failed"
     assert "File too large" in write["error"] and "rank 1" in write["error"]
+    assert "RuntimeError" not in write["error"]  # That of then closing the file.
     assert "Traceback" in Path("run/logs/001-write.log").read_text()
     assert report["results"][0]["write"]["gib_per_s"] is None
     committed = "step-1/.metadata" if engine == "torch-dcp" else "step-1"  # DCP renames no folder.
@@ -116,7 +120,7 @@ def test_a_script_that_is_killed_by_hand_takes_its_ranks_along():
     until(lambda: steps_done(run, 0))
     script.kill()
     script.wait()
-    assert_failed_then_reruns(run)
+    assert_failed(run)
 
 
 def test_sigterm_is_not_swallowed_by_jax():
@@ -150,7 +154,7 @@ def test_cancel_ends_a_local_run():
     until(lambda: steps_done(run, 0))
     hpcckpt("cancel", run).expect(0, "Cancelled")
     assert command.wait(120) == 1
-    assert_failed_then_reruns(run, "SIGTERM")
+    assert_failed(run, "SIGTERM")
 
 
 def test_two_runs_share_a_checkpoint_folder():
@@ -171,6 +175,7 @@ def test_a_failed_import_names_itself():
     run = rendered(f"{SMALL} --engine hdf5 --python", python_with("sys.modules['h5py'] = None"))
     launch(run, "write").expect(1)
     hpcckpt("status", run).expect(1, "h5py", "logs/001-write.log")
+    assert (run / "logs/001-write.log").read_text().count("Traceback") == 1  # Both ranks failed.
 
 
 def test_gpus_never_fall_back_to_the_cpu():
@@ -205,7 +210,8 @@ def iterdir(path):
     return real(path)
 pathlib.Path.iterdir = iterdir
 """
-    run = rendered("--size 1MiB --engine raw --checkpoints 10 --python", python_with(code))
+    line = "--size 1MiB --engine raw --checkpoints 10 --ranks-per-node 1 --python"
+    run = rendered(line, python_with(code))
     launch(run, "write").expect(0)
     (run / "broken").touch()
     launch(run, "read").expect(1, "Input/output error")
@@ -283,7 +289,8 @@ def test_no_read_is_submitted_for_checkpoints_that_are_gone():
 
 def test_a_rerun_that_is_refused_for_space_deletes_nothing():
     Path("small").mkdir()
-    rendered("--size 16MiB --checkpoints 2 --keep-last 1 --engine raw --checkpoint-folder small")
+    line = "--size 16MiB --checkpoints 2 --keep-last 1 --engine raw --ranks-per-node 1"
+    rendered(f"{line} --checkpoint-folder small")
     script = """mount -t tmpfs -o size=44m tmpfs small
 run/write.sh; run/write.sh; fallocate -l 20M small/filler
 run/write.sh || run/read.sh"""

@@ -36,9 +36,10 @@ def test_a_checkpoint_that_cannot_be_read_back_is_never_forgiven(damage, tmp_pat
     loop = outcome.json["results"][0]["restore_in_loop"]
     assert (loop["verified"], loop["gib_per_s"]) == (False, None)
 
-    for phase in ("write", "read"):
-        launch(tmp_path / "run", phase).expect(0)
-    assert severities(collected("run"))["unreadable_checkpoint"] == "error"
+    if "truncate" in damage:  # From here on, the two go the same way.
+        for phase in ("write", "read"):
+            launch(tmp_path / "run", phase).expect(0)
+        assert severities(collected("run"))["unreadable_checkpoint"] == "error"
 
 
 def test_a_restore_that_a_killed_rank_missed_is_made_up():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hpcckpt.engines import ENGINES
-from tests.support import INSTALLED, ROOT, hpcckpt, python_with, records, rendered, shell
+from tests.support import INSTALLED, ROOT, hpcckpt, launch, python_with, records, rendered, shell
 
 TINY = "--size 1MiB --weights-only --checkpoints 1"
 WITH_A_RUNTIME = ",".join(name for name in INSTALLED if ENGINES[name].runtime)
@@ -37,6 +37,18 @@ def most_sockets(line, run):
 def test_each_rank_is_connected_only_to_the_coordinator():
     sockets = most_sockets("--ranks-per-node 3 --engine orbax,orbax-direct", "run")
     assert sockets == {0: 3 + 1, 1: 1, 2: 1}
+
+
+@pytest.mark.starts_jobs
+def test_ranks_raise_their_limit_of_open_files_whatever_the_engine():
+    python = python_with("""
+import atexit, resource
+files = resource.RLIMIT_NOFILE
+resource.setrlimit(files, (200, 900))
+atexit.register(lambda: print("may open", *resource.getrlimit(files)))
+""")
+    run = rendered(f"{TINY} --engine raw --ranks-per-node 1 --python", python)
+    launch(run, "write").expect(0, "may open 900 900")
 
 
 def test_a_broadcast_is_said_to_be_unproven_at_scale():

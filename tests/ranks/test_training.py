@@ -3,7 +3,7 @@
 import pytest
 
 from hpcckpt.plan.request import gather
-from tests.support import hpcckpt, python_with, records
+from tests.support import collected, hpcckpt, launch, python_with, records, rendered
 
 # The loop and the driver are the real ones, under MPI. Time is a count that only work advances,
 # so that the truth is exact however busy the machine is.
@@ -46,8 +46,9 @@ run.Raw.begin_save, run.Raw.training_work = begin_save, property(lambda _: work)
 @pytest.mark.starts_jobs
 def test_the_loss_is_the_stall_plus_the_slowdown(stall, steps, slowdown, lost):
     code = f"STALL, STEPS, SLOWDOWN = {stall}, {steps}, {slowdown}\n{COUNTED_TIME}"
-    line = "run --engine raw --size 1MiB --checkpoints 2 --train-step 10ms --json --python"
-    write = hpcckpt(line, python_with(code)).expect(0).json["results"][0]["write"]
+    line = "--engine raw --size 1MiB --checkpoints 2 --train-step 10ms --python"
+    launch(run := rendered(line, python_with(code)), "write").expect(0)
+    write = collected(run)["results"][0]["write"]
     assert write["train_step_seconds"] == pytest.approx(0.01)
     assert write["training_lost_seconds"] == pytest.approx([lost] * 2, abs=1e-4)
     assert write["blocking_seconds"] == pytest.approx([stall] * 2, abs=1e-4)
@@ -74,17 +75,23 @@ def test_real_steps_run_through_real_saves_with_orbaxs_transfer_options():
 
 @pytest.mark.starts_jobs
 def test_a_save_that_fails_in_the_background_ends_the_loop():
-    fails = """
-from hpcckpt.storage.transfer import Transfer
-real = Transfer.append
-def append(self, path, *rest):
-    if RANK == 1 and "step-1" in str(path):
-        raise OSError(28, "No space left on device")
-    return real(self, path, *rest)
-Transfer.append = append
+    fails_while_rank_0_waits = """
+import time
+from hpcckpt.engines.engine import PendingSave
+from hpcckpt.engines.raw.run import Raw
+def wait():
+    time.sleep(600 if RANK == 0 else 0.1)
+    raise OSError(28, "No space left on device")
+real = Raw.begin_save
+def begin_save(self, path, held):
+    return PendingSave(wait, True) if path.name == "step-1" else real(self, path, held)
+def work(units):
+    time.sleep(units / 100)
+Raw.begin_save, Raw.training_work = begin_save, property(lambda _: work)
 """
-    line = "run --engine orbax-direct --size 1MiB --train-step 20ms --python"
-    hpcckpt(line, python_with(fails)).expect(1, "rank 1", "saving checkpoint 1", "No space left")
+    line = "run --engine raw --size 1MiB --train-step 20ms --python"
+    outcome = hpcckpt(line, python_with(fails_while_rank_0_waits))
+    outcome.expect(1, "rank 1", "saving checkpoint 1", "No space left")
 
 
 def test_a_step_without_its_unit_is_refused():
