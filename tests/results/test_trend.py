@@ -35,6 +35,18 @@ def test_it_lists_in_time_order_and_marks_what_changed():
     )
 
 
+def test_a_link_to_a_run_counts_once_and_other_links_are_not_followed():
+    newest = nightly(DAYS)
+    Path("runs/latest").symlink_to(newest.absolute())
+    Path("runs/up").symlink_to("..")
+    make_run("elsewhere/unrelated")
+    slow = make_run("elsewhere/slow", seconds=lambda _, __, n: 4 + n / 1000)
+    Path("runs/linked").symlink_to(slow.absolute())
+    runs = hpcckpt("history runs --threshold 10% --json").expect(1).json["runs"]
+    assert len(runs) == 7
+    assert [Path(run["run_dir"]).name for run in runs[-2:]] == [newest.name, "linked"]
+
+
 def test_a_folder_without_runs_is_refused():
     hpcckpt("history .").expect(2, "holds no run")
 
