@@ -137,7 +137,8 @@ def read_bytes(path):
         time.sleep(3600)
     return real(path)
 pathlib.Path.read_bytes = read_bytes
-import hpcckpt.ranks.start; hpcckpt.ranks.start._MARK_WAIT = 1
+import hpcckpt.ranks.folder_checks as checks
+checks.NEW_FOLDER_LAG /= 10
 """
     run = rendered(f"{ONE_RANK} --timeout 1 --python", python_with(hang))
     launch(run, "write").expect(1, "rank 0 on", "checking the checkpoint folder", "not done after")
@@ -168,7 +169,7 @@ def test_status_leaves_a_job_alone_that_has_changed_its_folder():
 @pytest.mark.starts_jobs
 def test_a_hang_in_a_library_that_holds_the_gil_ends_the_job():
     hang = "import ctypes; ctypes.PyDLL(None).sleep(3600)"
-    sooner = "import hpcckpt.ranks.watchdog; hpcckpt.ranks.watchdog._LAST_RESORT = 3"
+    sooner = "import hpcckpt.ranks.watchdog as watchdog; watchdog._LAST_RESORT /= 3"
     python = python_with(sooner + on_call(2, "write", hang, rank=0))
     run = rendered(f"{ONE_RANK} --timeout 2 --python", python)
     launch(run, "write").expect(1, "a rank hung inside a library", "in faulty")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import (
+    ONE_RANK,
     QUICK,
     SMALL,
     checkpoint_folder,
@@ -47,20 +48,21 @@ def test_two_nodes_write_and_three_read_whatever_the_submitters_variables_say(cl
     assert not cluster.on_server(checkpoint_folder("run")).exists()
 
 
-def test_the_lines_that_render_prints_work_from_anywhere_with_an_odd_path(cluster):
+def test_the_lines_that_render_prints_work_with_an_odd_path_and_on_the_named_nodes(cluster):
     run = Path("a b/50%j x#y's").absolute()
-    line = f"hpcckpt render --site slurm {QUICK} --nodes 1 --run-dir {shlex.quote(str(run))}"
+    line = f"hpcckpt render --site slurm {ONE_RANK} --nodes 1 --read-nodes 2 --nodelist n4,n2"
+    line += f" --keep --run-dir {shlex.quote(str(run))}"
     to_type = [each for each in cluster.sh(line).expect(0).out.splitlines() if each[:2] == "  "]
     cluster.sh("\n".join(["cd /", *to_type])).expect(0)
     cluster.drain()
     assert collected(run)["valid"]
-    assert [node[2] for node in records(run)[0]["hosts"]] == [4]
+    assert [set(hosts(record)) for record in records(run)] == [{"n4"}, {"n2", "n4"}]
     assert "restore 2/2" in (run / "logs/read.out").read_text()
 
 
 def test_a_killed_task_is_named_its_read_is_cancelled_and_submit_repeats_both(cluster):
     python = in_second_step("write", "os.kill(os.getpid(), signal.SIGKILL)")
-    outcome = cluster.submit(f"{QUICK} --skip-checks --wait --python", python)
+    outcome = cluster.submit(f"{QUICK} --keep --skip-checks --wait --python", python)
     outcome.expect(1, "a rank was killed", "task 1: Killed", "memory is the usual cause")
     cluster.drain()
     [write] = records("run")
@@ -71,8 +73,8 @@ def test_a_killed_task_is_named_its_read_is_cancelled_and_submit_repeats_both(cl
 
 
 def test_status_cancel_and_clean_on_live_jobs(cluster):
-    python = in_second_step("write", "time.sleep(600)")
-    cluster.submit(f"{QUICK} --skip-checks --python", python).expect(0)
+    python = in_second_step("write", "time.sleep(600)", rank=0)
+    cluster.submit(f"{QUICK} --nodes 1 --skip-checks --python", python).expect(0)
     until(lambda: steps_done("run", 0))
     status = cluster.sh("hpcckpt status run --json").expect(3).json
     assert [job["state"] for job in status["jobs"]] == ["running", "held"]

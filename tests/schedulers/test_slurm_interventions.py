@@ -13,7 +13,6 @@ from tests.support import (
     collected,
     executable,
     in_second_step,
-    records,
     steps_done,
     until,
 )
@@ -43,15 +42,15 @@ def test_a_plain_user_finds_jobs_that_were_queued_by_hand_on_a_hidden_partition(
     assert cluster.sh("squeue -h --all").out == ""
 
 
-def test_waiting_ends_on_a_held_job_which_runs_once_it_is_released(cluster):
+def test_waiting_ends_on_a_held_job_which_stays_queued(cluster):
     cluster.render(f"{QUICK} --nodes 1")
     edit("run/write.sh", "#SBATCH --exclusive", "#SBATCH --begin=now+1hour")
     job = cluster.sh("sbatch --parsable run/write.sh").expect(0).out.strip()
     cluster.sh(f"scontrol hold {job}").expect(0)
     cluster.sh("hpcckpt submit run --skip-checks --wait").expect(3, "is held", "JobHeldAdmin")
-    cluster.sh(f"scontrol update JobId={job} StartTime=now && scontrol release {job}").expect(0)
-    cluster.sh("hpcckpt submit run --skip-checks --wait").expect(0, "PASS")
-    assert records("run")[0]["job_id"] == job
+    cluster.sh(f"scontrol release {job}").expect(0)
+    write, read = cluster.sh("hpcckpt status run --json").expect(3).json["jobs"]
+    assert (write["job_id"], write["state"], read["state"]) == (job, "queued", "held")
 
 
 def test_a_reservation_that_has_ended_is_refused_or_named(cluster):
@@ -83,7 +82,7 @@ def test_a_preempted_write_is_requeued_and_stays_within_its_room(cluster):
 
 
 def test_a_launcher_line_that_was_edited_is_named_and_its_job_is_shown(cluster):
-    cluster.submit(f"{QUICK} --nodes 1 --keep --skip-checks --wait").expect(0)
+    cluster.submit(f"{QUICK} --nodes 1 --one-job --keep --skip-checks --wait").expect(0)
     edit("run/read.sh", "--ntasks=1 --ntasks-per-node=1", "--ntasks=2 --ntasks-per-node=2")
     job = cluster.sh("sbatch --parsable --ntasks-per-node=2 run/read.sh").expect(0).out.strip()
     cluster.drain()

@@ -30,14 +30,6 @@ def test_avoiding_the_writers_keeps_the_users_exclusions_and_reservation(cluster
         until(lambda: cluster.sh("scontrol delete Reservation=r").code == 0)
 
 
-def test_scripts_that_are_submitted_by_hand_run_on_the_named_nodes(cluster):
-    cluster.render(f"{QUICK} --nodes 1 --read-nodes 2 --nodelist n4,n2 --keep")
-    lines = "sbatch --dependency afterok:$(sbatch --parsable run/write.sh) run/read.sh"
-    cluster.sh(lines).expect(0)
-    cluster.drain()
-    assert hosts_of_each_launch() == [{"n4"}, {"n2", "n4"}]
-
-
 @pytest.mark.parametrize(
     ("options", "words"),
     [
