@@ -142,13 +142,14 @@ def test_verdicts_agree_with_what_each_nodes_client_fetched(cluster):
     cluster.run_on("n1", "write")
     [path] = [file for file in files_below(cluster.folder / "server") if run_owns(run, file)]
     seen_from_nodes = cluster.folder / "client" / path.relative_to(cluster.folder / "server")
-    cluster.sh(f"srun -w n3 head -c 16M {seen_from_nodes} >/dev/null").expect(0)
     for node, cache, least, most in [
         ("n1", "warm", 0, 1),  # It wrote them.
         ("n2", "cold", 31, 40),
         ("n2", "warm", 0, 1),  # It has just read them.
         ("n3", "warm", 12, 17),  # It holds half.
     ]:
+        if node == "n3":  # Only now, since a virtual machine may reclaim pages that lie idle.
+            cluster.sh(f"srun -w n3 head -c 16M {seen_from_nodes} >/dev/null").expect(0)
         before = cluster.fetched_by(node)
         cluster.run_on(node, "read")
         assert least * MIB <= cluster.fetched_by(node) - before <= most * MIB
