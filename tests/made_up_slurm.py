@@ -104,6 +104,7 @@ class MadeUpSlurm:
         return Reply(0, "\n".join(["Welcome!", *heading, HEADER, *rows, ""]), "")
 
     def _sacct(self, cluster, *words):
+        assert words[words.index("-o") + 1] == "JobID,State,Timelimit,JobName"  # As in sacct(1).
         return Reply(
             0, "".join(f"{j.id}|{j.state}|{j.limit}|{j.name}\n" for j in self.accounts), ""
         )

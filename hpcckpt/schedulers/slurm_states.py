@@ -19,7 +19,7 @@ from hpcckpt.schedulers.states import (
 
 # The last three fields are free text that may hold a bar, so they get a longer separator.
 SQUEUE_FORMAT = "%i|%T|%P|%l|%r|~|%j|~|%o"
-SACCT_FORMAT = "JobID,JobState,Timelimit,JobName"
+SACCT_FORMAT = "JobID,State,Timelimit,JobName"
 _SQUEUE_HEADER = "JOBID|STATE|"
 _NO_CLUSTER = "Could not establish a configuration source"  # Installed, but not configured.
 _SQUEUE_ROW = re.compile(r"(\d[^|]*)\|([^|]+)\|([^|]*)\|([^|]*)\|(.*?)\|~\|(.*?)\|~\|(.*)")
