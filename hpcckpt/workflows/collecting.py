@@ -68,8 +68,10 @@ def collect(
         reports = _reports_of(runs[0])
 
     named = list(zip(folder.names, runs, strict=True))
-    wanted = {path: _export(kind, named, study, snapshots) for kind, path in exports.items()}
-    if problems := write_reports(wanted, are_named=True):
+    problems = []
+    for kind, path in exports.items():  # One at a time, since two may both name /dev/stdout.
+        problems += write_reports({path: _export(kind, named, study, snapshots)}, are_named=True)
+    if problems:
         problems.append("Name a file in a folder that exists, and that you may write to.")
     if unwritten := write_reports(reports):
         cure = "Make room or move that file, and collect again. A copy of the folder also works."

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.made_up_slurm import MadeUpSlurm
-from tests.support import hpcckpt, rendered
+from tests.support import hpcckpt, rendered, shell
 from tests.synthetic import make_run
 
 
@@ -43,3 +43,10 @@ def test_status_says_that_a_read_is_unproven():
 def test_doctor_says_that_it_was_given_a_study():
     hpcckpt("study --vary size=1MiB --render-only --run-dir study").expect(0)
     hpcckpt("doctor study").expect(2, "is a study")
+
+
+@pytest.mark.slow
+def test_two_exports_can_share_a_pipe():
+    line = "hpcckpt collect run --junit /dev/stdout --prometheus /dev/stdout"
+    make_run("run", "checkpoints=1")
+    shell(*line.split()).expect(0, "<testsuite", "hpcckpt_run_outcome")
