@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import msgspec
+
 from hpcckpt.engines.spec import EngineSpec
 from hpcckpt.storage.byte_ranges import FileRanges
 from hpcckpt.storage.memory import Array
@@ -109,10 +111,11 @@ class Engine(abc.ABC, Generic[Spec, Held]):
     def restore(self, path: Path, target: Held) -> Restored:
         """Returns once this rank's shards are in real memory."""
 
-    def ranges_to_read(self, path: Path) -> FileRanges:
+    def ranges_to_read(self, path: Path, scalars: bool = True) -> FileRanges:
         """All the array data that this rank's restore may read.
 
-        It is evicted and probed, so an engine that cannot list it gets no cold read.
+        It is evicted and probed, so an engine that cannot list it gets no cold read. Without
+        `scalars`, it leaves out the files from which the rank needs only scalars.
         """
         return {}
 
@@ -181,3 +184,9 @@ def raising_the_first_error() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise error.__context__ or error from None
+
+
+def without_scalars(layout: Layout) -> Layout:
+    """One rank writes a step counter, and all read it. So few bytes do not count as use."""
+    arrays = tuple(leaf for leaf in layout.leaves if leaf.shape)
+    return msgspec.structs.replace(layout, leaves=arrays or layout.leaves)

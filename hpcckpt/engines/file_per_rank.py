@@ -86,8 +86,12 @@ class FilePerRank(Engine[Spec, State]):
     def prepare_restore(self) -> State:
         return allocate(self.reading, self.ranks.rank)  # Its pages are first touched in the clock.
 
-    def ranges_to_read(self, path: Path) -> FileRanges:
-        return whole_files(self.file(path, rank) for rank in self.entries_to_read)
+    def ranges_to_read(self, path: Path, scalars: bool = True) -> FileRanges:
+        return whole_files(
+            self.file(path, rank)
+            for rank, entries in self.entries_to_read.items()
+            if scalars or any(place.box for _, place in entries)
+        )
 
     def ranges_written(self, path: Path) -> FileRanges:
         return whole_files([self.file(path, self.ranks.rank)] if self._own_entries else [])

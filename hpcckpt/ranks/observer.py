@@ -31,7 +31,7 @@ ListFiles = Callable[[], FileRanges]
 
 
 class BeforeRestore(NamedTuple):
-    list_files: ListFiles
+    path: Path
     prior: PriorAccess
     probe: Probe | None
     fetched_so_far: int | None
@@ -77,7 +77,7 @@ class Observer:
     def before_restore(self, engine: AnyEngine, path: Path, prior: PriorAccess) -> BeforeRestore:
         if not engine.spec.shares_a_file:
             prior = prior._replace(read_nearby=False)
-        list_files = functools.cache(lambda: engine.ranges_to_read(path))
+        list_files = functools.partial(engine.ranges_to_read, path)
         is_counted = self._will_be_counted(engine, self._meter.lap())
         is_direct = engine.reads_directly
         probe = self._cache.before_restore(list_files, prior, is_direct, is_counted)
@@ -85,14 +85,14 @@ class Observer:
             self._meter.lap()
         self._world.barrier()
         self._start_sampling(engine)
-        return BeforeRestore(list_files, prior, probe, self._cache.fetched_so_far())
+        return BeforeRestore(path, prior, probe, self._cache.fetched_so_far())
 
     def after_restore(
         self, engine: AnyEngine, before: BeforeRestore, timing: Timing, moved: Moved
     ) -> StepStats:
         own = self._with_progress("restore", engine, timing, moved)
         fetched = self._cache.fetched_since(before.fetched_so_far)
-        probe = before.probe or self._cache.after_restore(before.list_files())
+        probe = before.probe or self._cache.after_restore(engine.ranges_to_read(before.path))
         # The lap follows the probe, so that it counts all that the probe has found in the cache.
         traffic, size = self._meter.lap(), read_size_of_node(self._world, engine)
         # This opens the files, which may itself copy them to the node's disk. So it comes last.
@@ -113,7 +113,8 @@ class Observer:
             on_node_disk=on_node_disk,
             network=network,
         )
-        return self._with_targets(own._replace(cache=evidence), traffic, before.list_files)
+        list_files = functools.partial(engine.ranges_to_read, before.path, scalars=False)
+        return self._with_targets(own._replace(cache=evidence), traffic, list_files)
 
     def _start_sampling(self, engine: AnyEngine) -> None:
         """The sampler goes on between steps, since storage may stall a deletion as well."""

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 from mpi4py import MPI
 
+from hpcckpt.engines.engine import without_scalars
 from hpcckpt.errors import Failure
 from hpcckpt.plan.plan import Phase, Plan
 from hpcckpt.ranks.world import World
@@ -17,7 +17,7 @@ from hpcckpt.records.checkpoint_folder import folder_to_read
 from hpcckpt.records.metadata import Client, Metadata, Node
 from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir
-from hpcckpt.workload.layout import Layout, source_ranks
+from hpcckpt.workload.layout import source_ranks
 
 
 class PriorAccess(NamedTuple):
@@ -114,16 +114,10 @@ def _choices(nodes: list[Client], earlier: Sequence[Metadata]) -> list[_Choices]
     return choices
 
 
-def _without_scalars(layout: Layout) -> Layout:
-    """Rank 0 writes a step counter, and every rank reads it. Those few bytes make no read warm."""
-    arrays = tuple(leaf for leaf in layout.leaves if leaf.shape)
-    return msgspec.structs.replace(layout, leaves=arrays or layout.leaves)
-
-
 def _prior_access(plan: Plan, world: World, roles: list[_Role], first_rank: int) -> PriorAccess:
     """Counts a writing rank's whole file as touched if any of it was, and so errs toward warm."""
     shared = any(spec.replicas_share_writing for spec in plan.specs)
-    layouts = {"write": _without_scalars(plan.write), "read": _without_scalars(plan.read)}
+    layouts = {"write": without_scalars(plan.write), "read": without_scalars(plan.read)}
     written: set[int] = set()  # Both sets name files, by the rank that wrote them.
     read: set[int] = set()
     for role in roles:

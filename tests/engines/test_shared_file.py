@@ -93,6 +93,13 @@ def test_a_rank_is_probed_for_its_own_part_and_the_step_counter(monkeypatch):
     assert sum(map(len, union(of_ranks)[file.path])) == written.padded_bytes
 
 
+def test_a_file_is_probed_for_the_step_counter_but_its_targets_are_not_credited():
+    written = lay_out(TENSORS, 1, 3)
+    last = engines(RawSpec(), written, written)[2]
+    assert set(last.ranges_to_read(Path())) == {Path("rank-0.bin"), Path("rank-2.bin")}
+    assert set(last.ranges_to_read(Path(), scalars=False)) == {Path("rank-2.bin")}
+
+
 def test_a_file_that_is_cut_short_or_gone_is_named(monkeypatch):
     spec, written = RawSpec(shared_file=True), lay_out(TENSORS, 1, 2)
     path, _ = save(spec, written, monkeypatch)

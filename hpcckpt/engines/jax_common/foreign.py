@@ -92,8 +92,9 @@ class ForeignCheckpoint(JaxTree[Spec]):
             parts.append(moved)
         return Restored(Moved.total(parts), _no_shards_of(held))
 
-    def ranges_to_read(self, path: Path) -> FileRanges:
-        return whole_files(chunk.file for chunk in self._chunks if chunk.file)
+    def ranges_to_read(self, path: Path, scalars: bool = True) -> FileRanges:
+        chunks = (chunk for chunk in self._chunks if scalars or chunk.place.box)
+        return whole_files(chunk.file for chunk in chunks if chunk.file)
 
     def stored_sizes(self) -> dict[Place, float]:
         sizes: dict[Place, float] = {}

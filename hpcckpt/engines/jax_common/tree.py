@@ -72,14 +72,15 @@ class JaxTree(Engine[Spec, Tree]):
         of_devices = (device.memory_stats() or {} for device in jax.local_devices())
         return max(int(stats.get("peak_bytes_in_use", 0)) for stats in of_devices)
 
-    def chunk_files(self, folder: Path, boxes: Sequence[list[Box]] | None = None) -> FileRanges:
-        """The files that hold these boxes of each leaf, or else this rank's shards.
+    def own_shards(self, scalars: bool) -> list[list[Box]]:
+        """For each leaf, the boxes that this rank restores."""
+        layout, rank = self.reading, self.ranks.rank
+        return [layout.boxes(leaf, rank) if scalars or leaf.shape else [] for leaf in layout.leaves]
 
-        It does not work for a tree that is both packed and compressed.
-        """
+    def chunk_files(self, folder: Path, boxes: Sequence[list[Box]]) -> FileRanges:
+        """The files with these boxes of each leaf. It fails on a packed and compressed tree."""
         store, leaves = SavedTree(folder), self.reading.leaves
         arrays = store.arrays([leaf.name.replace("/", ".") for leaf in leaves])
-        boxes = boxes or [self.reading.boxes(leaf, self.ranks.rank) for leaf in leaves]
         shards = []
         for leaf, array, own in zip(leaves, arrays, boxes, strict=True):
             if array is None:

@@ -17,7 +17,7 @@ from orbax.checkpoint import type_handlers, v1
 
 from hpcckpt.direct.chunking import own_pieces
 from hpcckpt.direct.tree_handler import all_processes
-from hpcckpt.engines.engine import Moved, PendingSave, Restored
+from hpcckpt.engines.engine import Moved, PendingSave, Restored, without_scalars
 from hpcckpt.engines.jax_common.foreign import ForeignCheckpoint
 from hpcckpt.engines.jax_common.runtime import shardings
 from hpcckpt.engines.jax_common.tree import JaxTree, Tree
@@ -86,14 +86,16 @@ class Orbax(JaxTree[OrbaxSpec]):
         in_first_replica = self.reading.devices(self.ranks.rank)[0] < self.reading.shards
         return in_first_replica or not self.spec.single_replica_restore
 
-    def ranges_to_read(self, path: Path) -> FileRanges:
+    def ranges_to_read(self, path: Path, scalars: bool = True) -> FileRanges:
         tree = path / _TREE_FOLDER
         if not self.reads_files:
             return {}
         if not self.spec.ocdbt:
-            return self.chunk_files(tree)
-        shared = self.spec.replicas_share_writing
-        writers = source_ranks(self.written, self.reading, self.ranks.rank, shared)
+            return self.chunk_files(tree, self.own_shards(scalars))
+        written, reading = self.written, self.reading
+        if not scalars:
+            written, reading = without_scalars(written), without_scalars(reading)
+        writers = source_ranks(written, reading, self.ranks.rank, self.spec.replicas_share_writing)
         folders = [tree / f"ocdbt.process_{rank}/d" for rank in sorted(writers)]
         folders.append(tree / "d")  # The merged index holds the smallest chunks itself.
         return whole_files(file for each in folders if each.is_dir() for file in each.iterdir())

@@ -41,8 +41,8 @@ class OrbaxDirect(JaxTree[OrbaxDirectSpec]):
         tree = jax.block_until_ready(self._checkpointer.restore(path, target, pad=self.pads))
         return Restored(self._take_moved(), self.shards_of(tree))
 
-    def ranges_to_read(self, path: Path) -> FileRanges:
-        return self.chunk_files(path)
+    def ranges_to_read(self, path: Path, scalars: bool = True) -> FileRanges:
+        return self.chunk_files(path, self.own_shards(scalars))
 
     def ranges_written(self, path: Path) -> FileRanges:
         return whole_files((path / own_folder_name(self.ranks.rank) / "d").glob("values*"))

@@ -60,9 +60,9 @@ class Raw(FilePerRank[RawSpec]):
         transfer.read((stored, at.box, target[at]) for stored, _, at in self._sources(path))
         return Restored(Moved.of(transfer), target.items())
 
-    def ranges_to_read(self, path: Path) -> FileRanges:
+    def ranges_to_read(self, path: Path, scalars: bool = True) -> FileRanges:
         if not self.spec.shared_file:
-            return super().ranges_to_read(path)
+            return super().ranges_to_read(path, scalars)
         found: dict[Path, list[range]] = {}
         for stored, entry, _ in self._sources(path):
             end = stored.offset + self._entry_bytes(entry)

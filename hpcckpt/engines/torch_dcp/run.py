@@ -71,9 +71,10 @@ class TorchDcp(Engine[TorchDcpSpec, _Held]):
         )
         return Restored(Moved(reader.nbytes), target.shards.items())
 
-    def ranges_to_read(self, path: Path) -> FileRanges:
+    def ranges_to_read(self, path: Path, scalars: bool = True) -> FileRanges:
         metadata = dcp.FileSystemReader(path).read_metadata()
-        items = _read_items(self.prepare_restore().state_dict, metadata)
+        tensors = self.prepare_restore().state_dict
+        items = _read_items({n: t for n, t in tensors.items() if scalars or t.ndim}, metadata)
         names = {metadata.storage_data[item.storage_index].relative_path for item in items}
         return whole_files(path / name for name in names)
 
