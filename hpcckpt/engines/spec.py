@@ -81,7 +81,8 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def saves_in_background(self) -> bool:
-        return False
+        """An engine that can do so has the shared option `async_save`."""
+        return getattr(self, "async_save", False)
 
     def needs_rehearsal(self, written: Layout) -> bool:
         """Whether only a warm-up at full size keeps one-time costs out of the first timing."""

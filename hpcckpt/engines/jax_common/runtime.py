@@ -45,6 +45,7 @@ def start(ranks: Ranks, setup: RuntimeSetup) -> str:
         coordinator_bind_address=address,
     )
     _silence_native_stdout()
+    sys.unraisablehook = _unless_the_loop_is_closed
     found = _local_gpus(setup.gpu_backend) if on_gpus else jax.local_devices()
     if len(found) != devices or jax.process_index() != ranks.rank:
         raise Failure(
@@ -98,3 +99,9 @@ def _silence_native_stdout() -> None:
     sys.stdout = os.fdopen(os.dup(1), "w")
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 1)
+
+
+def _unless_the_loop_is_closed(ignored: "sys.UnraisableHookArgs") -> None:
+    """After a failed save, each of TensorStore's late callbacks would print this traceback."""
+    if str(ignored.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(ignored)

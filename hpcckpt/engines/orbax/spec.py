@@ -95,10 +95,6 @@ class OrbaxSpec(ReplicaAwareSpec, frozen=True, kw_only=True):
     ] = 0
 
     @property
-    def saves_in_background(self) -> bool:
-        return self.async_save
-
-    @property
     def copies_on_gpu(self) -> int:
         return 2 if self.copy_on_device else 1
 

@@ -43,10 +43,6 @@ class OrbaxDirectSpec(DirectIoSpec, frozen=True, kw_only=True):
     checksums: Annotated[bool, switch("Store and verify a CRC-32C of each chunk.")] = True
 
     @property
-    def saves_in_background(self) -> bool:
-        return self.async_save
-
-    @property
     def most_pinned_bytes(self) -> float:
         return self.bytes_in_flight or math.inf
 

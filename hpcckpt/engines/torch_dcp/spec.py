@@ -24,10 +24,6 @@ class TorchDcpSpec(EngineSpec, frozen=True, kw_only=True):
     ] = 1
 
     @property
-    def saves_in_background(self) -> bool:
-        return self.async_save
-
-    @property
     def replicas_share_writing(self) -> bool:
         return True  # DCP gives each shard to whichever of its replicas has the least to write.
 
