@@ -11,7 +11,7 @@ from hpcckpt.ranks.clock import Timing
 from hpcckpt.ranks.progress import StepProgress
 from hpcckpt.ranks.targets import StepTargets
 from hpcckpt.records.metadata import Checkpoint, Kind, Step
-from hpcckpt.records.samples import CacheEvidence, NodeSample, sum_if_known
+from hpcckpt.records.samples import CacheEvidence, NodeSample
 from hpcckpt.storage.stages import Stage
 
 
@@ -105,7 +105,6 @@ def step_of(
     nodes: Sequence[StepStats],
 ) -> Step:
     job = StepStats.combine(nodes)
-    caches = [node.cache for node in nodes if node.cache]
     return Step(
         kind=kind,
         variant=checkpoint.variant,
@@ -125,6 +124,4 @@ def step_of(
         moved_bytes=job.moved.bytes,
         direct_bytes=job.moved.direct_bytes,
         fsynced=job.is_fsynced if kind == "save" else None,
-        resident_bytes=sum_if_known(c.resident_bytes for c in caches) if caches else None,
-        fetched_bytes=sum_if_known(c.fetched_bytes for c in caches) if caches else None,
     )

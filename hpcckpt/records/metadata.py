@@ -109,8 +109,6 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     moved_bytes: int
     direct_bytes: int
     fsynced: bool | None = None  # Of a save.
-    resident_bytes: int | None = None
-    fetched_bytes: int | None = None
     verified: bool | None = None  # None in a restore of a checkpoint whose values are not known.
     absent_chunks: int = 0  # Chunks that such a checkpoint lacks. Orbax restores them as zeros.
     training: TrainingSteps | None = None

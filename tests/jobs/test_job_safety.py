@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -27,7 +27,7 @@ class AnyOrder(RuleBasedStateMachine):
         super().__init__()
         self.patches, self.folder = pytest.MonkeyPatch(), tempfile.TemporaryDirectory(dir=".")
         self.slurm, self.run = MadeUpSlurm(self.patches), None
-        self.others = []
+        self.others, self.has_requeued_a_read = [], False
 
     @initialize(options=st.sampled_from(["--hpc", "--no-hpc"]), is_submitted=st.booleans())
     def render(self, options, is_submitted):
@@ -94,6 +94,7 @@ class AnyOrder(RuleBasedStateMachine):
     def end_a_job(self, ending):
         job = self.own("RUNNING")[0]
         self.slurm.end(job, *ending) if ending else self.slurm.finish(job)
+        self.has_requeued_a_read |= (job.phase, job.state) == ("read", "PENDING")
 
     @invariant()
     def none_is_queued_twice_or_harmed(self):
@@ -118,6 +119,8 @@ class AnyOrder(RuleBasedStateMachine):
             status = hpcckpt("status", self.run)
             if status.code == 0:
                 return
+            if self.has_requeued_a_read and "allows 1 or 2 invocations" in status.out:
+                return  # Slurm itself has repeated the read, which only --hpc allows.
             _, *words = shlex.split(status.out.partition("Next: ")[2])
             assert words[0] == "submit", status.out
             hpcckpt("", *words, "--skip-checks").expect(0)
@@ -125,5 +128,6 @@ class AnyOrder(RuleBasedStateMachine):
 
 
 TestAnyOrder = AnyOrder.TestCase
-TestAnyOrder.settings = settings(max_examples=60, stateful_step_count=25)
+# A failing sequence is short enough to read, and shrinking it would take minutes.
+TestAnyOrder.settings = settings(max_examples=60, stateful_step_count=25, phases=[Phase.generate])
 TestAnyOrder = pytest.mark.slow(TestAnyOrder)
