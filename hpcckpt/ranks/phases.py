@@ -46,7 +46,9 @@ def write(driver: Driver, series: Series) -> None:
 def _rounds(driver: Driver, series: Series) -> Iterator[int]:
     """Yields the checkpoints' numbers. A time budget ends between rounds, by rank 0's clock."""
     settings, begun = driver.plan.settings, max(1, series.last)
-    deadline = time.monotonic() + settings.time_budget - series.seconds
+    # A round begins with a pause, and its first save must still start within the budget.
+    time_left = settings.time_budget - series.seconds - settings.per_step_interval
+    deadline = time.monotonic() + time_left
     for number in itertools.islice(itertools.count(1), settings.checkpoints or None):
         may_stop = settings.time_budget and number > begun
         if may_stop and driver.world.run_on_root(lambda: time.monotonic() >= deadline):

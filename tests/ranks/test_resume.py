@@ -59,9 +59,9 @@ def test_a_write_that_keeps_one_checkpoint_resumes_after_sigterm():
 
 
 def test_a_relaunch_finishes_the_round_and_gets_only_what_is_left_of_the_budget():
-    # The first launch is killed in round 2, after pauses that have used the whole budget.
+    # The first launch is killed in round 2, when the budget has no room for a third pause.
     python = after_commit(2, "os.kill(os.getpid(), signal.SIGKILL)")
-    line = "run --engine raw,hdf5 --size 64KiB --time-budget 3s --per-step-interval 1.5s"
+    line = "run --engine raw,hdf5 --size 64KiB --time-budget 4.5s --per-step-interval 1.5s"
     report = hpcckpt(f"{line} {ELASTIC} --ranks-per-node 1 --json --python", python).expect(0).json
     steps = [[(s["checkpoint"], s["variant"]) for s in r["steps"]] for r in records("run")]
     assert steps == [[(1, 0), (1, 1), (2, 1)], [(2, 0)], [(2, 1), (2, 0)]]
