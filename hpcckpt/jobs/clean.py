@@ -12,6 +12,7 @@ from hpcckpt.jobs.poll import Snapshot
 from hpcckpt.records.run_records import RunRecords
 from hpcckpt.records.rundir import RunDir, command_for
 from hpcckpt.records.status import Job
+from hpcckpt.schedulers.states import JobState, Reason
 from hpcckpt.storage.filesystems.kinds import kind_of
 from hpcckpt.storage.filesystems.mounts import mount_of
 from hpcckpt.storage.locks import exclusively
@@ -30,6 +31,8 @@ def clean(snapshot: Snapshot, say: Say) -> None:
         )
     # This comes before the lock, since a job that is just starting would fail on finding it held.
     if live := [_describe(job) for job in snapshot.live_jobs]:
+        if all(_is_on_its_way_out(job) for job in snapshot.live_jobs):
+            way_out = "Try again in a few seconds."
         raise Failure(f"nothing was removed, since {' and '.join(live)}. {way_out}")
     with exclusively(run.launch_lock) as is_free:
         launches = [each.launch for each in RunRecords.of(run).launches]
@@ -39,6 +42,10 @@ def clean(snapshot: Snapshot, say: Say) -> None:
             raise Failure(f"nothing was removed, since a job or its ranks are at work. {way_out}")
         _check_they_are_not_elsewhere(records)
         say(remove_checkpoints(run))
+
+
+def _is_on_its_way_out(job: Job) -> bool:
+    return job.status.state is JobState.ENDING or job.status.reason is Reason.CANCELLED
 
 
 def _describe(job: Job) -> str:

@@ -29,13 +29,15 @@ def close(launch: Launch, of_script: Ending, job_was_signalled: bool) -> Ending:
         return Ending("ok")
     first = of_script if launch.claim_ending(of_script) else launch.ending() or of_script
     ending = first if job_was_signalled else _cause_in_log(launch, first, of_script)
-    if ending.error and (ending is of_script or ending is not first):
-        print(f"hpcckpt: {ending.error}", flush=True)
     try:
         launch.close(ending)
-    except OSError as error:  # A relaunch could record nothing either, so this is a failure.
+    except OSError as error:
+        # This is also why no rank recorded a cause, so the script's guess is not shown. A relaunch
+        # could record nothing either.
         print(f"hpcckpt: could not record the end of {launch.name}: {error.strerror}.", flush=True)
         return Ending("failed", ending.error)
+    if ending.error and (ending is of_script or ending is not first):
+        print(f"hpcckpt: {ending.error}", flush=True)
     return ending
 
 

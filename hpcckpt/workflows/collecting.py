@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hpcckpt.errors import Failure
 from hpcckpt.jobs.poll import Snapshot, poll_all
+from hpcckpt.records.next_step import next_step
 from hpcckpt.results import collect as collector
 from hpcckpt.results.compared.study import JudgedStudy, judge_study
 from hpcckpt.results.document.blocks import Document
@@ -21,7 +22,7 @@ from hpcckpt.results.pages import run as run_page
 from hpcckpt.results.pages import study as study_page
 from hpcckpt.results.pages import validation
 from hpcckpt.workflows.folders import Folder
-from hpcckpt.workflows.printing import echo
+from hpcckpt.workflows.printing import echo, say
 
 
 def judge(
@@ -65,6 +66,8 @@ def collect(
     else:
         study = None
         code = show(run_page.summary(runs[0]), lambda: json.of_run(runs[0]), as_json)
+        if advice := next_step(snapshots[0].records, snapshots[0].status).advice:
+            say(advice)
         reports = _reports_of(runs[0])
 
     named = list(zip(folder.names, runs, strict=True))

@@ -81,6 +81,5 @@ def test_an_end_that_a_full_disk_cannot_take_is_one_line(running, monkeypatch, c
     monkeypatch.setattr("hpcckpt.records.launch.write_atomically", full)
     assert close(running.launch, Ending("stopped", "a rank died"), True).status == "failed"
     assert capsys.readouterr().out.splitlines() == [
-        "hpcckpt: a rank died",
         "hpcckpt: could not record the end of 003-write: No space left on device.",
     ]

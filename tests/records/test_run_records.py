@@ -193,5 +193,6 @@ def test_a_real_checkpoint_that_cannot_be_read_is_not_simply_submitted_again():
     shutil.copytree(next(ROOT.glob("tests/format-1/checkpoints/*/*/0-orbax/step-1")), "step-1")
     run = RunDir.open(rendered("--restore-from step-1"))
     run.new_launch("read").close(Ending("failed", "it fails its checksum", Checkpoint(0, 1)))
-    outcome = hpcckpt("status run").expect(1, "give --restore-from an earlier one")
-    assert "Next:" not in outcome.text and collected("run")["next_command"] == ""
+    for command in ("status", "collect"):
+        outcome = hpcckpt(command, "run").expect(1, "give --restore-from an earlier one")
+        assert "Next:" not in outcome.text

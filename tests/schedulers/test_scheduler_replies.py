@@ -242,6 +242,13 @@ def test_a_job_that_is_requeued_after_a_cancel_is_as_slurm_lists_it(slurm):
     hpcckpt("status run").expect(3, "write job 7 is held")
 
 
+def test_clean_does_not_advise_to_cancel_a_job_that_is_ending(slurm):
+    write, _ = submitted(slurm, started=True)
+    hpcckpt("cancel run").expect(0)
+    write.state = "COMPLETING"
+    assert "cancel" not in hpcckpt("clean run").expect(1, "is ending. Try again").text
+
+
 def test_a_cancelled_read_of_an_earlier_write_does_not_make_it_write_for_ever(slurm):
     Path("site.toml").write_text('extends = "slurm"\nqueues.debug.max_jobs = 1')
     hpcckpt(f"submit {SMALLEST} --site site.toml --no-hpc --run-dir run").expect(3)
