@@ -93,6 +93,9 @@ def datasize(as_json: bool, **options: Any) -> None:
         rows.append(["files", f"up to {files:,} a checkpoint, {estimates.files(plan):,} in all"])
     if needs:
         outrun = f"{text.size(needs.bytes)}, {'outrun' if needs.is_outrun else 'not outrun'}"
+        least = min(needs.checkpoints, plan.most_kept)
+        if needs.is_outrun and plan.settings.time_budget and least > 1:
+            outrun += f" only if --time-budget lasts for {least:,} checkpoints"
         kept, size = text.count(needs.checkpoints, "checkpoint"), text.size(needs.checkpoint_bytes)
         ways = f"read {kept} of this size, or {plan.most_kept:,} of {size}"
         rows += [["server cache", outrun], ["to outrun it", ways]]

@@ -87,11 +87,6 @@ def cautions_on_server_cache(plan: Plan) -> list[str]:
         passing, kept = read.passing_bytes, read.checkpoints
         cures = more_checkpoints(settings, kept) + larger_checkpoints(settings, passing)
         found.append(caution("The read", passing, cures))
-    elif settings.time_budget and (least := min(read.checkpoints, plan.most_kept)) > 1:
-        found.append(
-            f"The read outruns the servers' cache only if --time-budget lasts for {least:,} "
-            "checkpoints."
-        )
     if settings.restore_in_loop and (passing := min(_least_stored(plan))) <= cache:
         cures = [*larger_checkpoints(settings, passing), {"restore_in_loop": False}]
         found.append(caution("The restores in the loop", passing, cures))

@@ -66,7 +66,9 @@ def test_refusals(words, cure):
 
 def test_outrunning_the_servers_cache_is_not_promised():
     line = "datasize --engine raw --size 16MiB --keep-last 9 --server-cache 64MiB"
-    hpcckpt(f"{line} --time-budget 3s").expect(0, "only if --time-budget lasts for 5 checkpoints")
+    outcome = hpcckpt(f"{line} --time-budget 3s")
+    outcome.expect(0, "outrun only if --time-budget lasts for 5 checkpoints")
+    assert "Warning" not in outcome.text
 
 
 def test_neither_tune_nor_a_repeat_brings_a_limit():
