@@ -138,9 +138,9 @@ def files_below(folder):
     return sorted(path for path in Path(folder).rglob("*") if path.is_file())
 
 
-def flip_a_bit(path):
+def flip_a_bit(path, at=1 / 2):
     content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
+    content[int(len(content) * at)] ^= 1
     path.write_bytes(content)
 
 

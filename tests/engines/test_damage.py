@@ -52,7 +52,8 @@ def test_a_restore_raises_or_fails_to_verify(started):
     started.begin_save(path, started.prepare_save(state.make(layout, 0, 1))).wait()
     file = max(files_below(path), key=lambda file: file.stat().st_size)
     original = file.read_bytes()
-    for damage in (Path.unlink, truncate, flip_a_bit):
+    # With an even number of devices, the file's middle is the padding between two shards.
+    for damage in (Path.unlink, truncate, lambda file: flip_a_bit(file, at=1 / 3)):
         assert is_restored()
         damage(file)
         assert not is_restored(), damage

@@ -161,6 +161,7 @@ def mpiexec():
     parser.add_argument("--depth", type=int, default=1)
     parser.add_argument("--cpu-bind", required=True)
     parser.add_argument("--no-transfer", action="store_true", required=True)
+    parser.add_argument("--no-vni", action="store_true")
     parser.add_argument("--env", action="append")
     parser.add_argument("program", nargs=argparse.REMAINDER)
     launch = parser.parse_args(arguments)

@@ -253,7 +253,7 @@ def test_a_failed_module_stops_the_job_names_its_line_and_no_read_starts(home):
 @pytest.mark.starts_jobs
 def test_a_failed_daos_mount_does_not_benchmark_tmp(home, monkeypatch):
     Path("aurora.toml").write_text(
-        'extends = "alcf-aurora"\nnode_cpus = 32\n[with_daos]\nextra_launcher_args = []\n'
+        'extends = "alcf-aurora"\nnode_cpus = 32\n[with_daos]\n'
         f'mount = ["true {{pool}}"]\ncheckpoint_folder = "{Path.cwd()}/{{pool}}/{{container}}"\n'
         'expect_filesystem = "daos"'
     )
