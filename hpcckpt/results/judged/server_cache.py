@@ -45,11 +45,11 @@ def server_cache_problems(run: JudgedRun) -> Iterator[Problem]:
     written = _in_order(saves + in_loop)
     passing = bytes_passing(written + _in_order(reads), stored)  # The jobs' clocks may disagree.
 
-    def found(what: str, amounts: list[int], cures: Sequence[dict[str, object]]) -> Problem:
+    def found(where: str, amounts: list[int], cures: Sequence[dict[str, object]]) -> Problem:
         return warning(
-            "{cached:,} of " + what + " may have come from the servers' cache of {cache:size}: "
-            "only {passed:size} went through it from a save to its restore. For this number of "
-            "checkpoints to outrun it, each must be {size:size}.",
+            "{cached:,} of {restores:count restore} in the " + where + " may have come from the "
+            "servers' cache of {cache:size}: only {passed:size} went through it from a save to its "
+            "restore. For this number of checkpoints to outrun it, each must be {size:size}.",
             cures=list(map(Cure, cures)),
             cached=sum(amount <= cache for amount in amounts),
             restores=len(amounts),
@@ -68,11 +68,11 @@ def server_cache_problems(run: JudgedRun) -> Iterator[Problem]:
             used = max(settings.time_budget, math.ceil(run.measured.write_loop_seconds))
             longer: dict[str, object] = {"time_budget": scaled_to_outrun(used, total, cache)}
             cures = [longer | each for each in more_checkpoints(settings, kept) or [{}]]
-        yield found("the read's {restores:count restore}", of_reads, cures)
+        yield found("read", of_reads, cures)
     of_loop = [n for step, n in zip(written, passing, strict=False) if step.kind == "restore"]
     if of_loop and (least := min(of_loop)) <= cache:
         cures = [*larger_checkpoints(settings, least), {"restore_in_loop": False}]
-        yield found("the {restores:count restore} in the loop", of_loop, cures)
+        yield found("write loop", of_loop, cures)
 
 
 def _in_order(steps: list[Step]) -> list[Step]:
