@@ -31,10 +31,11 @@ def train(folder: Path, processes: int = 1, *, launcher: bool, is_killed: bool =
     folder.mkdir(exist_ok=True)
     environment = dict(ENVIRONMENT)
     settings = {"steps": STEPS, "checkpoint_period": 2, "learning_rate": 0.01} | keys
-    if is_killed:
-        (folder / "sitecustomize.py").write_text(DIES_IN_THE_SAVE_OF_STEP_4)
-        paths = [str(folder), *filter(None, [os.getenv("PYTHONPATH")])]
-        environment["PYTHONPATH"] = os.pathsep.join(paths)
+    # NumPy imports pytest if it can, and MaxText then runs each process on its own.
+    (folder / "pytest.py").write_text("raise ModuleNotFoundError")
+    (folder / "sitecustomize.py").write_text(DIES_IN_THE_SAVE_OF_STEP_4 if is_killed else "")
+    paths = [str(folder), *filter(None, [os.getenv("PYTHONPATH")])]
+    environment["PYTHONPATH"] = os.pathsep.join(paths)
     if processes > 1:  # Two devices in each, so that arrays are both sharded and replicated.
         settings |= {"skip_jax_distributed_system": False, "ici_data_parallelism": processes}
         environment |= {
