@@ -26,7 +26,7 @@ _PARTS = (*_OF_A_WORKLOAD, "leaves", "indexes", "overheads")
 
 @click.command()
 @click.option("--only", "parts", multiple=True, type=click.Choice([*_PARTS, "gpu"]), default=_PARTS)
-@click.option("--size", "sizes", multiple=True, default=["1GiB", "10GiB"], show_default=True)
+@click.option("--size", "sizes", multiple=True, default=["1GiB"], show_default=True)
 @click.option("--leaves", "counts", multiple=True, type=click.Choice(_LEAVES), default=_LEAVES)
 @click.option("--rounds", default=5, type=click.IntRange(min=1), show_default=True)
 @click.option("--folder", default=".", type=click.Path(exists=True), help="On the disk to use.")
