@@ -1,5 +1,6 @@
 """What is outside the clock: making and verifying the state, commands, planning, collecting."""
 
+import compileall
 import statistics
 import sys
 import threading
@@ -7,6 +8,7 @@ import time
 import timeit
 from pathlib import Path
 
+import hpcckpt
 from benchmarks.figures import HPCCKPT, output_of, ratio_row, row
 from hpcckpt.plan.build import draft_plan
 from hpcckpt.plan.request import gather
@@ -35,6 +37,8 @@ def measure(scratch: Path, rounds: int) -> list[list[str]]:
     made, verified = zip(*(_state_rates() for _ in range(rounds)), strict=True)
     rows = [row("making, GiB/CPU s", made, 1), row("verifying, GiB/CPU s", verified, 1)]
 
+    # As pip does at an install. Under PYTHONDONTWRITEBYTECODE, every start would compile afresh.
+    compileall.compile_dir(Path(hpcckpt.__file__).parent, quiet=1)
     output_of(*HPCCKPT, "render", "--run-dir", scratch / "rendered")
     imports = [_cost(sys.executable, "-c", "import jax, orbax.checkpoint") for _ in range(rounds)]
     for words in (["--help"], ["render"], ["status", "rendered"]):
