@@ -82,20 +82,19 @@ def _dependent_runs(snapshot: Snapshot) -> list[str]:
     if not (snapshot.has_queued_job and run.scheduler.deletion_cascades and is_study(study)):
         return []
     # Filter by jobs.json first, so that cancelling a whole study does not poll for each run.
-    later = {
-        member.name: other
-        for member, other in Study.open(study).runs
-        if _place_in_queue(other) > _place_in_queue(run) and not _is_cancelled(other)
-    }
+    own_place, later = _place_in_queue(run, JobsFile.load(run)), {}
+    for member, other in Study.open(study).runs:
+        jobs_file = JobsFile.load(other)
+        if _place_in_queue(other, jobs_file) > own_place and not _is_cancelled(other, jobs_file):
+            later[member.name] = other
     snapshots = poll_all(list(later.values()))
     return [name for name, each in zip(later, snapshots, strict=True) if each.has_queued_job]
 
 
-def _place_in_queue(run: RunDir) -> tuple[float, str]:
+def _place_in_queue(run: RunDir, jobs_file: JobsFile) -> tuple[float, str]:
     """Runs that were queued by hand have no jobs.json, and go in the order of their folders."""
-    return max((job.queued_at for job in JobsFile.load(run).jobs), default=0), run.path.name
+    return max((job.queued_at for job in jobs_file.jobs), default=0), run.path.name
 
 
-def _is_cancelled(run: RunDir) -> bool:
-    jobs_file = JobsFile.load(run)
+def _is_cancelled(run: RunDir, jobs_file: JobsFile) -> bool:
     return bool(jobs_file.jobs) and jobs_file.jobs[-1].id_in(run).number in jobs_file.cancelled
