@@ -25,6 +25,11 @@ class Reply(NamedTuple):
     def complaint(self) -> str:
         return " ".join((self.err or self.out).split()) or f"exit status {self.code}"
 
+    @property
+    def last_error_line(self) -> str:
+        """Of a Python that has failed, this is the exception without its traceback."""
+        return (self.err.strip().splitlines() or [self.complaint])[-1]
+
 
 def set_verbose(verbose: bool) -> None:
     global _verbose

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from hpcckpt.config.maxtext.files import is_yaml
-from hpcckpt.config.settings import KEYS, flag
+from hpcckpt.config.settings import KEYS, SPELLINGS, flag
 from hpcckpt.config.sites import shipped_sites
 from hpcckpt.errors import InputError
 from hpcckpt.parsing import parsers
-from hpcckpt.parsing.keys import plain_key, spellings
+from hpcckpt.parsing.keys import plain_key
 from hpcckpt.plan.request import Request, gather
 from hpcckpt.storage.permissions import no_more_open_than
 
@@ -64,7 +64,7 @@ def settings_options(*without: str) -> Callable[[F], F]:
 
 def given_flags(options: dict[str, Any]) -> dict[str, Any]:
     """The settings that were given as flags. The values of a repeated flag are joined by commas."""
-    given = {name: options[name] for name in spellings(KEYS) if options.get(name) not in (None, ())}
+    given = {name: options[name] for name in SPELLINGS if options.get(name) not in (None, ())}
     return {name: ",".join(v) if isinstance(v, tuple) else v for name, v in given.items()}
 
 

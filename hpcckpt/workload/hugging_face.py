@@ -118,7 +118,7 @@ def _built_by_transformers(config: str) -> list[Tensor]:
         argv = (sys.executable, "-P", str(script), file.name)
         reply = call(*argv, env=os.environ | limits, timeout=_TIMEOUT)
     if not reply.ok:
-        reason = (reply.err.strip().splitlines() or [reply.complaint])[-1][:300]
+        reason = reply.last_error_line[:300]
         raise InputError(f"{reason.rstrip('.')}. Give the model's safetensors instead.")
     shapes = json.loads(reply.out.splitlines()[-1])
     return [Tensor(name, tuple(shape)) for name, shape in shapes.items()]

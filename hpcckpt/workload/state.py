@@ -1,13 +1,12 @@
 """One rank's shards of the state, in host memory."""
 
-import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpcckpt.storage import memory
-from hpcckpt.storage.boxes import Box, extent
+from hpcckpt.storage.boxes import Box, extent, volume
 from hpcckpt.storage.memory import Array, packed
 from hpcckpt.workload import values
 from hpcckpt.workload.layout import Layout
@@ -38,7 +37,7 @@ def allocate(layout: Layout, rank: int) -> State:
     """Fresh zeroed memory, so that nothing can verify with what it held before."""
     wanted = places(layout, rank)
     dtypes = [numpy_dtype(layout.leaves[index].dtype) for index, _ in wanted]
-    lengths = [math.prod(extent(p.box)) * d.itemsize for p, d in zip(wanted, dtypes, strict=True)]
+    lengths = [volume(p.box) * d.itemsize for p, d in zip(wanted, dtypes, strict=True)]
     offsets, total = packed(lengths)
     arena = memory.allocate(total)
     return {

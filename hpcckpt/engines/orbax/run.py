@@ -25,6 +25,7 @@ from hpcckpt.engines.orbax import internals
 from hpcckpt.engines.orbax.spec import OrbaxSpec
 from hpcckpt.storage import durable
 from hpcckpt.storage.byte_ranges import FileRanges, whole_files
+from hpcckpt.storage.ocdbt import PROCESS_PREFIX
 from hpcckpt.storage.stages import BeginStage, Stage
 from hpcckpt.workload.layout import Leaf, source_ranks
 
@@ -96,14 +97,14 @@ class Orbax(JaxTree[OrbaxSpec]):
         if not scalars:
             written, reading = without_scalars(written), without_scalars(reading)
         writers = source_ranks(written, reading, self.ranks.rank, self.spec.replicas_share_writing)
-        folders = [tree / f"ocdbt.process_{rank}/d" for rank in sorted(writers)]
+        folders = [_data_folder(tree, rank) for rank in sorted(writers)]
         folders.append(tree / "d")  # The merged index holds the smallest chunks itself.
         return whole_files(file for each in folders if each.is_dir() for file in each.iterdir())
 
     def ranges_written(self, path: Path) -> FileRanges:
         tree = path / _TREE_FOLDER
         if self.spec.ocdbt:
-            return whole_files((tree / f"ocdbt.process_{self.ranks.rank}/d").glob("*"))
+            return whole_files(_data_folder(tree, self.ranks.rank).glob("*"))
         pairs = zip(self.written.leaves, shardings(self.written), strict=True)
         shared = self.spec.replicas_share_writing
         return self.chunk_files(tree, [own_pieces(leaf.shape, on, shared) for leaf, on in pairs])
@@ -183,6 +184,11 @@ class ForeignOrbax(ForeignCheckpoint[OrbaxSpec], Orbax):
         with self._context(may_lack_chunks):
             tree = jax.block_until_ready(asyncio.run(load()))
         return tree, Moved(internals.file_bytes("read") - before)
+
+
+def _data_folder(tree: Path, rank: int) -> Path:
+    """Where OCDBT keeps the values that this rank has written."""
+    return tree / f"{PROCESS_PREFIX}{rank}" / "d"
 
 
 def _sync_metadata(checkpoint: Path) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcckpt.errors import Failure, InputError
+from hpcckpt.records.checkpoint_folder import MARK
 from hpcckpt.records.launch import Launch
 from hpcckpt.records.rundir import RunDir
 from hpcckpt.records.study import STUDY_FILE, Study, is_study
@@ -49,7 +50,7 @@ def runs_below(top: Path) -> tuple[list[RunDir], list[Unreadable]]:
             if len(_PARTS_OF_A_RUN & {*files, *below}) > 1:
                 below.clear()
                 runs.append(RunDir.open(name))
-            elif "hpcckpt-run-id" in files:  # Checkpoints, which may be millions of files.
+            elif MARK in files:  # Checkpoints, which may be millions of files.
                 below.clear()
             elif os.path.islink(name) and name != str(top) and not is_study(name):
                 below.clear()

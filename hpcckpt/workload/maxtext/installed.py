@@ -42,8 +42,8 @@ def saved_arrays(python: str, *words: str) -> list[Tensor]:
         argv = (*python_command(python), "-c", script, *words, *_ON_ONE_CPU, *places)
         reply = call(*argv, env=own | _OFFLINE | _FEW_THREADS, timeout=_TIMEOUT)
     if not reply.ok:
-        reason = (reply.err.strip().splitlines() or [reply.complaint])[-1]
-        reason = reason.partition(" [type=")[0][:400].rstrip(".")  # Pydantic appends its input.
+        # Pydantic appends its input.
+        reason = reply.last_error_line.partition(" [type=")[0][:400].rstrip(".")
         raise InputError(f"MaxText could not give its tree: {reason}.")
     arrays = json.loads(reply.out.splitlines()[-1])
     return [Tensor(name, tuple(shape), dtype) for name, (dtype, shape) in arrays.items()]
